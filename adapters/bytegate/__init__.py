@@ -1,0 +1,69 @@
+"""Make a local language model write only what a type, schema or grammar allows.
+
+    person = bytegate.load("model.gguf")("Ana is 31.", Person)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bytegate.chat import ChatFormat as ChatFormat
+    from bytegate.chat import Reply as Reply
+    from bytegate.chat import ToolCall as ToolCall
+    from bytegate.matching import Matcher as Matcher
+    from bytegate.model import Chunk as Chunk
+    from bytegate.model import Model as Model
+    from bytegate.model import Result as Result
+    from bytegate.model import load as load
+    from bytegate.openai import async_openai_client as async_openai_client
+    from bytegate.openai import attach as attach
+    from bytegate.openai import openai_client as openai_client
+    from bytegate.runtimes.processor import logits_processor as logits_processor
+    from bytegate.runtimes.sampler import llama_sampler as llama_sampler
+    from bytegate.vocab.table import TokenKind as TokenKind
+    from bytegate.vocabulary import Vocabulary as Vocabulary
+    from bytegate_grammars.constraint import Constraint as Constraint
+    from bytegate_grammars.errors import BytegateError as BytegateError
+    from bytegate_grammars.errors import ConstraintError as ConstraintError
+    from bytegate_grammars.errors import GenerationError as GenerationError
+    from bytegate_grammars.errors import TokenRejected as TokenRejected
+    from bytegate_grammars.errors import Truncated as Truncated
+    from bytegate_grammars.errors import UsageError as UsageError
+    from bytegate_grammars.errors import VocabularyError as VocabularyError
+    from bytegate_grammars.gbnf import gbnf as gbnf
+    from bytegate_grammars.lark import lark as lark
+    from bytegate_grammars.schema import json_schema as json_schema
+    from bytegate_grammars.stock import stock as stock
+    from bytegate_grammars.text import choice as choice
+    from bytegate_grammars.text import regex as regex
+else:
+    # A name's module is imported when the name is first used, so `import bytegate` costs next to nothing.
+    _NAMES = {
+        "bytegate.chat": "ChatFormat Reply ToolCall",
+        "bytegate.matching": "Matcher",
+        "bytegate.model": "Chunk Model Result load",
+        "bytegate.openai": "async_openai_client attach openai_client",
+        "bytegate.runtimes.processor": "logits_processor",
+        "bytegate.runtimes.sampler": "llama_sampler",
+        "bytegate.vocab.table": "TokenKind",
+        "bytegate.vocabulary": "Vocabulary",
+        "bytegate_grammars.constraint": "Constraint",
+        "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError TokenRejected Truncated "
+        "UsageError VocabularyError",
+        "bytegate_grammars.gbnf": "gbnf",
+        "bytegate_grammars.lark": "lark",
+        "bytegate_grammars.schema": "json_schema",
+        "bytegate_grammars.stock": "stock",
+        "bytegate_grammars.text": "choice regex",
+    }
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bytegate' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,1 @@
+"""The one generation loop. It sees a model only as a `Runtime`."""

@@ -1,0 +1,46 @@
+"""What the loop asks of a model: tokens in, logits out, with a cache for each of a few sequences."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a slot, and for how many of the last of them logits are wanted (0 for none)."""
+
+    slot: int
+    tokens: Sequence[int]
+    outputs: int
+
+
+class Runtime(Protocol):
+    n_ctx: int  # The tokens that all slots may hold together.
+    n_batch: int  # The tokens that one pass may take.
+    n_slots: int
+    can_trim: bool  # False for a recurrent cache, which can only grow or start again.
+
+    def using(self) -> AbstractContextManager[None]:
+        """Brackets each run of the calls below. Raises `UsageError` if the model is closed."""
+
+    def held(self, slot: int) -> Sequence[int]:
+        """The tokens in a slot's cache."""
+
+    def trim(self, slot: int, length: int) -> None:
+        """Keeps the first `length` tokens of a slot, or none if the cache cannot be cut there."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Makes `target` hold the first `length` tokens of `source`, or none if they cannot be shared."""
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """One pass. For each feed, its `outputs` rows of logits, which are valid until the next pass."""
+
+    def padded(self, n_tokens: int) -> int:
+        """The size, from `n_tokens` up, of the pass that costs least. It depends on no timing."""
+
+    def close(self) -> None:
+        """Frees what this runtime made, and nothing that it borrowed."""

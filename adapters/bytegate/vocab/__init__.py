@@ -1,0 +1,1 @@
+"""Token tables, and one small reader for each kind of tokenizer."""

@@ -1,0 +1,1 @@
+"""What may be written: types, schemas and grammars as constraints. Knows no model's vocabulary."""

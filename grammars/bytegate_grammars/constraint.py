@@ -1,0 +1,86 @@
+"""A constraint: a grammar for the engine, the checks a grammar cannot make, and a way to read the output."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from bytegate_grammars.errors import ConstraintError
+
+T_co = TypeVar("T_co", covariant=True)
+
+# llama.cpp's server tells a Lark grammar from GBNF by this first line.
+HEADER = "%llguidance {}\n"
+
+
+class Markers(Protocol):
+    """All that a grammar may ask of a vocabulary."""
+
+    def marker_id(self, name: str) -> int | None:
+        """The id of the control or user-defined token spelled `name`, if there is one."""
+
+
+class Deferred(NamedTuple):
+    """A check that masks alone cannot enforce."""
+
+    pointer: str
+    keyword: str
+
+
+class Violation(Exception):
+    """A deferred check failed on the value that begins `start` bytes into the output."""
+
+    def __init__(self, message: str, start: int) -> None:
+        super().__init__(message)
+        self.start = start
+
+
+class Watcher(Protocol):
+    """Runs deferred checks as the output grows. Immutable, so that matchers fork and probe for free.
+
+    It sees only text that the grammar accepts. Offsets count bytes, and a marker counts as its spelling.
+    """
+
+    @property
+    def settled(self) -> int:
+        """No later `Violation` starts before this offset, so the text up to it may be streamed."""
+
+    def after(self, piece: bytes, marker: bool = False) -> "Watcher":
+        """The state after one more token, which may hold part of a character. Raises `Violation`."""
+
+    def finish(self) -> None:
+        """Raises `Violation` if the output may not end here."""
+
+
+class Constraint(ABC, Generic[T_co]):
+    """What a model may write. Immutable, picklable, and independent of any vocabulary."""
+
+    deferred: tuple[Deferred, ...] = ()
+    shape: str | None = None  # A one-line sketch of the output, to put in the prompt.
+
+    @property
+    def grammar(self) -> str:
+        """Lark text that any llguidance host accepts."""
+        return self.grammar_for(_NoVocabulary())
+
+    @abstractmethod
+    def grammar_for(self, vocab: Markers) -> str:
+        """Like `grammar`, with each named token replaced by its id in `vocab`. Starts with `HEADER`."""
+
+    @abstractmethod
+    def parse(self, text: str) -> T_co:
+        """The value that `text` spells. Raises `GenerationError` unless it satisfies the whole constraint."""
+
+    def partial(self, text: str) -> Any:
+        """As much of the value as an unfinished `text` holds, as plain data."""
+        return text
+
+    def watcher(self) -> Watcher | None:
+        """The deferred checks at the start of the output, or None if the grammar says it all."""
+        return None
+
+
+class _NoVocabulary:
+    def marker_id(self, name: str) -> int | None:
+        raise ConstraintError(
+            f"This grammar names the token {name!r}, whose id depends on the model: "
+            "use constraint.grammar_for(vocab)."
+        )

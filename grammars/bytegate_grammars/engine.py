@@ -1,0 +1,61 @@
+"""Compiling a grammar with llguidance, which reports failure by going quiet and recurses on the C stack."""
+
+import threading
+from concurrent.futures import Future
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, cast
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from bytegate_grammars.errors import ConstraintError
+
+_STACK_BYTES = 256 * 2**20
+_STACK_SIZE_LOCK = threading.Lock()
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=5_000_000, verbose_errors=False
+)
+
+
+def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
+    """A matcher at the start of `grammar`. Without a tokenizer, token `i` is the byte `i` and 256 stops."""
+    compiled: Future[LLMatcher] = Future()
+
+    def build() -> None:
+        try:
+            matcher = LLMatcher(tokenizer or _byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # Some grammars fail only here.
+            compiled.set_result(matcher)
+        except BaseException as error:  # A Rust panic is no Exception.
+            compiled.set_exception(ConstraintError(f"The grammar does not compile: {error}"))
+
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=build, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    matcher = compiled.result()
+    if matcher.is_error():
+        raise ConstraintError(f"The grammar does not compile: {matcher.get_error()}")
+    return matcher
+
+
+def make_tokenizer(
+    tokens: list[bytes], eos_ids: list[int], encode: Any, slices: list[str] | None
+) -> LLTokenizer:
+    """The engine's view of a vocabulary. A token that starts with 0xFF never matches text."""
+
+    class Source(SimpleNamespace):
+        __call__ = staticmethod(encode)
+
+    source = Source(
+        tokens=tokens, eos_token_id=eos_ids[0], bos_token_id=None, special_token_ids=[], is_tokenizer_wrapper=True
+    )
+    return LLTokenizer(cast(Any, source), eos_token=eos_ids, slices=slices)
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    tokens = [*(bytes([byte]) for byte in range(255)), b"", b"\xff<stop>"]
+    return make_tokenizer(tokens, [256], lambda text: list(text.encode()), slices=[])

@@ -1,0 +1,31 @@
+"""Every limit on input. Each lies above real use and below where a dependency crashes or hangs."""
+
+SCHEMA_BYTES = 4_000_000
+SCHEMA_VALUES = 200_000
+SCHEMA_NESTING = 100
+REF_DEPTH = 500
+DEFINITIONS = 5_000
+OPTIONS = 20_000  # In an enum or a choice.
+PROPERTIES = 2_000
+BRANCHES = 1_000
+LENGTH = 2**31 - 1  # minLength, maxItems and the like.
+EXACT_INTEGER = 2**53 - 1  # The engine holds numbers as doubles.
+MULTIPLE_OF = 100_000
+VALUE_NESTING = 200
+
+PATTERN_LENGTH = 16_384
+PATTERN_REPEATS = 100_000  # The product of nested minimum counts.
+PATTERN_NESTING = 200
+PATTERN_SECONDS = 1.0  # For one match by a backtracking engine.
+
+GRAMMAR_BYTES = 4_000_000
+LARK_RULES = 5_000
+LARK_NESTING = 28
+GBNF_RULES = 2_000
+
+VOCABULARY_SIZE = 2**20
+TOKEN_BYTES = 1_024
+
+CACHED_GRAMMARS = 128
+STEP_SECONDS = 1.0  # For the engine's work on one token.
+RETRIES = 64  # How often one output may go back after a deferred check fails.

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import SHARED
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("quick")
+os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not (SHARED / "corpus").is_dir():
+        pytest.skip("the shared corpus is not beside this checkout")
+    return SHARED / "corpus"
+
+
+@pytest.fixture(scope="session")
+def gguf_path():
+    """SmolLM2-135M-Instruct as Q8_0."""
+    from convert_model import cached_gguf
+
+    return cached_gguf()
+
+
+@pytest.fixture(scope="session")
+def model(gguf_path):
+    import bytegate
+
+    with bytegate.load(gguf_path, n_ctx=4096, n_threads=1) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def vocab(gguf_path):
+    """SmolLM2's 49,152 tokens."""
+    import bytegate
+
+    return bytegate.Vocabulary.load(gguf_path)
+
+
+@pytest.fixture(scope="module")
+def llm(gguf_path):
+    from llama_cpp import Llama
+
+    llm = Llama(str(gguf_path), n_ctx=2048, n_threads=1, n_threads_batch=1, verbose=False)
+    yield llm
+    llm.close()

@@ -1,0 +1,47 @@
+"""Small tools that many tests share."""
+
+import subprocess
+import sys
+import textwrap
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import bytegate
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+STOP = 256
+
+
+@cache
+def byte_vocab(*extra):
+    """Token i is the byte i, 256 stops, and the `extra` pieces follow."""
+    return bytegate.Vocabulary.from_tokens([*(bytes([i]) for i in range(256)), b"<stop>", *extra], eos=STOP)
+
+
+def accepts(constraint, text):
+    """Whether a matcher takes `text`, deferred checks included, and may then stop."""
+    tokens = [*text.encode(), STOP]
+    return byte_vocab().matcher(constraint).count_allowed(tokens) == len(tokens)
+
+
+def random_walk(matcher, size, seed, limit=300, bias=0):
+    """The ids picked from random logits up to and including a stop token, or None if `limit` comes first."""
+    random = np.random.default_rng(seed)
+    tokens = []
+    while len(tokens) < limit:
+        tokens.append(matcher.pick((random.gumbel(size=size) + bias).astype(np.float32)))
+        matcher.advance(tokens[-1])
+        if matcher.stopped:
+            return tokens
+    return None
+
+
+def run_python(source, *args, timeout=120):
+    """Runs code that could crash or hang in a process of its own, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, f"exit {done.returncode}\n{done.stderr[-3000:]}"
+    return done.stdout.strip()
