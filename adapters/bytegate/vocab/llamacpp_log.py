@@ -1,0 +1,52 @@
+"""Keeping llama.cpp's log off the terminal, and its errors for our messages."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_ERROR = 4  # ggml_log_level
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+
+_lock = threading.Lock()
+_listeners: dict[int, list[tuple[bool, list[str]]]] = {}  # The open blocks of each thread.
+_usual_callback, _usual_data = ctypes.c_void_p(), ctypes.c_void_p()
+
+
+@_Callback
+def _hear(level: int, text: bytes, _: Any) -> None:
+    blocks = _listeners.get(threading.get_ident(), [])
+    if level == _ERROR:
+        for _, errors in blocks:
+            errors.append(text.decode(errors="replace").strip())
+    if not blocks and _usual_callback.value:  # Someone else's thread.
+        _Callback(_usual_callback.value)(level, text, _usual_data)
+    elif blocks and blocks[-1][0]:
+        print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def quiet(verbose: bool = False) -> Iterator[list[str]]:
+    """Silences this thread's log, or prints all of it if `verbose`. Yields a list that collects its errors."""
+    from llama_cpp import llama_cpp
+
+    set_log = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_set", llama_cpp._lib))
+    get_log = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_get", llama_cpp._lib))
+    errors: list[str] = []
+    thread = threading.get_ident()
+    with _lock:
+        if not _listeners:
+            get_log(ctypes.byref(_usual_callback), ctypes.byref(_usual_data))
+            set_log(_hear, None)
+        _listeners.setdefault(thread, []).append((verbose, errors))
+    try:
+        yield errors
+    finally:
+        with _lock:
+            _listeners[thread].pop()
+            if not _listeners[thread]:
+                del _listeners[thread]
+            if not _listeners:
+                set_log(_usual_callback, _usual_data)

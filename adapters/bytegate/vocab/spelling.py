@@ -1,0 +1,118 @@
+"""Text to tokens that spell exactly that text, whatever the tokenizer does to it.
+
+A tokenizer may normalise, add a space, or read a marker. Its split is kept wherever it is true to the
+text, and the words where it is not are spelled from the table.
+"""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from functools import cached_property
+
+from bytegate_grammars.errors import VocabularyError
+
+_WORDS = re.compile(r" ?\w+| ?[^\w\s]+|\s+?(?= \S)|\s+")
+_CACHED_FRAGMENTS = 4096
+_FRAGMENT_LENGTH = 256
+
+
+def utf8(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise VocabularyError(f"Only a str can be encoded, not {type(text).__name__}.")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise VocabularyError(
+            f"The text has a lone surrogate, {text[error.start]!r}, at index {error.start}: "
+            "no token can spell it, so remove or replace it."
+        ) from None
+
+
+class Speller:
+    """`kinds[id]` is zero for a text token. `split` is the tokenizer's own split, which is not trusted."""
+
+    def __init__(
+        self, name: str, pieces: list[bytes], kinds: bytes, split: Callable[[str], list[int]] | None
+    ) -> None:
+        self._name = name
+        self._pieces = pieces
+        self._kinds = kinds
+        self._split = split
+        self._fragments: dict[str, tuple[int, ...]] = {}  # The same forced text recurs in every request.
+
+    def encode(self, text: str) -> list[int]:
+        data = utf8(text)
+        if (known := self._fragments.get(text)) is not None:
+            return list(known)
+        ids = self._own_split(text) if text else []
+        if ids is None:
+            ids = self._fewest_tokens(data)
+        if len(text) <= _FRAGMENT_LENGTH:
+            if len(self._fragments) >= _CACHED_FRAGMENTS:
+                self._fragments.clear()
+            self._fragments[text] = tuple(ids)
+        return ids
+
+    def _own_split(self, text: str) -> list[int] | None:
+        if self._split is None:
+            return None
+        ids = self._split(text)
+        if self._spells(ids, text.encode()):
+            return ids
+        words = _WORDS.findall(text)
+        try:
+            if len(words) == 1:
+                return self._fewest_tokens(text.encode())
+            # Halving finds one bad word quickly; a small step bounds the work when all of them are bad.
+            step = min((len(words) + 1) // 2, 16)
+            parts = ("".join(words[start : start + step]) for start in range(0, len(words), step))
+            return [token for part in parts for token in self.encode(part)]
+        except VocabularyError:
+            return None  # A token that spans two words may still spell it.
+
+    def _spells(self, ids: list[int], data: bytes) -> bool:
+        return (
+            max(ids, default=0) < len(self._pieces)
+            and not any(map(self._kinds.__getitem__, ids))
+            and b"".join(map(self._pieces.__getitem__, ids)) == data
+        )
+
+    def _fewest_tokens(self, data: bytes) -> list[int]:
+        ids, longest = self._ids, self._longest
+        # For each offset that tokens reach: how many it takes, and where the last of them starts.
+        best = {0: (0, 0)}
+        for start in range(len(data)):
+            if start not in best:
+                continue
+            count = best[start][0] + 1
+            for end in range(start + 1, min(start + longest.get(data[start : start + 2], 1), len(data)) + 1):
+                if data[start:end] in ids and (end not in best or count <= best[end][0]):
+                    best[end] = (count, start)
+        if len(data) not in best:
+            raise self._unspellable(data, max(best))
+        found, end = [], len(data)
+        while end:
+            start = best[end][1]
+            found.append(ids[data[start:end]])
+            end = start
+        return found[::-1]
+
+    def _unspellable(self, data: bytes, offset: int) -> VocabularyError:
+        text = data.decode()
+        index = len(data[:offset].decode(errors="ignore"))
+        character = text[index]
+        label = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+        return VocabularyError(
+            f"{self._name} cannot spell {character!r} ({label}) in {text[max(index - 20, 0) : index + 20]!r}: "
+            "avoid that character, or use a model whose vocabulary has it."
+        )
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        # Of two tokens with the same bytes the later wins: the earlier is a rarely seen byte fallback.
+        return {piece: token for token, piece in enumerate(self._pieces) if piece and not self._kinds[token]}
+
+    @cached_property
+    def _longest(self) -> dict[bytes, int]:
+        """The length of the longest piece that starts with each pair of bytes."""
+        return {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}

@@ -1,0 +1,172 @@
+"""The table that every reader makes: the bytes and the kind of each token id."""
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, Protocol, SupportsIndex
+
+import numpy as np
+
+from bytegate.vocab.spelling import Speller, utf8
+from bytegate_grammars import limits
+from bytegate_grammars.errors import VocabularyError
+
+TokenName = SupportsIndex | str | bytes  # An id, or a spelling.
+
+
+class TokenKind(IntEnum):
+    """What a token is for. Only `TEXT` matches text."""
+
+    TEXT = 0
+    CONTROL = 1
+    USER_DEFINED = 2  # A marker such as <tool_call>.
+    UNUSED = 3  # Padding, holes and the unknown token.
+
+
+class Tokenizer(Protocol):
+    """A source's own way from text to ids. It pickles whole, without its files."""
+
+    def split(self, text: str) -> list[int]:
+        """The ids of `text` in the middle of a document, as nearly as it can. The table checks them."""
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a prompt: normalised, with its markers read and no BOS added."""
+
+
+@dataclass(eq=False, repr=False)
+class Table:
+    """Treat it as immutable. A marker's piece is its spelling; `kinds` holds one `TokenKind` per id."""
+
+    name: str
+    pieces: list[bytes]
+    kinds: bytes
+    eos_ids: frozenset[int] = field(default_factory=frozenset)
+    tokenizer: Tokenizer | None = None
+    bos_id: int | None = None
+    pad_id: int | None = None
+    adds_bos: bool = False
+    chat_template: str | None = None
+    aliases: dict[str, int] = field(default_factory=dict)  # Further names of markers.
+
+    def __post_init__(self) -> None:
+        check_size(len(self.pieces), self.name)
+        if TokenKind.TEXT not in self.kinds:
+            raise VocabularyError(f"{self.name} has no text tokens.")
+        if max(map(len, self.pieces)) > limits.TOKEN_BYTES:
+            longest = max(self.pieces, key=len)
+            raise VocabularyError(
+                f"{self.name}: token {self.pieces.index(longest)} has {len(longest):,} bytes, "
+                f"and the limit is {limits.TOKEN_BYTES:,}."
+            )
+        kinds = bytearray(self.kinds)
+        for token in self.eos_ids:
+            kinds[self.resolve(token, "The stop token")] = TokenKind.CONTROL
+        self.kinds = bytes(kinds)
+        self.bos_id, self.pad_id = (
+            token if token is not None and 0 <= token < len(self) else None
+            for token in (self.bos_id, self.pad_id)
+        )
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    def adjusted(self, size: int | None, eos: TokenName | Iterable[TokenName] | None) -> "Table":
+        """This table, cut or padded to `size` ids, with `eos` as its stop tokens."""
+        table = self
+        if size is not None and size != len(self):
+            check_size(size, f"{self.name}, at the size asked for,")
+            stops = frozenset(token for token in self.eos_ids if token < size)
+            if self.eos_ids and not stops and eos is None:
+                raise VocabularyError(
+                    f"size={size} cuts off the stop token of {self.name}: "
+                    f"pass a size of at least {min(self.eos_ids) + 1}."
+                )
+            pieces = self.pieces[:size] + [b""] * (size - len(self))
+            kinds = self.kinds[:size].ljust(size, bytes([TokenKind.UNUSED]))
+            table = replace(self, pieces=pieces, kinds=kinds, eos_ids=stops)
+        if eos is not None:
+            eos = eos.tolist() if hasattr(eos, "tolist") else eos
+            names = eos if isinstance(eos, Iterable) and not isinstance(eos, str | bytes) else [eos]
+            table = replace(table, eos_ids=frozenset(table.resolve(name, "The stop token") for name in names))
+        return table
+
+    def resolve(self, token: Any, role: str = "Token") -> int:
+        """The id of a token given by id or by spelling."""
+        if isinstance(token, str | bytes):
+            piece = utf8(token) if isinstance(token, str) else token
+            if (marker := self.marker_id(piece.decode(errors="replace"))) is not None:
+                return marker
+            if piece and piece in self.pieces:
+                return self.pieces.index(piece)
+            known = ", ".join(map(repr, list(self.markers)[:8])) or "none"
+            raise VocabularyError(f"{role} {token!r} is not one token of {self.name}. Its markers: {known}.")
+        if not isinstance(token, SupportsIndex) or not 0 <= operator.index(token) < len(self):
+            raise VocabularyError(
+                f"{role} {token!r} is no id of {self.name}: ids run from 0 to {len(self) - 1}."
+            )
+        return operator.index(token)
+
+    @cached_property
+    def non_text_ids(self) -> list[int]:
+        ids: list[int] = np.frombuffer(self.kinds, np.uint8).nonzero()[0].tolist()
+        return ids
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The id of every control and user-defined token, by its spelling."""
+        found: dict[str, int] = {}
+        for token in self.non_text_ids:
+            if self.kinds[token] != TokenKind.UNUSED and self.pieces[token]:
+                found.setdefault(self.pieces[token].decode(errors="replace"), token)
+        return found | {name: token for name, token in self.aliases.items() if token < len(self)}
+
+    def marker_id(self, name: str) -> int | None:
+        return self.markers.get(name)
+
+    @cached_property
+    def missing_bytes(self) -> frozenset[int]:
+        """The bytes that have no text token of their own."""
+        singles = zip(self.pieces, self.kinds, strict=True)
+        return frozenset(range(256)) - {piece[0] for piece, kind in singles if len(piece) == 1 and not kind}
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """Text tokens that spell exactly `text`. With `special`, a marker's spelling becomes the marker."""
+        if not special or not self.markers:
+            return self._speller.encode(text)
+        ids = []
+        for index, part in enumerate(self._marker_pattern.split(text)):
+            ids += [self.markers[part]] if index % 2 else self._speller.encode(part)
+        return ids
+
+    def tokenize(self, text: str) -> list[int]:
+        """The model's own tokenization of a prompt."""
+        if self.tokenizer is None:
+            return self.encode(text, special=True)
+        utf8(text)
+        ids = self.tokenizer.tokenize(text)
+        if ids and max(ids) >= len(self):
+            raise VocabularyError(
+                f"The text needs token {max(ids)}, but {self.name} was cut to {len(self)} ids."
+            )
+        return ids
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.name, self.pieces, self.kinds, self.tokenizer.split if self.tokenizer else None)
+
+    @cached_property
+    def _marker_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
+
+
+def check_size(size: object, name: str) -> None:
+    if not isinstance(size, SupportsIndex) or not 0 < operator.index(size) <= limits.VOCABULARY_SIZE:
+        raise VocabularyError(
+            f"{name} has {size!r} token ids, and must have 1 to {limits.VOCABULARY_SIZE:,}."
+        )
