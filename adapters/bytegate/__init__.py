@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from bytegate.chat import Reply as Reply
     from bytegate.chat import ToolCall as ToolCall
     from bytegate.matching import Matcher as Matcher
+    from bytegate.matching import apply_masks as apply_masks
+    from bytegate.matching import bitmasks as bitmasks
     from bytegate.model import Chunk as Chunk
     from bytegate.model import Model as Model
     from bytegate.model import Result as Result
@@ -40,7 +42,7 @@ else:
     # A name's module is imported when the name is first used, so `import bytegate` costs next to nothing.
     _NAMES = {
         "bytegate.chat": "ChatFormat Reply ToolCall",
-        "bytegate.matching": "Matcher",
+        "bytegate.matching": "Matcher apply_masks bitmasks",
         "bytegate.model": "Chunk Model Result load",
         "bytegate.openai": "async_openai_client attach openai_client",
         "bytegate.runtimes.processor": "logits_processor",

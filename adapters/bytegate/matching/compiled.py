@@ -1,0 +1,72 @@
+"""Compiled grammars, kept because a lexer that has run before computes masks about twice as fast."""
+
+import re
+import threading
+from collections import OrderedDict
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from bytegate.matching.matcher import Matcher
+from bytegate.vocab.handoff import to_llguidance
+from bytegate.vocab.table import Table
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.engine import compile_grammar
+
+# Slices make masks inside strings many times cheaper, but take about this long to build for each token.
+_SLICING_SECONDS = 1e-6
+
+
+class CompiledGrammar:
+    """A grammar at its start. It never advances: matchers work on copies."""
+
+    def __init__(self, cache: "GrammarCache", text: str) -> None:
+        self.cache = cache
+        self.text = text
+        self.tokenizer = cache.tokenizer()
+        self.named_ids = [int(digits) for digits in re.findall(r"<\[\^?(\d+)", text)]
+        self.names_tokens = "<[" in text
+        self.start: LLMatcher = compile_grammar(text, self.tokenizer)
+
+
+class GrammarCache:
+    """The engine's handle on one table, and the grammars last compiled for it."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
+        self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
+
+    def matcher(self, constraint: Constraint[Any]) -> Matcher:
+        return Matcher(self.compile(constraint.grammar_for(self.table)), constraint.watcher())
+
+    def tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = to_llguidance(self.table, slices=[])
+            return self._tokenizer
+
+    def compile(self, text: str, unlike: CompiledGrammar | None = None) -> CompiledGrammar:
+        """The cached grammar, or a new one if there is none or it is `unlike`, which has worn out."""
+        grammar = self._grammars.get(text)
+        if grammar is None or grammar is unlike:
+            grammar = CompiledGrammar(self, text)
+        with self._lock:
+            self._grammars[text] = grammar
+            self._grammars.move_to_end(text)
+            if len(self._grammars) > limits.CACHED_GRAMMARS:
+                self._grammars.popitem(last=False)
+        return grammar
+
+    def note_slow_mask(self, seconds: float, grammar: CompiledGrammar) -> bool:
+        """Adds slices once going without has cost as much as building them. True if `grammar` lacks them."""
+        with self._lock:
+            due = 0 < self._seconds_until_slices <= seconds
+            self._seconds_until_slices -= seconds
+            if due:
+                self._tokenizer = grammar.tokenizer.with_slices(LLTokenizer.general_slices())
+                self._grammars.clear()
+        return grammar.tokenizer is not self._tokenizer

@@ -1,0 +1,327 @@
+"""One output's place in a constraint: what may come next, and whether it may end."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from bytegate.matching import masks
+from bytegate.matching.masks import Logits
+from bytegate.matching.sampling import Sampling, top
+from bytegate.vocab.table import TokenKind
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Violation, Watcher
+from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError
+
+if TYPE_CHECKING:
+    from bytegate.matching.compiled import CompiledGrammar
+
+T = TypeVar("T")
+
+_GREEDY = Sampling()
+_UNSEEDED = np.random.default_rng()
+_SLOW_MASK_SECONDS = 2e-4
+_SNAPSHOT_GAP = 32
+
+
+class DeadEnd(GenerationError):
+    """No token may come next."""
+
+
+class _Snapshot(NamedTuple):
+    length: int
+    engine: LLMatcher
+    watcher: Watcher | None
+
+
+class Matcher:
+    """Made by `Vocabulary.matcher`. Use one from one thread at a time; `fork` gives an independent copy."""
+
+    def __init__(self, grammar: "CompiledGrammar", watcher: Watcher | None) -> None:
+        self.grammar = grammar
+        self.table = grammar.cache.table
+        self.tokens: list[int] = []  # All that were advanced. Read it; do not change it.
+        self.stopped = False  # A stop token was advanced. The engine never sees those.
+        self.violation: Violation | None = None  # The last deferred check to fail since the last advance.
+        self._engine = grammar.start.deep_copy()
+        self._watcher = watcher
+        self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
+        self._size = len(self.table.pieces)
+        self._stops = self.table.eos_ids
+
+    @property
+    def watched(self) -> bool:
+        """Whether `allows` runs checks that the mask does not cover."""
+        return self._watcher is not None
+
+    @property
+    def settled(self) -> float:
+        """How many bytes of the output no deferred check can undo."""
+        return math.inf if self._watcher is None else self._watcher.settled
+
+    @property
+    def can_stop(self) -> bool:
+        """The text so far is a whole valid output."""
+        return any(map(self.allows, self._stops if self.grammar.names_tokens else [min(self._stops)]))
+
+    @property
+    def must_stop(self) -> bool:
+        """The text so far is a whole valid output, and nothing but a stop token may follow."""
+        return self.stopped or (self._engine.is_stopped() and self.can_stop)
+
+    def allows(self, token_id: int) -> bool:
+        return self.count_allowed((token_id,)) == 1
+
+    def count_allowed(self, draft: Iterable[int]) -> int:
+        """How many of these ids, in turn, could be advanced."""
+        ids = list(draft)
+        text: list[int] = []
+        for token in ids:
+            if self.stopped or token in self._stops or not 0 <= token < self._size:
+                break
+            text.append(int(token))
+        count = self._engine.validate_tokens(text)
+        if count < len(text) and self._engine.is_error():
+            count = self._again(LLMatcher.validate_tokens, text)
+        ends = count == len(text) < len(ids) and self._may_end(text, int(ids[count]))
+        if self._watcher is not None and not self.stopped:
+            watcher, passed = self._watcher, 0
+            try:
+                for token in text[:count]:
+                    watcher = self._watch(watcher, token)
+                    passed += 1
+                if ends:
+                    watcher.finish()
+            except Violation as violation:
+                self.violation = violation
+                return passed
+        while ends and count < len(ids) and ids[count] in self._stops:
+            count += 1
+        return count
+
+    def advance(self, token_id: int) -> None:
+        """Moves past one token, or raises `TokenRejected` and changes nothing."""
+        token = int(token_id)
+        self.violation = None
+        if not self.allows(token):
+            piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
+            reason = self.violation or "choose one that matcher.mask() allows"
+            raise TokenRejected(f"Token {token} ({piece}) may not come {self._place()}: {reason}.")
+        if token in self._stops:
+            self.stopped = True
+        else:
+            if not self._engine.consume_token(token):
+                self._again(LLMatcher.consume_token, token)
+            if self._watcher is not None:
+                self._watcher = self._watch(self._watcher, token)
+        self.tokens.append(token)
+
+    def forced(self) -> list[int]:
+        """The ids that must come next, in the tokenizer's own split."""
+        if self.stopped or self._engine.is_stopped():
+            return []
+        ids = self._engine.compute_ff_tokens()
+        if self._engine.is_error():
+            ids = self._again(LLMatcher.compute_ff_tokens)
+        if ids and not self._stops.isdisjoint(ids):
+            del ids[next(index for index, token in enumerate(ids) if token in self._stops) :]
+        return ids
+
+    def mask(self) -> NDArray[np.bool_]:
+        """One bool for each id: whether the grammar allows it next."""
+        return masks.unpack(self._bits(), self._size)
+
+    def bitmask(self) -> NDArray[np.int32]:
+        """The mask, packed: token `i` is bit `i % 32` of word `i // 32`."""
+        return np.frombuffer(self._bits(), np.int32).copy()
+
+    def apply(self, logits: Logits) -> None:
+        """Sets the logits of banned tokens to -inf, in place, in one row or in each row of a batch."""
+        if not (isinstance(logits, np.ndarray) and logits.dtype.kind == "f" and logits.flags.writeable):
+            raise UsageError(f"apply() changes its logits: pass a writable numpy array of floats, not {logits!r}.")
+        self._check(masks.apply(self._bits(), logits))
+
+    def pick(self, logits: Logits, *, seed: int | np.random.Generator | None = None, **options: Any) -> int:
+        """The best allowed id, or with `temperature` and other `Sampling` options, a drawn one.
+
+        Changes neither the matcher nor the logits. To reproduce a run, pass one `Generator` to every call.
+        """
+        row = np.asarray(logits)
+        if row.ndim != 1 or row.dtype.kind != "f" or not len(row):
+            raise UsageError(f"pick() takes one row of floats, not {row.dtype} of shape {row.shape}.")
+        if forced := self.forced():
+            if not self.allows(forced[0]):
+                raise self._dead_end()
+            self._check(row[forced[0]] if forced[0] < len(row) else -math.inf)
+            return forced[0]
+        # A bare seed must not give the same random number at every place.
+        random = np.random.default_rng([seed, len(self.tokens)]) if isinstance(seed, int) else seed
+        return self.choose(row, Sampling(**options) if options else _GREEDY, random or _UNSEEDED)
+
+    def choose(self, logits: Logits, sampling: Sampling, random: np.random.Generator) -> int:
+        """`pick`, for a caller that has taken the forced tokens and checked its options."""
+        logits = sampling.adjust(logits, self.tokens)
+        token = sampling.check_first(logits, self.allows, random)
+        if token is not None:
+            return token
+        bits = self._bits()
+        ids = masks.few_allowed(bits, len(logits))
+        if ids is None:
+            row = logits.copy()
+            self._check(masks.apply(bits, row))
+        else:
+            row = logits[ids]
+            self._check(row.max(initial=-np.inf))
+        # Only deferred checks can refuse a draw now. Each time they do, weed out more.
+        for weeded in (16, 256, 4096, len(row), 0):
+            token = sampling.draw(row, random)
+            token = token if ids is None else int(ids[token])
+            if self._watcher is None or self.allows(token):
+                return token
+            for index in top(row, weeded).tolist():
+                if not self.allows(index if ids is None else ids[index]):
+                    row[index] = -np.inf
+            if row.max() == -np.inf:
+                break
+        raise self._dead_end()
+
+    def fork(self) -> "Matcher":
+        twin = copy.copy(self)
+        twin.tokens = self.tokens.copy()
+        twin._engine = self._engine.deep_copy()
+        return twin
+
+    def rollback(self, n: int) -> None:
+        """Takes back the last `n` tokens. It replays from a snapshot: the engine's own way keeps stale masks."""
+        if not 0 <= n <= len(self.tokens):
+            raise UsageError(f"Cannot roll back {n} tokens: {len(self.tokens)} have been advanced.")
+        del self.tokens[len(self.tokens) - n :]
+        self.stopped = bool(self.tokens) and self.tokens[-1] in self._stops
+        self.violation = None
+        if self._snapshot.length > len(self.tokens):
+            self._snapshot = self._start
+        if len(self.tokens) - self._snapshot.length > 2 * _SNAPSHOT_GAP:
+            self._snapshot = self._replay(len(self.tokens) - _SNAPSHOT_GAP)
+        _, self._engine, self._watcher = self._replay(len(self.tokens))
+        if self._engine.is_error():
+            self._again(LLMatcher.is_error)
+
+    def _replay(self, length: int) -> _Snapshot:
+        start, engine, watcher = self._snapshot
+        tokens = [token for token in self.tokens[start:length] if token not in self._stops]
+        engine = engine.deep_copy()
+        if tokens:
+            engine.consume_tokens(tokens)
+        if watcher is not None:
+            for token in tokens:
+                watcher = self._watch(watcher, token)
+        return _Snapshot(length, engine, watcher)
+
+    def _recompile(self) -> None:
+        self.grammar = self.grammar.cache.compile(self.grammar.text, unlike=self.grammar)
+        self._start = self._snapshot = self._start._replace(engine=self.grammar.start)
+        self._engine = self._replay(len(self.tokens)).engine
+
+    def _again(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Retries a call that failed. Copies of a grammar share one lexer, which another may have worn out."""
+        self._recompile()
+        outcome = call(self._engine, *arguments)
+        if not self._engine.is_error():
+            return outcome
+        reason = self._engine.get_error().strip()
+        self._recompile()  # An engine never leaves its error state.
+        if "NoExtension" in reason:
+            raise self._dead_end()
+        raise self._error(f"the engine gave up ({reason}). Simplify the constraint")
+
+    def _watch(self, watcher: Watcher, token: int) -> Watcher:
+        return watcher.after(self.table.pieces[token], self.table.kinds[token] != TokenKind.TEXT.value)
+
+    def _may_end(self, draft: list[int], token: int) -> bool:
+        """Whether `token` is a stop token that the grammar lets follow `draft`."""
+        if token not in self._stops or self.stopped:
+            return token in self._stops
+        engine = self._engine
+        if draft:
+            engine = engine.deep_copy()
+            engine.consume_tokens(draft)
+        if engine.is_accepting():
+            return True
+        if self._engine.is_error():
+            self._again(LLMatcher.is_accepting)
+            return self._may_end(draft, token)
+        if not self.grammar.names_tokens:
+            return False
+        engine = engine.deep_copy()  # A grammar may name a stop token as its last.
+        return engine.consume_token(token) and engine.is_accepting()
+
+    def _bits(self) -> bytes:
+        size = (self._size + 31) // 32 * 4
+        if self.stopped:
+            return sum(1 << token for token in self._stops).to_bytes(size, "little")
+        start = perf_counter()
+        bits = self._engine.compute_bitmask()
+        seconds = perf_counter() - start
+        if self._engine.is_error():
+            bits = self._again(LLMatcher.compute_bitmask)
+        elif seconds > _SLOW_MASK_SECONDS:
+            if seconds > limits.STEP_SECONDS * 10:
+                raise self._error(f"one mask took {seconds:.0f} s. Make the grammar less ambiguous")
+            if self.grammar.cache.note_slow_mask(seconds, self.grammar):
+                self._recompile()
+        if self.grammar.names_tokens:
+            for token in self._stops:
+                if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
+                    bits = (int.from_bytes(bits, "little") ^ 1 << token).to_bytes(len(bits), "little")
+        return bits[:size]
+
+    def _check(self, highest: float) -> None:
+        if math.isfinite(highest):
+            return
+        if highest != -math.inf:
+            raise self._error(f"an allowed token has the logit {highest}. Check the model and its precision")
+        if not self.mask().any():
+            raise self._dead_end()
+        raise self._error(
+            "every allowed token is at -inf or past the end of the logits. "
+            "Drop the other filters (minimum length, banned words), or pass the whole row"
+        )
+
+    def _dead_end(self) -> GenerationError:
+        return self._error(str(self.violation or "the constraint allows no token here"), DeadEnd)
+
+    def _error(self, reason: str, kind: type[GenerationError] = GenerationError) -> GenerationError:
+        return kind(f"Generation cannot go on {self._place()}: {reason}.", self._text(self.tokens))
+
+    def _place(self) -> str:
+        return f"after {self._text(self.tokens[-12:])!r}" if self.tokens else "at the start"
+
+    def _text(self, tokens: list[int]) -> str:
+        return b"".join(self.table.pieces[token] for token in tokens).decode(errors="replace")
+
+
+def bitmasks(matchers: Sequence[Matcher], out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
+    """One packed mask for each matcher, in the layout of vLLM and xgrammar. `out` may be wider or taller."""
+    rows = [matcher.bitmask() for matcher in matchers]
+    width = max(map(len, rows), default=0)
+    if out is None:
+        out = np.empty((len(rows), width), np.int32)
+    elif out.dtype != np.int32 or out.ndim != 2 or len(out) < len(rows) or out.shape[1] < width:
+        raise UsageError(f"`out` is {out.dtype} {out.shape}: pass int32 of at least {(len(rows), width)}.")
+    for target, row in zip(out, rows, strict=False):
+        target[: len(row)] = row
+        target[len(row) :] = 0
+    return out
+
+
+def apply_masks(matchers: Sequence[Matcher], logits: Logits) -> None:
+    """Masks each row of `logits`, in place, by its own matcher."""
+    if len(matchers) != len(logits):
+        raise UsageError(f"Got {len(matchers)} matchers and {len(logits)} rows of logits: pass one for each.")
+    for matcher, row in zip(matchers, logits, strict=True):
+        matcher.apply(row)

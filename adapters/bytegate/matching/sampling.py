@@ -1,0 +1,135 @@
+"""Choosing among allowed tokens. Asking about a few likely ones is far cheaper than masking them all."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bytegate.matching.masks import Logits
+from bytegate_grammars.errors import UsageError
+
+_PENALTY_WINDOW = 64  # As in llama.cpp.
+_SPARE_CANDIDATES = 24
+_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The steps run in llama.cpp's order: bias and penalties, top-k, top-p, min-p, temperature."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind, lowest, highest, wanted in (
+            ("temperature", Real, 0, 1e6, "a number from 0 up; 0 takes the likeliest token"),
+            ("top_k", Integral, 0, math.inf, "a whole number from 0 up; 0 turns it off"),
+            ("top_p", Real, 0, 1, "a number from 0 to 1; 1 turns it off"),
+            ("min_p", Real, 0, 1, "a number from 0 to 1; 0 turns it off"),
+            ("repeat_penalty", Real, 1e-6, 1e6, "a number above 0; 1 turns it off"),
+            ("presence_penalty", Real, -1e6, 1e6, "a number; 0 turns it off"),
+            ("frequency_penalty", Real, -1e6, 1e6, "a number; 0 turns it off"),
+        ):
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and lowest <= float(value) <= highest):
+                raise UsageError(f"{name}={value!r} is out of range: use {wanted}.")
+
+    def adjust(self, logits: Logits, history: Sequence[int]) -> Logits:
+        """`logits`, or a copy of them with the bias and the penalties for recent tokens."""
+        penalized = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        if not (penalized or self.logit_bias):
+            return logits
+        logits = logits.copy()
+        for token, bias in (self.logit_bias or {}).items():
+            if not 0 <= token < len(logits):
+                raise UsageError(f"logit_bias names token {token}, but ids run from 0 to {len(logits) - 1}.")
+            logits[token] += bias
+        if penalized and history:
+            counts = Counter(history[-_PENALTY_WINDOW:])
+            seen = logits[list(counts)]
+            seen = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
+            cost = self.presence_penalty + self.frequency_penalty * np.array(list(counts.values()))
+            logits[list(counts)] = seen - cost
+        return logits
+
+    def check_first(
+        self, logits: Logits, allows: Callable[[int], bool], random: np.random.Generator
+    ) -> int | None:
+        """A draw among the allowed tokens, or None if it takes a mask. Either way the odds are the same."""
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            return None
+        if not self.temperature:
+            return best if allows(best) else None
+        if not (self.top_k or self.min_p or self.top_p < 1):
+            token = self.draw(logits, random)
+            return token if allows(token) else None
+        if not (0 < self.top_k <= _BLOCK or (self.min_p and self.top_p == 1)):
+            return None  # Top-p needs the weight of all that is allowed.
+
+        kept: list[int] = []
+        floor = -math.inf
+        for token in top(logits, min(self.top_k, _BLOCK) + _SPARE_CANDIDATES).tolist():
+            if logits[token] >= floor and allows(token):
+                kept.append(token)
+                if len(kept) == 1 and self.min_p and self.top_p == 1:
+                    floor = logits[token] + math.log(self.min_p)
+            if kept and (len(kept) == self.top_k or logits[token] < floor):
+                return kept[self.draw(logits[kept], random)]
+        return None
+
+    def draw(self, logits: Logits, random: np.random.Generator) -> int:
+        """An index into `logits`, whose maximum is finite."""
+        best = int(logits.argmax())
+        if not self.temperature:
+            return best
+        scores = np.subtract(logits, logits[best], dtype=np.float32)
+        ids = top(scores, self.top_k) if self.top_k else None
+        if self.top_p < 1:
+            ids = _nucleus(scores, self.top_p) if ids is None else ids[_nucleus(scores[ids], self.top_p)]
+        if self.min_p:
+            floor = math.log(self.min_p)
+            ids = np.flatnonzero(scores >= floor) if ids is None else ids[scores[ids] >= floor]
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores if ids is None else scores[ids]) / max(self.temperature, 1e-30))
+        index = _weighted(weights, random)
+        return index if ids is None else int(ids[index])
+
+
+def top(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` highest logits above -inf, best first."""
+    floor = np.finfo(logits.dtype).min
+    if count <= _BLOCK <= len(logits) // 4:
+        # The maxima of a few columns bound the answer from below, at a tenth of the cost of partitioning.
+        maxima = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
+        floor = max(floor, np.partition(maxima, -count)[-count])
+    ids = np.flatnonzero(logits >= floor)
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def _nucleus(scores: Logits, share: float) -> NDArray[np.intp]:
+    """The fewest ids that hold `share` of the weight."""
+    weights = np.exp(scores)
+    total = float(weights.sum())
+    # All that lie below this floor cannot make up the rest, so they need no sorting.
+    ids = np.flatnonzero(weights >= min(1.0, (1 - share) * total / len(weights)))
+    ids = ids[np.argsort(-weights[ids], kind="stable")]
+    return ids[: int(np.searchsorted(weights[ids].cumsum(dtype=np.float64), share * total)) + 1]
+
+
+def _weighted(weights: Logits, random: np.random.Generator) -> int:
+    if len(weights) > _BLOCK:  # A running sum is slow, so choose a block first.
+        start = _BLOCK * _weighted(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
+        return start + _weighted(weights[start : start + _BLOCK], random)
+    bounds = weights.cumsum(dtype=np.float64)
+    return int(bounds.searchsorted(random.random() * bounds[-1], side="right"))
