@@ -1,0 +1,133 @@
+"""Messages as users write them, checked and brought to one shape."""
+
+import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from bytegate_grammars.errors import UsageError
+from bytegate_grammars.toolcalls.reply import Reply, to_json
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Message(NamedTuple):
+    role: str  # Never "developer", which few templates know.
+    text: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    answers: Call | None = None  # For a tool's result.
+
+
+def read_messages(messages: str | Iterable[Any]) -> list[Message]:
+    """Takes a string (one user message), or dicts in OpenAI's shape, the SDK's objects and replies."""
+    if isinstance(messages, str):
+        return [Message("user", messages)]
+    if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
+        raise UsageError(f"messages is {reprlib.repr(messages)}: pass a string or a list of messages.")
+    found: list[Message] = []
+    waiting: list[Call] = []
+    for index, given in enumerate(messages):
+        found.append(_message(given, f"messages[{index}]", waiting))
+        waiting = list(found[-1].calls) or waiting
+    if not found:
+        raise UsageError("messages is empty: pass at least one message.")
+    return found
+
+
+def with_system(messages: list[Message], text: str) -> list[Message]:
+    """The conversation with `text` at the end of its system message."""
+    if messages[0].role == "system":
+        return [Message("system", f"{messages[0].text}\n\n{text}"), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def with_prefix(messages: list[Message], text: str) -> list[Message]:
+    """The conversation with `text` before the user's last words."""
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user":
+            return [*messages[:index], Message("user", text + messages[index].text), *messages[index + 1 :]]
+    return with_system(messages, text.rstrip())
+
+
+def _message(given: Any, place: str, waiting: list[Call]) -> Message:
+    given = _fields(given.message if isinstance(given, Reply) else given, place)
+    role = given.get("role")
+    if role not in ROLES:
+        raise UsageError(f"{place} has the role {reprlib.repr(role)}: use one of {', '.join(ROLES)}.")
+    if role == "tool":
+        content = given.get("content")
+        text = to_json(content) if isinstance(content, dict) else _text(content, f"{place}.content")
+        return Message(role, text, answers=_answered(given.get("tool_call_id"), waiting, place))
+    text = _text(given.get("content"), f"{place}.content")
+    if role != "assistant":
+        return Message("system" if role == "developer" else role, text)
+    reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
+    calls = given.get("tool_calls") or ()
+    if not isinstance(calls, list | tuple):
+        raise UsageError(f"{place}.tool_calls is {reprlib.repr(calls)}: pass a list of calls.")
+    return Message(
+        role,
+        text,
+        _text(reasoning, f"{place}.reasoning_content"),
+        tuple(_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
+    )
+
+
+def _fields(given: Any, place: str) -> Mapping[str, Any]:
+    given = given.model_dump() if hasattr(given, "model_dump") else given
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{place} is {reprlib.repr(given)}: pass a dict in OpenAI's shape.")
+    return given
+
+
+def _text(content: Any, place: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise UsageError(f"{place} is {reprlib.repr(content)}: pass a string or a list of text parts.")
+    texts = []
+    for index, part in enumerate(content):
+        text = part if isinstance(part, str) else _fields(part, f"{place}[{index}]").get("text")
+        if not isinstance(text, str):
+            raise UsageError(
+                f"{place}[{index}] is {reprlib.repr(part)}, and only text is supported: "
+                'pass {"type": "text", "text": ...}.'
+            )
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _call(given: Any, place: str) -> Call:
+    given = _fields(given, place)
+    function = _fields(given.get("function") or given, f"{place}.function")
+    name, arguments = function.get("name"), function.get("arguments") or {}
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"{place} has the name {reprlib.repr(name)}: give the name of the tool.")
+    try:
+        parsed = json.loads(arguments if isinstance(arguments, str) else to_json(arguments))
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise UsageError(
+            f"{place} has the arguments {reprlib.repr(arguments)}: pass a dict, or a JSON object as text."
+        )
+    return Call(str(given.get("id") or place), name, parsed)
+
+
+def _answered(call_id: Any, waiting: list[Call], place: str) -> Call:
+    """Takes from `waiting` the call that a result belongs to. Without an id, that is the first."""
+    for call in waiting:
+        if call_id is None or call.id == str(call_id):
+            waiting.remove(call)
+            return call
+    raise UsageError(
+        f"{place} answers the call {reprlib.repr(call_id)}, but the calls that wait for a result are "
+        f"{[call.id for call in waiting]}: append the assistant's message first, and answer each call once."
+    )

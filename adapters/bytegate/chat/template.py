@@ -1,0 +1,87 @@
+"""A chat template over one vocabulary: data in, token ids out, and no data ever becomes a marker.
+
+Before rendering, a random number goes after each character of the data that could begin a marker. So the
+markers in the rendered text are the template's own. They are marked, and the number is taken out again.
+"""
+
+import re
+import secrets
+from datetime import date
+from typing import Any
+
+from bytegate.chat.messages import ROLES
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.errors import UsageError
+from bytegate_grammars.toolcalls import wire
+
+_NONCE = str(10**23 + secrets.randbelow(10**23))  # Digits pass through every filter unchanged.
+_WORD = re.compile(r"[^\W_]+")
+_OUR_WORDS = " ".join([*ROLES, *map(str.upper, ROLES), *map(str.title, ROLES), "<tool_call> <tool_response>"])
+_PLAIN = "{{ messages | map(attribute='content') | join('\n\n') }}"
+
+
+class Template:
+    def __init__(self, source: str | None, vocab: Vocabulary) -> None:
+        from bytegate.chat.sandbox import compile_template
+
+        self.source = source or _PLAIN
+        self.vocab = vocab
+        self._render = compile_template(self.source)
+        ends = {
+            "bos_token": vocab.bos_id,
+            "eos_token": getattr(vocab, "eos_id", min(vocab.eos_ids, default=None)),
+        }
+        self._ends = {key: "" if token is None else vocab[token].decode() for key, token in ends.items()}
+        # A template may assemble a marker, as in '<|' + role + '|>', but only from words that it has.
+        known = " ".join([self.source, _OUR_WORDS, *self._ends.values()])
+        markers = [name for name in vocab.markers if all(word in known for word in _WORD.findall(name))]
+        markers.sort(key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})(?!{_NONCE})")
+        starts = {name[0] for name in markers if not name[0].isalnum() and not name[0].isspace()}
+        others = [f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers if m[0] not in starts]
+        self._starts = re.compile("|".join([*map(re.escape, starts), *others]) or "(?!)")
+
+    def guard(self, data: Any) -> Any:
+        """A copy of JSON data in which no marker can begin."""
+        if isinstance(data, str):
+            check_text(data)
+            return self._starts.sub(rf"\g<0>{_NONCE}", data)
+        if isinstance(data, dict):
+            return {self.guard(key): self.guard(value) for key, value in data.items()}
+        return [self.guard(item) for item in data] if isinstance(data, list | tuple) else data
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        """Wire text, from guarded data."""
+        today = date.today().isoformat()
+        return self.mark(self._render({"messages": messages, "datetime": today, **self._ends, **variables}))
+
+    def mark(self, text: str) -> str:
+        """Wire text, from text whose unguarded markers are meant."""
+        return self._markers.sub(wire.marked(r"\1"), text).replace(_NONCE, "")
+
+    def tokenize(self, text: str) -> list[int]:
+        """The model's own tokenization of wire text, except where that would read a marker into the data."""
+        table, parts = self.vocab.table, wire.MARKER.split(text)
+        markers = [table.markers[name] for name in parts[1::2]]
+        ids = self._tokenize("".join(parts), markers)
+        if ids is None:
+            ids = self._tokenize(parts[0], []) or table.encode(parts[0])
+            for marker, name, rest in zip(markers, parts[1::2], parts[2::2], strict=True):
+                ids += self._tokenize(name + rest, [marker]) or [marker, *table.encode(rest)]
+        if self.vocab.adds_bos and table.bos_id is not None and ids[:1] != [table.bos_id]:
+            ids.insert(0, table.bos_id)
+        return ids
+
+    def _tokenize(self, text: str, markers: list[int]) -> list[int] | None:
+        ids, kinds = self.vocab.tokenize(text), self.vocab.table.kinds
+        return ids if [token for token in ids if kinds[token]] == markers else None
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end]
+        raise UsageError(
+            f"The text {near!r} ends in a lone surrogate, which is no character: remove it."
+        ) from None

@@ -1,0 +1,93 @@
+"""What a model said in one turn, whole or piece by piece."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bytegate_grammars.errors import UsageError
+
+Message = dict[str, Any]
+
+
+def to_json(value: Any) -> str:
+    """JSON for plain data, and for models, dataclasses, dates and the like."""
+    import json
+
+    from pydantic_core import to_jsonable_python
+
+    try:
+        return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"A {type(value).__name__} cannot be written as JSON: {error}.") from None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A valid call. For a Python function, `arguments` has the types that its signature asks for."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    json: str = field(default="", repr=False, compare=False)  # The arguments as JSON text.
+    function: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.json:
+            object.__setattr__(self, "json", to_json(self.arguments))
+
+    def answer(self, result: Any) -> Message:
+        """The message that hands `result` back to the model: a string as it is, anything else as JSON."""
+        content = result if isinstance(result, str) else to_json(result)
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+    def run(self) -> Message:
+        """Calls the tool's Python function, and answers with what it returns."""
+        if self.function is None:
+            raise UsageError(
+                f"The tool {self.name!r} is no Python function: run it yourself and use call.answer(result)."
+            )
+        return self.answer(self.function(**self.arguments))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of the model. It can be appended to the messages as it is."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    value: Any = None  # The parsed `output`, if one was asked for and the model answered in full.
+    format: Literal["native", "fallback"] | None = None  # The syntax of calls, if tools were given.
+    complete: bool = True  # False if the tokens ran out.
+
+    @property
+    def message(self) -> Message:
+        """This reply as an assistant message in OpenAI's shape."""
+        message: Message = {"role": "assistant", "content": self.text or (None if self.tool_calls else "")}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.json}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """More of call number `index`. Its first delta has `id` and `name`; `arguments` join to JSON text."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What some tokens added to the reply."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[CallDelta] = field(default_factory=list)

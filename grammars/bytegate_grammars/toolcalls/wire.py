@@ -1,0 +1,41 @@
+"""Wire text: a string that tells a marker token from its spelling.
+
+Marks are lone surrogates, which valid text never holds. As bytes they are 0xFC to 0xFF, which UTF-8 never holds.
+"""
+
+import re
+
+OPEN, CLOSE = "\udcff", "\udcfe"  # Around a marker's spelling.
+NAME, ID = "\udcfd", "\udcfc"  # Where a call has its tool's name, and an id or number of its own.
+
+MARKER = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
+# A marker, or text that looks like one: the same template serves vocabularies with and without the token.
+TAG = re.compile(rf"{OPEN}[^{CLOSE}]*{CLOSE}|<[^\s<>{OPEN}{NAME}{ID}]+>|\[/?[A-Z_ ]+\]")
+_UNIT = re.compile(rf"{TAG.pattern}|</|\w+|.", re.DOTALL)
+
+
+def marked(spelling: str) -> str:
+    return OPEN + spelling + CLOSE
+
+
+def spelled(wire: str) -> str:
+    """The text with each marker as its spelling."""
+    return wire.replace(OPEN, "").replace(CLOSE, "")
+
+
+def to_bytes(wire: str) -> bytes:
+    return wire.encode(errors="surrogateescape")
+
+
+def common_prefix(first: str, second: str) -> str:
+    """What both begin with, splitting no tag or word."""
+    return "".join(_shared(_UNIT.findall(first), _UNIT.findall(second)))
+
+
+def common_suffix(first: str, second: str) -> str:
+    return "".join(_shared(_UNIT.findall(first)[::-1], _UNIT.findall(second)[::-1])[::-1])
+
+
+def _shared(first: list[str], second: list[str]) -> list[str]:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differences, min(len(first), len(second)))]
