@@ -1,0 +1,32 @@
+"""`logits_processor`: a constraint for llama-cpp-python's or transformers' own loop."""
+
+from typing import Any, TypeVar, overload
+
+from bytegate.runtimes.known import is_llama, vocabulary_of
+from bytegate.runtimes.processor_base import Processor
+from bytegate.runtimes.processor_llama import LlamaProcessor
+from bytegate_grammars.constraint import Constraint
+
+T = TypeVar("T")
+
+
+@overload
+def logits_processor(
+    model: object, constraint: type[T] | Constraint[T], tokenizer: object = None
+) -> Processor[T]: ...
+@overload
+def logits_processor(model: object, constraint: object, tokenizer: object = None) -> Processor[Any]: ...
+def logits_processor(model: object, constraint: object, tokenizer: object = None) -> Processor[Any]:
+    """A processor for one generation by a `Llama`, or by a transformers model with its `tokenizer`.
+
+    with bytegate.logits_processor(llm, Person) as processor:
+        out = llm.create_completion(prompt, logits_processor=processor, max_tokens=None)
+    person = processor.parse(out["choices"][0]["text"])
+    """
+    vocab = vocabulary_of(model, tokenizer)
+    if is_llama(model):
+        return LlamaProcessor(model, vocab, constraint)
+
+    from bytegate.runtimes.processor_transformers import TransformersProcessor
+
+    return TransformersProcessor(model, vocab, constraint)

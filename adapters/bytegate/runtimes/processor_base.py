@@ -1,0 +1,100 @@
+"""What the two logits processors share: their life cycle, and reading the host's output."""
+
+import operator
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, SupportsIndex, TypeVar
+
+from bytegate.runtimes.steering import Guide, text_of
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.errors import GenerationError, UsageError
+
+T = TypeVar("T")
+
+REUSED = (
+    "This processor has served another generation, or the host skipped a step. "
+    "Use a `with bytegate.logits_processor(...)` block for each generation."
+)
+
+
+class Processor(Guide[T], ABC):
+    """Both a logits processor and a list that holds only itself, so hosts take it either way."""
+
+    def __init__(self, vocab: Vocabulary, constraint: object) -> None:
+        super().__init__(vocab, constraint)
+        self._in_block = False
+        self._restart()
+
+    @abstractmethod
+    def __call__(self, input_ids: Any, scores: Any) -> Any: ...
+
+    def __iter__(self) -> Iterator[Self]:
+        yield self
+
+    def __len__(self) -> int:
+        return 1
+
+    def __enter__(self) -> Self:
+        self._restart()
+        self._in_block = True
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._in_block = False
+        super().__exit__(kind, error, traceback)
+
+    def parse(self, output: str | Iterable[SupportsIndex]) -> T:
+        """The value of the host's output: its text, or one row of ids, with or without the prompt.
+
+        Raises `Truncated` if the host stopped early, and `GenerationError` if the output is not valid.
+        """
+        self.check()
+        text = output if isinstance(output, str) else None
+        tokens = self._generated(output) if text is None else self._spelling(text)
+        matcher = self._start.fork()
+        for token in tokens:
+            if matcher.stopped:
+                break
+            if matcher.allows(token):
+                matcher.advance(token)
+            elif token in self._padding():
+                return self._value(matcher, ended=False)
+            else:
+                before = text_of(matcher)
+                raise GenerationError(
+                    f"The output is not valid: {self.vocab[token]!r} may not follow {before[-60:]!r}"
+                    f"{f' ({matcher.violation})' if matcher.violation else ''}. "
+                    "Pass the text that was generated and nothing else, or its ids.",
+                    text or self.vocab.decode(tokens),
+                )
+        # Hosts do not show us the last token. If we were asked about the one after these, that was a stop.
+        return self._value(matcher, ended=matcher.stopped or self._was_at(text_of(matcher).encode()))
+
+    def _spelling(self, text: str) -> list[int]:
+        return self.vocab.encode(text, special=self._start.grammar.names_tokens)
+
+    def _generated(self, row: Any) -> list[int]:
+        try:
+            tokens = list(map(operator.index, row.tolist() if hasattr(row, "tolist") else row))
+        except TypeError:
+            raise UsageError(
+                f"parse() takes text or one row of token ids, not {reprlib.repr(row)}."
+            ) from None
+        for prompt in self._prompts:
+            if tokens[: len(prompt)] == prompt:
+                return tokens[len(prompt) :]
+        return tokens
+
+    def _padding(self) -> frozenset[int]:
+        """What a host puts after an output that it has cut."""
+        return self.vocab.eos_ids
+
+    def _restart(self) -> None:
+        self._called = False
+        self._error = None
+        self._prompts: list[list[int]] = []
+
+    @abstractmethod
+    def _was_at(self, text: bytes) -> bool:
+        """Whether the host asked for the token after exactly this text."""

@@ -1,0 +1,162 @@
+"""The logits processor for transformers' `generate`.
+
+Beam search reorders and copies rows, and assisted decoding goes back, with no word to a processor. So each
+call finds every row's state from the row's own tokens, starting from the nearest row of the last call.
+"""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bytegate.matching import Matcher
+from bytegate.runtimes.known import stop_ids
+from bytegate.runtimes.processor_base import REUSED, Processor
+from bytegate.runtimes.steering import follow, force, steer
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.errors import GenerationError, UsageError
+
+T = TypeVar("T")
+Ids = NDArray[np.int64]
+
+
+@dataclass
+class _Row:
+    matcher: Matcher  # It has taken as many of the row's tokens as are valid.
+    checksums: list[int] = field(default_factory=lambda: [0])  # Of its text, before and after each token.
+    error: GenerationError | None = None
+
+    def fork(self) -> "_Row":
+        return _Row(self.matcher.fork(), self.checksums.copy(), self.error)
+
+
+class TransformersProcessor(Processor[T]):
+    _NEVER_CALLED = (
+        "`generate` never called the processor. Pass it as `logits_processor=processor`, run `generate` "
+        "inside the `with` block, and do not use continuous batching (a paged cache), which drops it."
+    )
+
+    def __init__(self, model: Any, vocab: Vocabulary, constraint: object) -> None:
+        super().__init__(vocab, constraint)
+        self._stop = min(stop_ids(model) or vocab.eos_ids)
+        self._pads = vocab.eos_ids | {vocab.pad_id, model.generation_config.pad_token_id}
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        try:
+            if scores.shape[-1] != len(self.vocab):
+                raise UsageError(
+                    f"The processor got {scores.shape[-1]:,} logits, but its model has {len(self.vocab):,} "
+                    "tokens. An assistant must have the same tokenizer: drop it, or choose one that has."
+                )
+            ids = input_ids.cpu().numpy().copy()
+            self._catch_up(ids)
+            if any(row.error for row in self._rows):
+                self._raise_unless_dead_beams(scores)
+            length = ids.shape[1] - len(self._prompts[0])
+            matchers = [row.matcher for row in self._rows]
+            live = [m if len(m.tokens) == length and not m.stopped else None for m in matchers]
+            # The host keeps the scores that it passes, so they must not change.
+            if scores.is_cpu or self._start.watched:
+                return self._mask_with_numpy(live, scores)
+            return self._mask_on_device(live, scores)
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def _mask_with_numpy(self, matchers: list[Matcher | None], scores: Any) -> Any:
+        masked = scores.detach().to("cpu", torch.float32, copy=True)
+        for matcher, logits in zip(matchers, masked.numpy(), strict=True):
+            if matcher is None:
+                force(self._stop, logits)
+            else:
+                steer(matcher, logits)
+        return masked.to(scores)
+
+    def _mask_on_device(self, matchers: list[Matcher | None], scores: Any) -> Any:
+        banned = np.ones(scores.shape, np.bool_)
+        for matcher, row in zip(matchers, banned, strict=True):
+            if matcher is not None:
+                np.logical_not(matcher.mask(), out=row)
+        masked = scores.masked_fill(torch.from_numpy(banned).to(scores.device), -np.inf)
+        masked[[index for index, matcher in enumerate(matchers) if matcher is None], self._stop] = 0
+        if masked.amax(dim=-1).isfinite().all():
+            return masked
+        return self._mask_with_numpy(matchers, scores)  # Which raises, and says why.
+
+    def _catch_up(self, ids: Ids) -> None:
+        parents = self._parents(ids) if self._called else None
+        if parents is None:
+            if self._called and self._in_block:
+                raise UsageError(REUSED)
+            self._restart()
+            self._called = True
+            self._prompts = ids.tolist()
+            self._rows = [_Row(self._start.fork()) for _ in ids]
+        else:
+            heirs = Counter(parents)
+            rows = []
+            for parent in parents:  # The last heir takes the state itself, which saves a copy.
+                heirs[parent] -= 1
+                rows.append(self._rows[parent].fork() if heirs[parent] else self._rows[parent])
+            self._rows = rows
+            length = ids.shape[1] - len(self._prompts[0])
+            for row, last in zip(rows, ids[:, -1:].tolist(), strict=True):
+                self._move(row, max(length - 1, 0), last if length else [])
+        self._ids = ids
+
+    def _parents(self, ids: Ids) -> list[int] | None:
+        """For each row, a row of the last call that starts with all but its last token."""
+        prompt = len(self._prompts[0])
+        if len(ids) != len(self._ids) or ids.shape[1] < prompt:
+            return None
+        shared = max(ids.shape[1] - 1, prompt)
+        before, now = self._ids[:, :shared], ids[:, :shared]
+        if before.tobytes() == now.tobytes():
+            return list(range(len(ids)))
+        places = {row.tobytes(): index for index, row in enumerate(before)}
+        parents = [places.get(row.tobytes(), -1) for row in now]
+        return None if -1 in parents else parents
+
+    def _move(self, row: _Row, kept: int, added: list[int]) -> None:
+        matcher = row.matcher
+        if len(matcher.tokens) < kept:
+            return  # The row ended, or left the constraint, before this.
+        if len(matcher.tokens) > kept:
+            matcher.rollback(len(matcher.tokens) - kept)
+            del row.checksums[kept + 1 :]
+        row.error = None
+        for token in added:
+            if matcher.stopped or (token in self._pads and not matcher.allows(token)):
+                return
+            try:
+                follow(matcher, token)
+            except GenerationError as error:
+                row.error = error
+                return
+            row.checksums.append(zlib.crc32(matcher.table.pieces[token], row.checksums[-1]))
+            self._visited.add(row.checksums[-1])
+
+    def _raise_unless_dead_beams(self, scores: Any) -> None:
+        """Beam search fills spare beams with banned tokens, and never prefers them to a valid beam."""
+        log_probabilities = -20 < scores.max() <= 0  # Only beam search passes those.
+        prompts = [row.tobytes() for row in self._ids[:, : len(self._prompts[0])]]
+        alive = {prompt for prompt, row in zip(prompts, self._rows, strict=True) if not row.error}
+        for prompt, row in zip(prompts, self._rows, strict=True):
+            if row.error and not (log_probabilities and prompt in alive):
+                raise row.error
+
+    def _padding(self) -> frozenset[int]:
+        return self._pads
+
+    def _restart(self) -> None:
+        super()._restart()
+        self._rows: list[_Row] = []
+        self._ids: Ids = np.empty((0, 0), np.int64)
+        self._visited = {0}
+
+    def _was_at(self, text: bytes) -> bool:
+        return zlib.crc32(text) in self._visited

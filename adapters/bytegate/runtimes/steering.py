@@ -1,0 +1,117 @@
+"""What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
+
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from bytegate.matching import Matcher
+from bytegate.matching.masks import Logits
+from bytegate.matching.sampling import top
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.coerce import as_constraint
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
+
+T = TypeVar("T")
+
+# Deferred checks run on one token at a time, so only the likely ones can be offered. These bounds are
+# no tighter than the default filters of llama.cpp (top-k 40, min-p 0.05) and transformers (top-k 50).
+_CHECKED_TOKENS = 50
+_CHECKED_LOGITS = 10.0
+
+
+def steer(matcher: Matcher, logits: Logits) -> None:
+    """Leaves, in place, only tokens that `matcher` would advance over. Raises if there are none."""
+    matcher.apply(logits)
+    if matcher.watched:
+        keep_only(_likely_allowed(matcher, logits), logits)
+
+
+def keep_only(tokens: list[int], logits: Logits) -> None:
+    kept = logits[tokens]
+    logits.fill(-np.inf)
+    logits[tokens] = kept
+
+
+def force(token: int, logits: Logits) -> None:
+    logits.fill(-np.inf)
+    logits[token] = 0
+
+
+def _likely_allowed(matcher: Matcher, logits: Logits) -> list[int]:
+    for count in (2 * _CHECKED_TOKENS, len(logits)):
+        allowed: list[int] = []
+        floor = -np.inf
+        candidates = top(logits, count)
+        for token, logit in zip(candidates.tolist(), logits[candidates].tolist(), strict=True):
+            if logit < floor or len(allowed) == _CHECKED_TOKENS:
+                break
+            if matcher.allows(token):
+                allowed.append(token)
+                floor = max(floor, logit - _CHECKED_LOGITS)
+        if allowed:
+            return allowed
+    text = text_of(matcher)
+    raise GenerationError(
+        f"No token may follow {text[-60:]!r}: {matcher.violation}. This loop cannot go back and take "
+        "another path. Try again with another seed, or use bytegate.load(model), whose loop can.",
+        text,
+    )
+
+
+def follow(matcher: Matcher, token: int) -> None:
+    """Advances over a token that the host chose."""
+    try:
+        matcher.advance(token)
+    except TokenRejected as error:
+        raise GenerationError(
+            f"The host chose a token that was banned. {error} "
+            "Remove whatever changes the logits after bytegate, or adds tokens without asking it.",
+            text_of(matcher),
+        ) from None
+
+
+def text_of(matcher: Matcher) -> str:
+    pieces, stops = matcher.table.pieces, matcher.table.eos_ids
+    return b"".join(pieces[token] for token in matcher.tokens if token not in stops).decode(errors="replace")
+
+
+class Guide(Generic[T]):
+    """A constraint inside someone else's loop. Leaving its `with` block raises what went wrong in there."""
+
+    _NEVER_CALLED: str
+
+    def __init__(self, vocab: Vocabulary, constraint: object) -> None:
+        self.vocab = vocab
+        self.constraint: Constraint[T] = as_constraint(constraint)
+        self._start = vocab.matcher(self.constraint)  # A bad constraint fails here, before any token.
+        self._stop = min(vocab.eos_ids)
+        self._called = False
+        self._error: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        # An error in the block most often follows from ours, as when json.loads gets cut-off text.
+        if error is None or (self._error is not None and isinstance(error, Exception)):
+            self.check()
+
+    def check(self) -> None:
+        """Raises if the host's output cannot be trusted: something failed, or the host never asked."""
+        if self._error is not None:
+            raise self._error
+        if not self._called:
+            raise UsageError(f"The output was not constrained: {self._NEVER_CALLED}")
+
+    def _value(self, matcher: Matcher, ended: bool) -> T:
+        """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""
+        text = text_of(matcher)
+        if not (matcher.must_stop or (ended and matcher.can_stop)):
+            raise Truncated(
+                f"The host stopped after {text[-60:]!r}, before the value was whole. "
+                "Raise its limit on tokens, or drop its stop strings.",
+                text,
+                self.constraint.partial(text),
+            )
+        return self.constraint.parse(text)

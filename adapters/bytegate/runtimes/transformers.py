@@ -1,0 +1,185 @@
+"""A transformers model as a runtime. Each slot has a cache of its own."""
+
+import copy
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from bytegate.decoding.runtime import Feed, Logits, Runtime
+from bytegate.runtimes.known import vocabulary_of
+from bytegate.runtimes.transformers_packing import can_pack, forward_packed
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.errors import UsageError
+
+_DEFAULT_CONTEXT = 8192
+_LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone, and packed would attend to more.
+
+
+def open_transformers(
+    source: Any,
+    tokenizer: Any = None,
+    *,
+    n_ctx: int | None = None,
+    n_batch: int = 512,
+    parallel: int = 16,
+    n_threads: int | None = None,
+    device: Any = None,
+    **options: Any,
+) -> tuple[Runtime, Vocabulary]:
+    """Opens a folder or hub id, with `options` for `from_pretrained`, or borrows a model and its tokenizer."""
+    for name, value in {
+        "n_ctx": n_ctx,
+        "n_batch": n_batch,
+        "parallel": parallel,
+        "n_threads": n_threads,
+    }.items():
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise UsageError(f"{name}={value!r} is out of range: use a whole number from 1 up.")
+    if isinstance(source, str | os.PathLike):
+        model, tokenizer = _load(os.fspath(source), tokenizer, device, options)
+    elif options or device is not None:
+        names = ", ".join(options) or "device"
+        raise UsageError(f"This model is loaded already: drop {names}, or pass its folder or hub id instead.")
+    else:
+        model = source
+    vocab = vocabulary_of(model, tokenizer)
+    if model.config.is_encoder_decoder:
+        raise UsageError(
+            f"{type(model).__name__} has an encoder, and bytegate's loop runs decoders only: "
+            "use bytegate.logits_processor with its generate()."
+        )
+    trained = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if n_ctx and trained and n_ctx > trained:
+        raise UsageError(f"n_ctx={n_ctx} is more than the model's {trained} positions: use at most that.")
+    if n_threads:
+        torch.set_num_threads(n_threads)
+    n_ctx = n_ctx or min(trained or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    return TransformersRuntime(model, n_ctx, n_batch, parallel), vocab
+
+
+def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    where = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
+    options = {"trust_remote_code": False, **options}  # Otherwise transformers asks at the terminal.
+    try:
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(name, **{k: options[k] for k in where if k in options})
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+        return model if device is None else model.to(device), tokenizer
+    except Exception as error:
+        raise UsageError(f"Cannot load {name!r} with transformers: {error}") from error
+
+
+class TransformersRuntime:
+    def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
+        self.n_ctx, self.n_batch, self.n_slots = n_ctx, n_batch, n_slots
+        self._model = model
+        self._lock = threading.RLock()
+        self._held: list[list[int]] = [[] for _ in range(n_slots)]
+        self._caches: list[Any] = [None] * n_slots
+        self.can_trim = all(type(layer) is DynamicLayer for layer in self._new_cache().layers)
+        self._packs = can_pack(model)
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        with self._lock, torch.inference_mode():
+            if self._model is None:
+                raise UsageError("This model is closed: load it again.")
+            # Dropout must be off, though the owner may be in the middle of training.
+            training = (
+                [module for module in self._model.modules() if module.training]
+                if self._model.training
+                else []
+            )
+            for module in training:
+                module.training = False
+            try:
+                yield
+            finally:
+                for module in training:
+                    module.training = True
+
+    def held(self, slot: int) -> Sequence[int]:
+        return self._held[slot]
+
+    def trim(self, slot: int, length: int) -> None:
+        held = self._held[slot]
+        if length >= len(held):
+            return
+        cache = self._take(slot)
+        if length and self.can_trim:
+            cache.crop(length - len(held))
+            self._caches[slot], self._held[slot] = cache, held[:length]
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        if source != target:
+            self._take(target)
+            if length and (self.can_trim or length == len(self._held[source])):
+                cache = copy.deepcopy(self._caches[source])
+                self._caches[target], self._held[target] = cache, self._held[source].copy()
+        self.trim(target, length)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        short = [feed for feed in feeds if len(feed.tokens) <= _LONGEST_PACKED]
+        packed = short if self._packs and len(short) > 1 else []
+        passes = [[feed] for feed in feeds if feed not in packed] + [packed] * bool(packed)
+        logits = {
+            feed.slot: rows for group in passes for feed, rows in zip(group, self._run(group), strict=True)
+        }
+        return [logits[feed.slot] for feed in feeds]
+
+    def padded(self, n_tokens: int) -> int:
+        return n_tokens
+
+    def close(self) -> None:
+        with self._lock:
+            self._model = None
+            for slot in range(self.n_slots):
+                self._take(slot)
+
+    def _run(self, feeds: list[Feed]) -> list[Logits]:
+        held = [self._held[feed.slot] for feed in feeds]
+        caches = [self._take(feed.slot) or self._new_cache() for feed in feeds]
+        if len(feeds) == 1:
+            logits = self._forward_alone(feeds[0], caches[0], len(held[0]))
+        else:
+            logits = forward_packed(self._model, feeds, caches)
+        for feed, cache, tokens in zip(feeds, caches, held, strict=True):
+            self._caches[feed.slot], self._held[feed.slot] = cache, [*tokens, *feed.tokens]
+        rows = logits.to("cpu", torch.float32).numpy()
+        return np.split(rows, np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=np.intp))
+
+    def _forward_alone(self, feed: Feed, cache: Any, start: int) -> Any:
+        device = self._model.device
+        output = self._model(
+            input_ids=torch.tensor([list(feed.tokens)], device=device),
+            position_ids=torch.arange(start, start + len(feed.tokens), device=device)[None],
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=max(feed.outputs, 1),
+            return_dict=True,
+        )
+        if output.get("cache") is not cache:
+            raise UsageError(
+                f"{type(self._model).__name__} does not use transformers' standard cache: "
+                "upgrade transformers, or use bytegate.logits_processor with the model's generate()."
+            )
+        return output.logits[0, output.logits.shape[1] - feed.outputs :]
+
+    def _take(self, slot: int) -> Any:
+        """Empties a slot and gives its cache, so that an interrupted change leaves nothing half done."""
+        cache = self._caches[slot]
+        self._held[slot], self._caches[slot] = [], None
+        return cache
+
+    def _new_cache(self) -> Any:
+        cache = DynamicCache(config=self._model.config)
+        # The mask keeps the window. Keeping what slid out of it lets the cache be cut anywhere.
+        cache.layers = [DynamicLayer() if type(x) is DynamicSlidingWindowLayer else x for x in cache.layers]
+        return cache
