@@ -69,7 +69,7 @@ class Vocabulary:
         user_defined: Iterable[TokenName] = (),
         size: int | None = None,
     ) -> "Vocabulary":
-        """Token `i` is `tokens[i]`. It is text, unless it is empty or named, by id or spelling, as a marker."""
+        """Token `i` is `tokens[i]`. It is text unless it is empty, or named here by id or spelling."""
         pieces = list(tokens)
         for token, piece in enumerate(pieces):
             if not isinstance(piece, bytes):
@@ -104,6 +104,11 @@ class Vocabulary:
     def eos_ids(self) -> frozenset[int]:
         """Every token that ends the output."""
         return self.table.eos_ids
+
+    @property
+    def eos_id(self) -> int | None:
+        """The one that the source calls its EOS token, which a chat template writes as `eos_token`."""
+        return self.table.eos_id
 
     @property
     def bos_id(self) -> int | None:
@@ -155,9 +160,8 @@ class Vocabulary:
 
     def matcher(self, constraint: object) -> "Matcher":
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
-        from bytegate_grammars.coerce import as_constraint
-
         from bytegate.matching import GrammarCache
+        from bytegate_grammars.coerce import as_constraint
 
         if self._grammars is None:
             self._grammars = GrammarCache(self.table)
@@ -179,7 +183,7 @@ class Vocabulary:
             found = list(map(operator.index, given))
         except TypeError:
             raise VocabularyError(
-                f"Expected a flat sequence of token ids, not {reprlib.repr(given)}. For rows, use decode_batch."
+                f"Expected a flat sequence of token ids, not {reprlib.repr(given)}. See decode_batch."
             ) from None
         if found and not 0 <= min(found) <= max(found) < len(self):
             for token in found:

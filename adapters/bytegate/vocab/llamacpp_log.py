@@ -29,7 +29,7 @@ def _hear(level: int, text: bytes, _: Any) -> None:
 
 @contextmanager
 def quiet(verbose: bool = False) -> Iterator[list[str]]:
-    """Silences this thread's log, or prints all of it if `verbose`. Yields a list that collects its errors."""
+    """Silences this thread's log, or prints it all if `verbose`. Yields a list that collects its errors."""
     from llama_cpp import llama_cpp
 
     set_log = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_set", llama_cpp._lib))

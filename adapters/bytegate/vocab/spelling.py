@@ -11,7 +11,7 @@ from functools import cached_property
 
 from bytegate_grammars.errors import VocabularyError
 
-_WORDS = re.compile(r" ?\w+| ?[^\w\s]+|\s+?(?= \S)|\s+")
+_WORDS = re.compile(r" ?\w{1,64}| ?[^\w\s]{1,64}|\s{1,64}?(?= \S)|\s{1,64}")
 _CACHED_FRAGMENTS = 4096
 _FRAGMENT_LENGTH = 256
 
@@ -26,6 +26,28 @@ def utf8(text: str) -> bytes:
             f"The text has a lone surrogate, {text[error.start]!r}, at index {error.start}: "
             "no token can spell it, so remove or replace it."
         ) from None
+
+
+def text_ids(pieces: list[bytes], kinds: bytes) -> dict[bytes, int]:
+    """Of two tokens with the same bytes the later wins: the earlier is a rarely seen byte fallback."""
+    return {piece: token for token, piece in enumerate(pieces) if not kinds[token]}
+
+
+def merge_by_id(text: str, ids: dict[bytes, int]) -> list[int]:
+    """Byte-pair encoding without the list of merges, which in most vocabularies is in the order of the ids."""
+    parts: list[bytes] = []
+    for word in _WORDS.findall(text):
+        start = len(parts)
+        for character in map(str.encode, word):
+            parts += [character] if character in ids else [bytes([byte]) for byte in character]
+        while pairs := [
+            (ids[pair], at)
+            for at in range(start, len(parts) - 1)
+            if (pair := parts[at] + parts[at + 1]) in ids
+        ]:
+            at = min(pairs)[1]
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return [ids.get(part, -1) for part in parts]
 
 
 class Speller:
@@ -56,7 +78,7 @@ class Speller:
     def _own_split(self, text: str) -> list[int] | None:
         if self._split is None:
             return None
-        ids = self._split(text)
+        ids = self._after(self._lead_in, text)
         if self._spells(ids, text.encode()):
             return ids
         words = _WORDS.findall(text)
@@ -70,9 +92,18 @@ class Speller:
         except VocabularyError:
             return None  # A token that spans two words may still spell it.
 
+    def _after(self, lead_in: str, text: str) -> list[int]:
+        assert self._split is not None
+        return self._split(lead_in + text)[len(self._split(lead_in)) :] if lead_in else self._split(text)
+
+    @cached_property
+    def _lead_in(self) -> str:
+        """A character to put first and drop again, if the tokenizer puts a space before all text."""
+        return next((lead for lead in ("", "\x02", "☺") if self._spells(self._after(lead, "a"), b"a")), "")
+
     def _spells(self, ids: list[int], data: bytes) -> bool:
         return (
-            max(ids, default=0) < len(self._pieces)
+            0 <= min(ids, default=0) <= max(ids, default=0) < len(self._pieces)
             and not any(map(self._kinds.__getitem__, ids))
             and b"".join(map(self._pieces.__getitem__, ids)) == data
         )
@@ -100,17 +131,16 @@ class Speller:
     def _unspellable(self, data: bytes, offset: int) -> VocabularyError:
         text = data.decode()
         index = len(data[:offset].decode(errors="ignore"))
-        character = text[index]
+        character, context = text[index], text[max(index - 20, 0) : index + 20]
         label = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
         return VocabularyError(
-            f"{self._name} cannot spell {character!r} ({label}) in {text[max(index - 20, 0) : index + 20]!r}: "
+            f"{self._name} cannot spell {character!r} ({label}) in {context!r}: "
             "avoid that character, or use a model whose vocabulary has it."
         )
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:
-        # Of two tokens with the same bytes the later wins: the earlier is a rarely seen byte fallback.
-        return {piece: token for token, piece in enumerate(self._pieces) if piece and not self._kinds[token]}
+        return text_ids(self._pieces, self._kinds)
 
     @cached_property
     def _longest(self) -> dict[bytes, int]:

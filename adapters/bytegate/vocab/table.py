@@ -45,6 +45,7 @@ class Table:
     kinds: bytes
     eos_ids: frozenset[int] = field(default_factory=frozenset)
     tokenizer: Tokenizer | None = None
+    eos_id: int | None = None  # The stop token that the source calls its own.
     bos_id: int | None = None
     pad_id: int | None = None
     adds_bos: bool = False
@@ -62,12 +63,18 @@ class Table:
                 f"and the limit is {limits.TOKEN_BYTES:,}."
             )
         kinds = bytearray(self.kinds)
+        if not all(self.pieces):
+            for token, piece in enumerate(self.pieces):
+                if not piece and kinds[token] == TokenKind.TEXT:
+                    kinds[token] = TokenKind.UNUSED
         for token in self.eos_ids:
             kinds[self.resolve(token, "The stop token")] = TokenKind.CONTROL
         self.kinds = bytes(kinds)
-        self.bos_id, self.pad_id = (
+        if self.eos_id is None:
+            self.eos_id = min(self.eos_ids, default=None)
+        self.eos_id, self.bos_id, self.pad_id = (
             token if token is not None and 0 <= token < len(self) else None
-            for token in (self.bos_id, self.pad_id)
+            for token in (self.eos_id, self.bos_id, self.pad_id)
         )
 
     def __len__(self) -> int:
@@ -93,7 +100,9 @@ class Table:
         if eos is not None:
             eos = eos.tolist() if hasattr(eos, "tolist") else eos
             names = eos if isinstance(eos, Iterable) and not isinstance(eos, str | bytes) else [eos]
-            table = replace(table, eos_ids=frozenset(table.resolve(name, "The stop token") for name in names))
+            ids = [table.resolve(name, "The stop token") for name in names]
+            own = next(iter(ids), None) if table.eos_id is None else table.eos_id
+            table = replace(table, eos_ids=frozenset(ids), eos_id=own)
         return table
 
     def resolve(self, token: Any, role: str = "Token") -> int:

@@ -1,0 +1,110 @@
+"""llama.cpp's vocabularies: a GGUF file, a `Llama`, or a raw vocab pointer."""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from itertools import compress, repeat
+from typing import Any
+
+import llama_cpp
+from llama_cpp._internals import LlamaModel
+
+from bytegate.vocab.gguf import check_byte_fallback
+from bytegate.vocab.gguf import check_gguf as check_gguf
+from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
+from bytegate.vocab.markers import is_padding, user_defined_kind
+from bytegate.vocab.table import Table, TokenKind
+from bytegate_grammars.errors import VocabularyError
+
+_UNKNOWN, _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 4, 8, 16, 32  # Bits of llama_token_attr.
+_LAST_DEFAULT_ID = 11  # Where a file names no BOS or EOS, llama.cpp assumes one of the first few ids.
+
+
+def read_file(path: str) -> Table:
+    weightless = check_gguf(path)
+    return read_model(open_vocabulary(path), weightless)
+
+
+def read_model(model: LlamaModel, weightless: bytes | None = None) -> Table:
+    """With `weightless`, the model is ours to keep. Otherwise its owner may close it at any time."""
+    loan = Loan(model, keep=weightless is not None)
+    with loan.vocab() as vocab:
+        if vocab is None:
+            raise VocabularyError(f"The model {model.path_model} is closed: load its file instead.")
+        table = _read(vocab, model.path_model, _metadata(model))
+    table.tokenizer = LlamaTokenizer(table, loan, weightless or model.path_model)
+    return table
+
+
+def read_pointer(address: int) -> Table:
+    """The pointer must be live now. It is not used again, unless we can see its owner and so its closing."""
+    if not 2**16 <= address < 2**63 or address % ctypes.sizeof(ctypes.c_void_p):
+        raise VocabularyError(f"{address} is not a pointer from llama_cpp.llama_model_get_vocab.")
+    instances = (item for item in gc.get_referrers(LlamaModel) if type(item) is LlamaModel)
+    if owners := [model for model in instances if getattr(model, "vocab", None) == address]:
+        return read_model(max(owners, key=lambda model: model.model is not None))
+    table = _read(address, "The llama.cpp vocabulary", lambda key: None)
+    table.tokenizer = LlamaTokenizer(table, None, None)
+    return table
+
+
+def _metadata(model: LlamaModel) -> Callable[[str], str | None]:
+    def value(key: str) -> str | None:
+        buffer = ctypes.create_string_buffer(1)
+        length = llama_cpp.llama_model_meta_val_str(model.model, key.encode(), buffer, 1)
+        if length < 0:
+            return None
+        buffer = ctypes.create_string_buffer(length + 1)
+        llama_cpp.llama_model_meta_val_str(model.model, key.encode(), buffer, length + 1)
+        return buffer.value.decode(errors="replace")
+
+    return value
+
+
+def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table:
+    family = llama_cpp.llama_vocab_type(vocab)
+    if family == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+        raise VocabularyError(f"{name} holds no vocabulary: load the model's tokenizer files instead.")
+    pieces = read_pieces(vocab, name)
+    ids, handle = range(len(pieces)), ctypes.c_void_p(vocab)
+    attributes = list(map(bare("llama_vocab_get_attr"), repeat(handle), ids))
+    stops = set(compress(ids, map(bare("llama_vocab_is_eog", ctypes.c_bool), repeat(handle), ids)))
+    if family == llama_cpp.LLAMA_VOCAB_TYPE_SPM and attributes.count(_BYTE) < 256:
+        check_byte_fallback({llama_cpp.llama_vocab_get_text(vocab, token) for token in ids}, name)
+
+    kinds = bytearray(len(pieces))
+    for token, piece, attribute in zip(ids, pieces, attributes, strict=True):
+        if attribute != _NORMAL or ord("[") in piece:
+            kinds[token] = _kind(piece, attribute)
+
+    def named(role: str, token: int) -> int | None:
+        stated = metadata(f"tokenizer.ggml.{role}_token_id") == str(token)
+        if token not in ids or (token <= _LAST_DEFAULT_ID and not kinds[token] and not stated):
+            return None
+        return token
+
+    assumed_eos = llama_cpp.llama_vocab_eos(vocab)
+    eos_id = named("eos", assumed_eos)
+    return Table(
+        name,
+        pieces,
+        bytes(kinds),
+        frozenset(stops - {assumed_eos} if eos_id is None else stops),
+        eos_id=eos_id,
+        bos_id=named("bos", llama_cpp.llama_vocab_bos(vocab)),
+        pad_id=named("padding", llama_cpp.llama_vocab_pad(vocab)),
+        adds_bos=llama_cpp.llama_vocab_get_add_bos(vocab),
+        chat_template=metadata("tokenizer.chat_template"),
+    )
+
+
+def _kind(piece: bytes, attribute: int) -> TokenKind:
+    if attribute & _CONTROL:
+        return TokenKind.CONTROL
+    if attribute & _UNKNOWN:
+        return TokenKind.UNUSED
+    if attribute & _USER_DEFINED:
+        return user_defined_kind(piece)
+    # llama.cpp writes [UNK_BYTE_0x..] into a token that it cannot decode.
+    is_text = attribute & (_NORMAL | _BYTE) and not is_padding(piece) and b"[UNK_BYTE_0x" not in piece
+    return TokenKind.TEXT if is_text else TokenKind.UNUSED
