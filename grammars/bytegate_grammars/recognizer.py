@@ -1,0 +1,95 @@
+"""Checking finished text against a grammar, by running the engine over its bytes."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from llguidance import LLMatcher, LLTokenizer
+
+from bytegate_grammars.engine import compile_grammar, make_tokenizer
+from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.quoting import excerpt, place
+
+FIRST_MARKER = 257
+_GUESSES = 10_000
+
+
+class Recognizer:
+    """`markers` has a pattern for the spelling of each token that the grammar calls `<[FIRST_MARKER + i]>`."""
+
+    def __init__(self, grammar: str, subject: str, markers: Sequence[bytes] = ()) -> None:
+        self.grammar = grammar
+        self.subject = subject
+        self.markers = [*map(re.compile, markers)]
+        self._start = self._compile()
+
+    def start(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def read(self, text: str) -> LLMatcher:
+        """The engine at the end of `text`. Raises `GenerationError` unless that is a whole output."""
+        data = text.encode(errors="surrogatepass")
+        furthest = 0
+        for _ in range(2):
+            for matcher, offset in self._readings(data):
+                furthest = max(furthest, offset)
+                if offset == len(data) and self._may_end(matcher):
+                    return matcher
+                if matcher.is_error():
+                    break
+            else:
+                read = len(data[:furthest].decode(errors="ignore"))
+                what = (
+                    f"has {excerpt(text[read:], 20)} at {place(text, read)}" if text[read:] else "ends early"
+                )
+                raise GenerationError(
+                    f"The output {excerpt(text)} does not match {self.subject}: it {what}.", text
+                )
+            self._start = self._compile()  # Copies share a lexer, which earlier texts may have filled up.
+        raise GenerationError(
+            f"The output is too complex to check against {self.subject}: simplify that.", text
+        )
+
+    def _compile(self) -> LLMatcher:
+        return compile_grammar(self.grammar, _tokenizer(len(self.markers)) if self.markers else None)
+
+    def _readings(self, data: bytes) -> Iterator[tuple[LLMatcher, int]]:
+        """How far each reading gets. A marker's spelling may be the marker or mere text, in that order."""
+        spelled: dict[int, list[tuple[int, int]]] = {}
+        for token, marker in enumerate(self.markers, FIRST_MARKER):
+            for found in marker.finditer(data):
+                spelled.setdefault(found.start(), []).append((token, found.end()))
+        stops = [*sorted(spelled), len(data)]
+        pending = [(self.start(), 0)]
+        for _ in range(_GUESSES + 2 * len(stops)):
+            if not pending:
+                return
+            matcher, offset = pending.pop()
+            branches = []
+            for token, end in spelled.get(offset, ()):
+                if (branch := matcher.deep_copy()).try_consume_tokens([token]):
+                    branches.append((branch, end))
+            stop = stops[bisect_right(stops, offset)] if offset < len(data) else offset
+            reached = offset + matcher.try_consume_tokens(list(data[offset:stop]))
+            if reached == stop < len(data):
+                pending.append((matcher, stop))
+            else:
+                yield matcher, reached
+            pending += branches
+
+    def _may_end(self, matcher: LLMatcher) -> bool:
+        if matcher.is_accepting():
+            return not matcher.is_error()
+        # A last marker may be a stop token, which is never part of the text.
+        for token in range(FIRST_MARKER, FIRST_MARKER + len(self.markers)):
+            if (ended := matcher.deep_copy()).try_consume_tokens([token]) and ended.is_accepting():
+                return True
+        return False
+
+
+@cache
+def _tokenizer(markers: int) -> LLTokenizer:
+    specials = [b"\xff<%d>" % index for index in range(markers + 1)]
+    tokens = [*(bytes([byte]) for byte in range(255)), b"", *specials]
+    return make_tokenizer(tokens, [FIRST_MARKER - 1], lambda text: list(text.encode()), slices=[])

@@ -1,0 +1,148 @@
+r"""Python's and ECMAScript's patterns in the engine's syntax, which has no anchors, look-around or flags.
+
+>>> from_ecma(r"^(?!0)\d+$").engine
+'^[1-9][0-9]*$'
+"""
+
+import re
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from types import ModuleType
+from typing import Any
+
+import regex
+
+from bytegate_grammars import limits
+from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.quoting import excerpt, require_unicode
+from bytegate_grammars.regexes.charsets import spans
+from bytegate_grammars.regexes.dialects import EcmaReader, PythonReader, RegexModuleReader
+from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
+from bytegate_grammars.regexes.reading import Reader, refuse
+from bytegate_grammars.regexes.tree import ANYTHING, Node, Repeat, sequence
+from bytegate_grammars.regexes.writing import write
+
+_FLAGS = {"a": "ASCII", "i": "IGNORECASE", "m": "MULTILINE", "s": "DOTALL", "x": "VERBOSE", "u": "UNICODE"}
+
+
+# Writes one set of characters, given as sorted pairs of its first and last code points, as one atom.
+Spell = Callable[[tuple[tuple[int, int], ...]], str]
+
+
+class Translated:
+    """A pattern's meaning, as a set of whole strings."""
+
+    def __init__(self, pattern: str, tree: Node) -> None:
+        self.pattern = pattern
+        self._tree = tree
+
+    @property
+    def engine(self) -> str:
+        """A `pattern` for the engine that matches all the strings, and no others if `exact`."""
+        return f"^{self.render()}$"
+
+    @property
+    def exact(self) -> bool:
+        return self._whole[1]
+
+    def render(self, spell: Spell | None = None) -> str:
+        """`engine` without its anchors, to stand between slashes in Lark."""
+        return _rendered(self._whole[0], spell)
+
+    def render_parts(self, spell: Spell | None = None) -> list[str]:
+        """Like `render`, as patterns to join with `&`. Smaller, and exact more often: see `parts_exact`."""
+        return [_rendered(tree, spell) for tree, _ in self._parts]
+
+    @property
+    def parts_exact(self) -> bool:
+        return all(exact for _, exact in self._parts)
+
+    def matches(self, text: str, partial: bool = False) -> bool:
+        """Whether `text` is one of the strings or, if `partial`, may be the start of one."""
+        try:
+            return bool(self._backtracking.fullmatch(text, partial=partial, timeout=limits.PATTERN_SECONDS))
+        except (TimeoutError, MemoryError):
+            raise GenerationError(
+                f"The pattern {excerpt(self.pattern)} backtracks for over {limits.PATTERN_SECONDS:g} s on "
+                f"{excerpt(text)}: rewrite it so that no two repeats can match the same text.",
+                text,
+            ) from None
+
+    @cached_property
+    def _whole(self) -> tuple[Node, bool]:
+        return lower(self._tree)
+
+    @cached_property
+    def _parts(self) -> list[tuple[Node, bool]]:
+        trees = conjuncts(self._tree)
+        return [self._whole] if len(trees) == 1 else [*map(lower, trees)]
+
+    @cached_property
+    def _backtracking(self) -> Any:
+        return regex.compile(write(self._tree), regex.V0, cache_pattern=False)
+
+
+@lru_cache(maxsize=1024)
+def from_ecma(pattern: str) -> Translated:
+    """The strings in which a JSON Schema `pattern` is found."""
+    _check_text(pattern)
+    return Translated(pattern, sequence(ANYTHING, _read(EcmaReader(pattern)), ANYTHING))
+
+
+@lru_cache(maxsize=limits.CACHED_GRAMMARS)
+def from_python(pattern: str, flags: int = 0, module: ModuleType = re) -> Translated:
+    """The strings that `module.fullmatch` accepts, where `module` is `re` or `regex`."""
+    _check_text(pattern)
+    letters = "".join(letter for letter, name in _FLAGS.items() if flags & getattr(module, name))
+    reader = (PythonReader if module is re else RegexModuleReader)(pattern, letters)
+    known = sum(getattr(module, name) for name in _FLAGS.values()) | getattr(module, "V0", 0)
+    if flags & ~known:
+        unknown = module.RegexFlag(flags & ~known)
+        refuse(pattern, 0, f"the flag {unknown!r} is not supported", f"use only {', '.join(_FLAGS.values())}")
+    if module is re:
+        _check_syntax(pattern, flags)
+    return Translated(pattern, _read(reader))
+
+
+def _check_text(pattern: str) -> None:
+    if len(pattern) > limits.PATTERN_LENGTH:
+        message = f"it has {len(pattern):,} characters, and the limit is {limits.PATTERN_LENGTH:,}"
+        refuse(pattern, 0, message, "use a choice or an enum for a list of words")
+    require_unicode(pattern)
+
+
+def _check_syntax(pattern: str, flags: int) -> None:
+    try:
+        re.compile(pattern, flags)
+    except re.error as error:
+        elsewhere = error.msg.startswith(("bad escape \\p", "bad escape \\P", "look-behind requires"))
+        fix = "pass regex.compile(pattern), from the regex module" if elsewhere else "correct the syntax"
+        refuse(pattern, error.pos or 0, error.msg, fix)
+    except RecursionError:
+        refuse(pattern, 0, f"groups nest over {limits.PATTERN_NESTING} deep", "flatten them")
+    except (OverflowError, ValueError) as error:
+        refuse(pattern, 0, str(error), "correct the counts and flags")
+
+
+def _read(reader: Reader) -> Node:
+    try:
+        tree = reader.read()
+    except RecursionError:
+        refuse(reader.pattern, reader.at, "its groups nest too deeply", "flatten them")
+    if tree.depth >= DEEPEST:
+        refuse(reader.pattern, 0, f"its options and repeats nest over {DEEPEST} deep", "flatten them")
+    if _unrolled(tree) > limits.PATTERN_REPEATS + tree.size:
+        message = f"its minimum counts come to over {limits.PATTERN_REPEATS:,}"
+        refuse(reader.pattern, 0, message, "lower them")
+    return tree
+
+
+def _unrolled(tree: Node) -> int:
+    size = sum(map(_unrolled, tree.children)) or 1
+    return size * max(tree.least, 1) if isinstance(tree, Repeat) else size
+
+
+def _rendered(tree: Node, spell: Spell | None) -> str:
+    if spell is None:
+        return write(tree)
+    return write(tree, lambda charset: spell(tuple((start, stop - 1) for start, stop in spans(charset))))

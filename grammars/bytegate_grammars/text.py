@@ -1,0 +1,150 @@
+"""Constraints on plain text: a regular expression, and a choice among options."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from enum import Enum
+from functools import lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple, TypeVar
+
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
+from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.quoting import excerpt, literal, require_unicode
+from bytegate_grammars.recognizer import Recognizer
+from bytegate_grammars.regexes import Translated, from_python
+from bytegate_grammars.regexes.writing import escape
+
+T = TypeVar("T")
+
+_LONGEST_SHAPE = 400
+
+
+def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Constraint[str]:
+    """Text that `re.fullmatch(pattern, text, flags)` accepts. Takes a compiled `re` or `regex` pattern too."""
+    module = "re"
+    if type(pattern).__name__ == "Pattern" and not isinstance(pattern, str):
+        if flags:
+            raise ConstraintError("A compiled pattern has its flags already: give them to compile().")
+        module = "re" if isinstance(pattern, re.Pattern) else "regex"
+        pattern, flags = pattern.pattern, pattern.flags
+    if not isinstance(pattern, str):
+        raise ConstraintError(f"A pattern is a str, plain or compiled, and not {type(pattern).__name__}.")
+    return _regex(pattern, int(flags), module)
+
+
+def choice(options: Iterable[T]) -> Constraint[T]:
+    """One of `options`, written bare, with no quotes. They may be strings, numbers or enum members."""
+    if isinstance(options, str | bytes) or not isinstance(options, Iterable):
+        raise ConstraintError(f"A choice takes a list of options, not one {type(options).__name__}.")
+    listed = tuple(options)
+    if not 0 < len(listed) <= limits.OPTIONS:
+        raise ConstraintError(
+            f"A choice takes 1 to {limits.OPTIONS:,} options, and this has {len(listed):,}."
+        )
+    kinds = tuple(map(type, listed))
+    for kind in set(kinds):
+        if not issubclass(kind, str | int | float | Enum):
+            raise ConstraintError(
+                f"Option {kinds.index(kind)} is a {kind.__name__}, which has no one spelling: "
+                "give strings, numbers or enum members."
+            )
+    return _choice(listed, kinds)
+
+
+class Regex(Constraint[str]):
+    def __init__(self, pattern: str, flags: int, module: str) -> None:
+        self._arguments = pattern, flags, module
+        self._meaning = from_python(pattern, flags, import_module(module))
+        parts = " & ".join(f"/{part}/" for part in self._meaning.render_parts())
+        self._grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n"
+        self._recognizer = Recognizer(self._grammar, f"the pattern {excerpt(pattern)}")
+        if not self._meaning.parts_exact:
+            self.deferred = (Deferred("", "pattern"),)
+        if len(pattern) <= _LONGEST_SHAPE and pattern.isprintable():
+            self.shape = f"text that matches the regular expression {pattern}"
+
+    def grammar_for(self, vocab: Markers) -> str:
+        return self._grammar
+
+    def parse(self, text: str) -> str:
+        self._recognizer.read(text)  # Takes linear time, where a backtracking match may take for ever.
+        if self.deferred and not self._meaning.matches(text):
+            raise GenerationError(_mismatch(self._meaning, text), text)
+        return text
+
+    def watcher(self) -> Watcher | None:
+        return _PatternWatcher(self._meaning) if self.deferred else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _regex, self._arguments
+
+    def __repr__(self) -> str:
+        return f"regex({excerpt(self._meaning.pattern)})"
+
+
+class _PatternWatcher(NamedTuple):
+    meaning: Translated
+    text: str = ""
+    unfinished: bytes = b""  # The start of a character.
+    settled: int = 0  # type: ignore[assignment]
+
+    def after(self, piece: bytes, marker: bool = False) -> Watcher:
+        more, used = codecs.utf_8_decode(data := self.unfinished + piece)
+        if more and not self.meaning.matches(self.text + more, partial=True):
+            raise Violation(_mismatch(self.meaning, self.text + more), 0)
+        return _PatternWatcher(self.meaning, self.text + more, data[used:])
+
+    def finish(self) -> None:
+        if not self.meaning.matches(self.text):
+            raise Violation(_mismatch(self.meaning, self.text), 0)
+
+
+class Choice(Constraint[T]):
+    def __init__(self, options: tuple[T, ...]) -> None:
+        self._options: dict[str, T] = {}
+        for option in options:
+            text = str(option.value if isinstance(option, Enum) else option)
+            if (other := self._options.setdefault(text, option)) is not option and other != option:
+                raise ConstraintError(f"The options {other!r} and {option!r} are spelled alike: drop one.")
+        size = sum(map(len, self._options))
+        if size > limits.GRAMMAR_BYTES:
+            raise ConstraintError(
+                f"The options have {size:,} characters; the limit is {limits.GRAMMAR_BYTES:,}."
+            )
+        for text in self._options:
+            require_unicode(text)
+        self._grammar = f"{HEADER}start: /(?:{'|'.join(map(escape, self._options))})/\n"
+        if size + 2 * len(self._options) <= _LONGEST_SHAPE:
+            plain = all(text.isprintable() and text and "," not in text for text in self._options)
+            self.shape = "one of: " + ", ".join(self._options if plain else map(literal, self._options))
+
+    def grammar_for(self, vocab: Markers) -> str:
+        return self._grammar
+
+    def parse(self, text: str) -> T:
+        if text not in self._options:
+            raise GenerationError(f"The output {excerpt(text)} is not an option of {self!r}.", text)
+        return self._options[text]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return choice, (tuple(self._options.values()),)
+
+    def __repr__(self) -> str:
+        shown = [*map(excerpt, list(self._options)[:5]), *["..."] * (len(self._options) > 5)]
+        return f"choice([{', '.join(shown)}])"
+
+
+def _mismatch(meaning: Translated, text: str) -> str:
+    return f"The output {excerpt(text)} does not match the pattern {excerpt(meaning.pattern)}."
+
+
+@lru_cache(maxsize=limits.CACHED_GRAMMARS)
+def _regex(pattern: str, flags: int, module: str) -> Regex:
+    return Regex(pattern, flags, module)
+
+
+@lru_cache(maxsize=limits.CACHED_GRAMMARS)
+def _choice(options: tuple[Any, ...], kinds: tuple[type, ...]) -> Choice[Any]:
+    return Choice(options)  # `kinds` keeps 1, 1.0 and True apart in the cache.
