@@ -56,8 +56,9 @@ class Vocabulary:
         if isinstance(source, Vocabulary):
             source = source.table
         given = {"special_tokens": special_tokens, "pattern": pattern, **options}
-        table = read(source, size, sha256, {key: value for key, value in given.items() if value is not None})
-        return cls(table.adjusted(size, eos))
+        options = {key: value for key, value in given.items() if value is not None}
+        stops = _listed(eos)
+        return cls(read(source, size, stops, sha256, options).adjusted(size, stops))
 
     @classmethod
     def from_tokens(
@@ -79,7 +80,7 @@ class Vocabulary:
         for kind, names in ((TokenKind.CONTROL, control), (TokenKind.USER_DEFINED, user_defined)):
             for name in names:
                 kinds[plain.resolve(name, "The marker")] = kind
-        return cls(Table(plain.name, pieces, bytes(kinds)).adjusted(size, eos))
+        return cls(Table(plain.name, pieces, bytes(kinds)).adjusted(size, _listed(eos)))
 
     def __len__(self) -> int:
         return len(self.table.pieces)
@@ -189,6 +190,13 @@ class Vocabulary:
             for token in found:
                 self.table.resolve(token)
         return found
+
+
+def _listed(eos: Any) -> list[TokenName] | None:
+    eos = eos.tolist() if hasattr(eos, "tolist") else eos
+    if eos is None:
+        return None
+    return list(eos) if isinstance(eos, Iterable) and not isinstance(eos, str | bytes) else [eos]
 
 
 def _unpickle(packed: bytes) -> Vocabulary:

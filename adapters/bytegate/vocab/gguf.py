@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from bytegate.vocab.files import refuse_placeholder
+from bytegate.vocab.spelling import UTF8_BYTES
 from bytegate.vocab.table import check_size
 from bytegate_grammars.errors import VocabularyError
 
@@ -16,7 +17,6 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _BYTE_TOKEN = 6
 _TOKENS, _TYPES, _MODEL = b"tokenizer.ggml.tokens", b"tokenizer.ggml.token_type", b"tokenizer.ggml.model"
-_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 
 
 def check_gguf(path: str | os.PathLike[str]) -> bytes:
@@ -36,7 +36,7 @@ def check_gguf(path: str | os.PathLike[str]) -> bytes:
 
 
 def check_byte_fallback(tokens: Collection[bytes], name: str) -> None:
-    for byte in _UTF8_BYTES:
+    for byte in UTF8_BYTES:
         if b"<0x%02X>" % byte not in tokens and bytes([byte]) not in tokens:
             raise VocabularyError(
                 f"{name} is a SentencePiece vocabulary without the byte token <0x{byte:02X}>, and llama.cpp "

@@ -2,13 +2,17 @@
 
 import ctypes
 import gc
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import compress, repeat
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 from llama_cpp._internals import LlamaModel
 
+from bytegate.vocab.files import File
 from bytegate.vocab.gguf import check_byte_fallback
 from bytegate.vocab.gguf import check_gguf as check_gguf
 from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
@@ -23,6 +27,16 @@ _LAST_DEFAULT_ID = 11  # Where a file names no BOS or EOS, llama.cpp assumes one
 def read_file(path: str) -> Table:
     weightless = check_gguf(path)
     return read_model(open_vocabulary(path), weightless)
+
+
+def read_content(file: File) -> Table:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "vocabulary.gguf")
+        path.write_bytes(file.data)
+        try:
+            return replace(read_file(str(path)), name=file.name)
+        except VocabularyError as error:
+            raise VocabularyError(str(error).replace(str(path), file.name)) from None
 
 
 def read_model(model: LlamaModel, weightless: bytes | None = None) -> Table:

@@ -1,12 +1,22 @@
 """The kind of a token that was added to a vocabulary by hand. Every reader asks here, so they all agree."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from bytegate.vocab.table import TokenKind
+from bytegate.vocab.notations import Notation, replacing
+from bytegate.vocab.table import Table, TokenKind, check_ids
+from bytegate_grammars.errors import VocabularyError
 
 _PADDING = re.compile(rb"\[PAD\d+\]|\[EMPTY_\d+\]")
 _MARKER = re.compile(r"\s*(<.+>|\[.+\]|｜.+｜|◁.+▷)\s*".encode(), re.DOTALL)
 _CONTROL = re.compile(r"<\|\w.*\|>|<｜.+｜>|<unused\d+>".encode())
+
+
+class Added(NamedTuple):
+    content: str
+    special: bool
 
 
 def is_padding(piece: bytes) -> bool:
@@ -23,3 +33,30 @@ def user_defined_kind(piece: bytes) -> TokenKind:
 def added_kind(piece: bytes, special: bool) -> TokenKind:
     """As llama.cpp's converter does, this takes `<|name|>` for a control token even if it is not flagged."""
     return TokenKind.CONTROL if special or _CONTROL.fullmatch(piece) else user_defined_kind(piece)
+
+
+def with_added(
+    table: Table, added: Mapping[int, Added], notation: Notation = replacing, tokens: Sequence[str] = ()
+) -> Table:
+    """The table with these tokens put in. `tokens` are the spellings of the ids that it has already."""
+    if not added:
+        return table
+    check_ids(added, table.name)
+    gap = max(added) + 1 - len(table)
+    pieces, kinds = table.pieces + [b""] * gap, bytearray(table.kinds + bytes([TokenKind.UNUSED]) * gap)
+    for token, (content, special) in added.items():
+        piece = content.encode()
+        if token < len(tokens) and tokens[token] not in ("", content):
+            raise VocabularyError(
+                f"{table.name}: {tokens[token]!r} and {content!r} both have the id {token}."
+            )
+        kind = added_kind(piece, special)
+        if kind != TokenKind.TEXT:
+            is_new = not pieces[token] or kinds[token] == TokenKind.TEXT
+            pieces[token], kinds[token] = piece, kind if is_new else kinds[token]
+        elif not pieces[token]:
+            # An added token is plain text: `é` in it is that letter, not the byte of the same name.
+            decoded = notation([content])[0]
+            is_whole = decoded.decode(errors="ignore").encode() == decoded
+            pieces[token], kinds[token] = decoded if is_whole else piece, kind
+    return replace(table, pieces=pieces, kinds=bytes(kinds))

@@ -12,6 +12,7 @@ from functools import cached_property
 from bytegate_grammars.errors import VocabularyError
 
 _WORDS = re.compile(r" ?\w{1,64}| ?[^\w\s]{1,64}|\s{1,64}?(?= \S)|\s{1,64}")
+UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]  # The others never occur in text.
 _CACHED_FRAGMENTS = 4096
 _FRAGMENT_LENGTH = 256
 
@@ -34,7 +35,7 @@ def text_ids(pieces: list[bytes], kinds: bytes) -> dict[bytes, int]:
 
 
 def merge_by_id(text: str, ids: dict[bytes, int]) -> list[int]:
-    """Byte-pair encoding without the list of merges, which in most vocabularies is in the order of the ids."""
+    """Byte-pair encoding without the list of merges, which is usually in the order of the ids."""
     parts: list[bytes] = []
     for word in _WORDS.findall(text):
         start = len(parts)

@@ -2,11 +2,11 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, AnyStr, Protocol, SupportsIndex
 
 import numpy as np
 
@@ -50,7 +50,8 @@ class Table:
     pad_id: int | None = None
     adds_bos: bool = False
     chat_template: str | None = None
-    aliases: dict[str, int] = field(default_factory=dict)  # Further names of markers.
+    # Tokens that a prompt may spell and `tokenizer` would not find. A marker may have further names here.
+    unread: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_size(len(self.pieces), self.name)
@@ -83,7 +84,7 @@ class Table:
     def __getstate__(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}
 
-    def adjusted(self, size: int | None, eos: TokenName | Iterable[TokenName] | None) -> "Table":
+    def adjusted(self, size: int | None, eos: list[TokenName] | None) -> "Table":
         """This table, cut or padded to `size` ids, with `eos` as its stop tokens."""
         table = self
         if size is not None and size != len(self):
@@ -98,9 +99,7 @@ class Table:
             kinds = self.kinds[:size].ljust(size, bytes([TokenKind.UNUSED]))
             table = replace(self, pieces=pieces, kinds=kinds, eos_ids=stops)
         if eos is not None:
-            eos = eos.tolist() if hasattr(eos, "tolist") else eos
-            names = eos if isinstance(eos, Iterable) and not isinstance(eos, str | bytes) else [eos]
-            ids = [table.resolve(name, "The stop token") for name in names]
+            ids = [table.resolve(name, "The stop token") for name in eos]
             own = next(iter(ids), None) if table.eos_id is None else table.eos_id
             table = replace(table, eos_ids=frozenset(ids), eos_id=own)
         return table
@@ -133,7 +132,8 @@ class Table:
         for token in self.non_text_ids:
             if self.kinds[token] != TokenKind.UNUSED and self.pieces[token]:
                 found.setdefault(self.pieces[token].decode(errors="replace"), token)
-        return found | {name: token for name, token in self.aliases.items() if token < len(self)}
+        named = set(found.values())
+        return {name: token for name, token in self.unread.items() if token in named} | found
 
     def marker_id(self, name: str) -> int | None:
         return self.markers.get(name)
@@ -146,19 +146,15 @@ class Table:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Text tokens that spell exactly `text`. With `special`, a marker's spelling becomes the marker."""
-        if not special or not self.markers:
+        if not special:
             return self._speller.encode(text)
-        ids = []
-        for index, part in enumerate(self._marker_pattern.split(text)):
-            ids += [self.markers[part]] if index % 2 else self._speller.encode(part)
-        return ids
+        return _around(text, self._marker_pattern, self.markers, self._speller.encode)
 
     def tokenize(self, text: str) -> list[int]:
         """The model's own tokenization of a prompt."""
         if self.tokenizer is None:
             return self.encode(text, special=True)
-        utf8(text)
-        ids = self.tokenizer.tokenize(text)
+        ids = _around(text, self._unread_pattern, self.unread, self.tokenizer.tokenize)
         if ids and max(ids) >= len(self):
             raise VocabularyError(
                 f"The text needs token {max(ids)}, but {self.name} was cut to {len(self)} ids."
@@ -171,7 +167,46 @@ class Table:
 
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
+        return _any_of(self.markers)
+
+    @cached_property
+    def _unread_pattern(self) -> re.Pattern[str]:
+        return _any_of(self.unread)
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
+
+
+def _around(
+    text: str, pattern: re.Pattern[str], named: dict[str, int], encode: Callable[[str], list[int]]
+) -> list[int]:
+    utf8(text)
+    ids = []
+    for index, part in enumerate(pattern.split(text) if named else [text]):
+        if part:
+            ids += [named[part]] if index % 2 else encode(part)
+    return ids
+
+
+def by_id(tokens: list[AnyStr], ids: list[int], hole: AnyStr, name: str) -> list[AnyStr]:
+    """The tokens in the order of their ids, with `hole` for each id that has none."""
+    check_ids(ids, name)
+    placed = [hole] * (max(ids) + 1)
+    for token, at in zip(tokens, ids, strict=True):
+        if placed[at] is not hole:
+            raise VocabularyError(
+                f"{name} is inconsistent: {placed[at]!r} and {token!r} both have the id {at}."
+            )
+        placed[at] = token
+    return placed
+
+
+def check_ids(ids: Collection[int], name: str) -> None:
+    if not set(map(type, ids)) <= {int} or min(ids, default=0) < 0:
+        wrong = next(token for token in ids if type(token) is not int or token < 0)
+        raise VocabularyError(f"{name} has the token id {wrong!r}: an id is a whole number from 0 up.")
+    check_size(max(ids, default=-1) + 1, name)
 
 
 def check_size(size: object, name: str) -> None:

@@ -1,0 +1,161 @@
+"""Hugging Face's `tokenizers`, 0.23 and 1.x: a `tokenizer.json`, or a live tokenizer."""
+
+import copy
+import json
+import re
+from functools import cached_property, partial
+from typing import Any
+
+import tokenizers
+
+from bytegate.vocab import notations
+from bytegate.vocab.files import File, refusing
+from bytegate.vocab.markers import Added, with_added
+from bytegate.vocab.table import Table, TokenKind, by_id
+from bytegate_grammars.errors import VocabularyError
+
+_MARKER_SHAPE = re.compile(r"<\|\w.*\|>|</?[a-z_]+>|\[[A-Z_]{2,}\]")
+_UNSEEN = "\U0002b739"  # A rare letter, to draw out the unknown token.
+
+
+class HuggingFaceTokenizer:
+    """Holds a tokenizer that is ours alone, with no padding, truncation or dropout."""
+
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self._name, self._tokenizer = name, tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_name": self._name, "_tokenizer": self._tokenizer}
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self._tokenizer.compile() if hasattr(self._tokenizer, "compile") else self._tokenizer
+
+    def split(self, text: str) -> list[int]:
+        try:
+            return self.tokenize(text)
+        except VocabularyError:  # It has no unknown token.
+            return []
+
+    def tokenize(self, text: str) -> list[int]:
+        with refusing(f"{self._name} cannot tokenize {text[:40]!r}"):
+            return list(self.compiled.encode(text, add_special_tokens=False).ids)
+
+
+def read_json(file: File) -> Table:
+    with refusing(f"{file.name} is cut off or is not a valid tokenizer.json"):
+        text = file.data.decode("utf-8-sig")
+        table = _read(tokenizers.Tokenizer.from_str(text), file.name)
+        # The library renumbers added tokens without a word. Parsing only their list saves much time.
+        found = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)
+        listed = json.JSONDecoder().raw_decode(text, found.end())[0] if found else []
+        assert isinstance(table.tokenizer, HuggingFaceTokenizer)
+        for entry in listed:
+            if (
+                entry["content"]
+                and (used := table.tokenizer.compiled.token_to_id(entry["content"])) != entry["id"]
+            ):
+                raise VocabularyError(
+                    f"{file.name} is inconsistent: it gives {entry['content']!r} the id {entry['id']}, and "
+                    f"tokenizers gives it {used}. Added tokens must follow the others without a gap."
+                )
+        return table
+
+
+def read_tokenizer(tokenizer: Any, name: str = "The Hugging Face tokenizer") -> Table:
+    with refusing(f"{name} cannot be read"):
+        return _read(_private_copy(tokenizer), name)
+
+
+def _private_copy(tokenizer: Any) -> Any:
+    if not isinstance(tokenizer, tokenizers.Tokenizer):  # A CompiledTokenizer.
+        return tokenizers.Tokenizer.from_str(tokenizer.__reduce__()[1][0].decode())
+    if hasattr(tokenizer, "compile"):
+        return copy.copy(tokenizer)
+    # In 0.23 a copy goes through JSON, so share the model, which is nearly all of it.
+    twin = tokenizers.Tokenizer(tokenizer.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(twin, part, copy.copy(getattr(tokenizer, part)))
+    added = tokenizer.get_added_tokens_decoder()
+    twin.add_tokens([added[token] for token in sorted(added)])
+    return twin if twin.get_added_tokens_decoder() == added else copy.copy(tokenizer)
+
+
+def _read(tokenizer: Any, name: str) -> Table:
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        has_dropout = re.search(r'"dropout":\s*[\d.]', tokenizer.to_str())
+    else:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        has_dropout = getattr(tokenizer.model, "dropout", None)
+    if has_dropout:
+        config = json.loads(tokenizer.to_str())
+        config["model"]["dropout"] = None
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(config))
+
+    own = HuggingFaceTokenizer(name, tokenizer)
+    ids = own.compiled.get_vocab(with_added_tokens=False)
+    if not ids:
+        raise VocabularyError(f"{name} has no tokens: train it first.")
+    tokens = by_id(list(ids), list(ids.values()), "", name)
+    notation = _notation(tokenizer, own, tokens, name)
+    pieces = notation(tokens)
+    kinds = bytearray(len(tokens))
+
+    compiled = own.compiled
+    listed = (
+        compiled.added_tokens if hasattr(compiled, "added_tokens") else compiled.get_added_tokens_decoder()
+    )
+    added = {
+        token: Added(entry.content, entry.special or getattr(entry, "control", False))
+        for token, entry in listed.items()
+    }
+    # A control token may be only in the model's vocabulary. Then no text ever leads to it.
+    unread = {}
+    for spelling in filter(_MARKER_SHAPE.fullmatch, tokens):
+        if (token := ids[spelling]) not in added and token not in own.split(
+            f"{spelling} {spelling}\n{spelling}"
+        ):
+            added[token], unread[spelling] = Added(spelling, True), token
+    unknown = {ids.get(getattr(tokenizer.model, "unk_token", None) or "<unk>")}
+    for token in own.split(_UNSEEN):
+        if token < len(pieces) and pieces[token].strip() not in _UNSEEN.encode():
+            unknown.add(token)
+
+    table = with_added(
+        Table(name, pieces, bytes(kinds), tokenizer=own, unread=unread), added, notation, tokens
+    )
+    kinds = bytearray(table.kinds)
+    for token in unknown - {None}:
+        table.pieces[token], kinds[token] = tokens[token].encode(), TokenKind.UNUSED
+    table.kinds = bytes(kinds)
+    # Around an empty text, what comes first and is not also last is the BOS token.
+    if (around := compiled.encode("").ids) and (len(around) > 1 or compiled.encode("a").ids[:1] == around):
+        table.bos_id, table.adds_bos = around[0], True
+    return table
+
+
+def _notation(tokenizer: Any, own: HuggingFaceTokenizer, tokens: list[str], name: str) -> notations.Notation:
+    model, decoder = tokenizer.model, tokenizer.decoder
+    family = type(model).__name__
+    if decoder is not None:
+        notation = notations.of_decoder(json.loads(decoder.__getstate__()), name)
+    elif family == "WordLevel":
+        notation = partial(notations.word_piece, prefix="\0")
+    else:
+        notation = notations.by_trial(tokens, own.split, name)
+    if family != "BPE" or notation is not notations.byte_level:
+        return notation
+    suffix = model.end_of_word_suffix
+    if not model.continuing_subword_prefix and not suffix:
+        return notation
+    # The byte-level decoder leaves these affixes in the text, though they stand for no bytes.
+    bare = dict(
+        zip(tokens, notations.without_affixes(json.loads(tokenizer.to_str())["model"], tokens), strict=True)
+    )
+    words = tokenizer.pre_tokenizer
+    if suffix and words is not None and re.search(rb'"(Removed|Whitespace\w*)"', words.__getstate__()):
+        # Where spaces are dropped, as in CLIP, the end of a word stands for one.
+        bare = {token: text + "Ġ" * (token.endswith(suffix) and text != "") for token, text in bare.items()}
+    return lambda spellings: notation([bare.get(token, token) for token in spellings])
