@@ -108,12 +108,14 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 def split_name(tokenizer: dict) -> str:
     """llama.cpp's name for the way text is split before merging. A wrong one gives wrong ids silently."""
     split = tokenizer["pre_tokenizer"] or {}
-    match tokenizer["normalizer"], split.get("pretokenizers"):
+    match tokenizer["normalizer"], split.get("pretokenizers", [split]):
+        case None, [{"use_regex": True, "add_prefix_space": False}]:
+            return "gpt-2"
         case None, [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False}]:
             return "smollm"
         case None, [{"pattern": {"Regex": pattern}}, {"use_regex": False}] if pattern == LLAMA_3_SPLIT:
             return "llama-bpe"
-    raise ValueError(f"tokenizer.json splits text unlike SmolLM and Llama 3: {split}. {ELSEWHERE}")
+    raise ValueError(f"tokenizer.json splits text unlike GPT-2, SmolLM and Llama 3: {split}. {ELSEWHERE}")
 
 
 def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict, quantization: str) -> None:

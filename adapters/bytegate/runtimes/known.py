@@ -16,7 +16,7 @@ def is_llama(model: object) -> bool:
 
 
 def vocabulary_of(model: Any, tokenizer: Any = None) -> Vocabulary:
-    """The vocabulary of a `Llama`, or of a transformers model and its tokenizer. It is kept while they live."""
+    """The vocabulary of a `Llama`, or of a transformers model and its tokenizer, kept while they live."""
     if is_llama(model):
         if tokenizer is not None:
             raise UsageError("A Llama has its own tokenizer: drop the `tokenizer` argument.")

@@ -21,6 +21,8 @@ REUSED = (
 class Processor(Guide[T], ABC):
     """Both a logits processor and a list that holds only itself, so hosts take it either way."""
 
+    _RETURNS_STOP_TOKEN = False
+
     def __init__(self, vocab: Vocabulary, constraint: object) -> None:
         super().__init__(vocab, constraint)
         self._in_block = False
@@ -69,7 +71,9 @@ class Processor(Guide[T], ABC):
                     text or self.vocab.decode(tokens),
                 )
         # Hosts do not show us the last token. If we were asked about the one after these, that was a stop.
-        return self._value(matcher, ended=matcher.stopped or self._was_at(text_of(matcher).encode()))
+        hides_stop = text is not None or not self._RETURNS_STOP_TOKEN
+        ended = matcher.stopped or (hides_stop and self._was_at(text_of(matcher).encode()))
+        return self._value(matcher, ended)
 
     def _spelling(self, text: str) -> list[int]:
         return self.vocab.encode(text, special=self._start.grammar.names_tokens)

@@ -17,7 +17,7 @@ from bytegate.runtimes.processor_base import REUSED, Processor
 from bytegate.runtimes.steering import follow, force, steer, text_of
 from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import GenerationError, UsageError
 
 T = TypeVar("T")
 Step = Callable[[NDArray[np.intc], Logits], Logits]
@@ -87,12 +87,14 @@ class LlamaProcessor(Processor[T]):
             follow(self._matcher, int(input_ids[-1]))
 
     def _mask(self, scores: Logits) -> None:
-        forced = self._matcher.forced()
-        if forced and len(self.vocab[forced[0]]) > _LONGEST_PIECE and forced[0] in self._long:
-            force(self._shorter(forced[0]), scores)
-        else:
-            scores[self._long] = -np.inf
+        scores[self._long] = -np.inf
+        try:
             steer(self._matcher, scores)
+        except GenerationError:
+            forced = self._matcher.forced()
+            if not (forced and forced[0] in self._long and self._matcher.allows(forced[0])):
+                raise
+            force(self._shorter(forced[0]), scores)
 
     def _shorter(self, token: int) -> int:
         """The longest token that the host can print and that `token` starts with."""
@@ -124,7 +126,9 @@ def _has_grammar(llm: Any) -> bool:
     import llama_cpp
 
     chain = getattr(getattr(llm, "_sampler", None), "sampler", None)
-    return bool(chain) and any(
-        llama_cpp.llama_sampler_name(llama_cpp.llama_sampler_chain_get(chain, index)) == b"grammar"
-        for index in range(llama_cpp.llama_sampler_chain_n(chain))
+    count = llama_cpp.llama_sampler_chain_n(chain) if chain else 0
+    samplers = (llama_cpp.llama_sampler_chain_get(chain, index) for index in range(count))
+    # The host's own Python sampler has no name, and asking for it would crash.
+    return any(
+        s.contents.iface.contents.name and llama_cpp.llama_sampler_name(s) == b"grammar" for s in samplers
     )

@@ -35,6 +35,7 @@ class _Row:
 
 
 class TransformersProcessor(Processor[T]):
+    _RETURNS_STOP_TOKEN = True
     _NEVER_CALLED = (
         "`generate` never called the processor. Pass it as `logits_processor=processor`, run `generate` "
         "inside the `with` block, and do not use continuous batching (a paged cache), which drops it."

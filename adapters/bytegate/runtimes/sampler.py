@@ -41,7 +41,7 @@ class LlamaSampler(Guide[T]):
 
     @property
     def matcher(self) -> Matcher:
-        """Where the output stands. Read it, as in `matcher.forced()`; advance it by `llama_sampler_accept`."""
+        """Where the output stands. Read it, as in `matcher.forced()`; `llama_sampler_accept` moves it."""
         return self._state.matcher
 
     def parse(self) -> T:
@@ -55,7 +55,7 @@ def llama_sampler(vocab: object, constraint: type[T] | Constraint[T]) -> LlamaSa
 @overload
 def llama_sampler(vocab: object, constraint: object) -> LlamaSampler[Any]: ...
 def llama_sampler(vocab: object, constraint: object) -> LlamaSampler[Any]:
-    """A sampler for the start of a chain. `vocab` is a `Vocabulary`, a `Llama` or what `Vocabulary.load` takes.
+    """A sampler for the start of a chain. `vocab` is a `Vocabulary`, or what `Vocabulary.load` takes.
 
     with bytegate.llama_sampler(vocab, Person) as sampler:
         llama_cpp.llama_sampler_chain_add(chain, sampler)

@@ -66,7 +66,8 @@ def follow(matcher: Matcher, token: int) -> None:
     except TokenRejected as error:
         raise GenerationError(
             f"The host chose a token that was banned. {error} "
-            "Remove whatever changes the logits after bytegate, or adds tokens without asking it.",
+            "Remove whatever changes the logits after bytegate or adds tokens without asking it, "
+            "such as an assistant model with another tokenizer.",
             text_of(matcher),
         ) from None
 

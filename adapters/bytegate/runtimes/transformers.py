@@ -33,7 +33,7 @@ def open_transformers(
     device: Any = None,
     **options: Any,
 ) -> tuple[Runtime, Vocabulary]:
-    """Opens a folder or hub id, with `options` for `from_pretrained`, or borrows a model and its tokenizer."""
+    """Opens a folder or hub id, with `options` for `from_pretrained`, or borrows a live model."""
     for name, value in {
         "n_ctx": n_ctx,
         "n_batch": n_batch,
@@ -85,6 +85,10 @@ class TransformersRuntime:
         self._caches: list[Any] = [None] * n_slots
         self.can_trim = all(type(layer) is DynamicLayer for layer in self._new_cache().layers)
         self._packs = can_pack(model)
+        # transformers' Mamba 1 layers forget their state when given several tokens. So only a first pass may.
+        self._steps = not self.can_trim and any("dt_proj" in name for name, _ in model.named_parameters())
+        if self._steps:
+            self.n_batch = n_ctx
 
     @contextmanager
     def using(self) -> Iterator[None]:
@@ -156,6 +160,10 @@ class TransformersRuntime:
         return np.split(rows, np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=np.intp))
 
     def _forward_alone(self, feed: Feed, cache: Any, start: int) -> Any:
+        if self._steps and start and len(feed.tokens) > 1:
+            first = len(feed.tokens) - feed.outputs
+            singles = (Feed(feed.slot, [token], int(i >= first)) for i, token in enumerate(feed.tokens))
+            return torch.cat([self._forward_alone(one, cache, start + i) for i, one in enumerate(singles)])
         device = self._model.device
         output = self._model(
             input_ids=torch.tensor([list(feed.tokens)], device=device),

@@ -1,0 +1,128 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from pydantic import BaseModel
+
+import bytegate
+from bytegate import UsageError
+from bytegate.decoding.runtime import Feed
+from bytegate.runtimes.transformers import TransformersRuntime, open_transformers
+
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen3": {"head_dim": 8},
+    "gpt2": {},
+    "bloom": {},  # Positions come from the mask's length.
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "head_dim": 8},
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bamba": {"attn_layer_indices": [1], **MAMBA},
+}
+UNCROPPABLE = {"mamba", "lfm2", "bamba"}
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+@torch.no_grad()
+def from_scratch(model, tokens, outputs):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0, len(tokens) - outputs :].numpy()
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_any_run_of_calls_gives_the_logits_of_a_pass_from_scratch(make_tiny, kind):
+    model = make_tiny(kind, vocab_size=64, **ARCHITECTURES[kind])
+    runtime = TransformersRuntime(model, n_ctx=512, n_batch=128, n_slots=3)
+    assert runtime.can_trim == (kind not in UNCROPPABLE)
+    dice, held = random.Random(0), [[], [], []]
+    with runtime.using():
+        for _ in range(12):
+            feeds = []
+            for slot in dice.sample(range(3), dice.randint(1, 3)):
+                tokens = dice.choices(range(3, 64), k=dice.choice([1, 1, 2, 5, 33]))
+                feeds.append(Feed(slot, tokens, dice.randint(0, min(len(tokens), 2))))
+            for feed, logits in zip(feeds, runtime.forward(feeds), strict=True):
+                held[feed.slot] = held[feed.slot] + feed.tokens
+                assert logits.dtype == np.float32
+                np.testing.assert_allclose(
+                    logits, from_scratch(model, held[feed.slot], feed.outputs), atol=2e-3
+                )
+
+            source, target = dice.choices(range(3), k=2)
+            length = dice.choice([len(held[source]), dice.randint(0, len(held[source]))])
+            runtime.copy(source, target, length)
+            held[target] = held[source][:length] if runtime.can_trim or length == len(held[source]) else []
+            assert [list(runtime.held(slot)) for slot in range(3)] == held
+
+
+def test_short_feeds_share_one_pass_and_an_interrupted_pass_leaves_nothing_half_done(make_tiny):
+    model, passes = make_tiny(vocab_size=64), []
+    runtime = TransformersRuntime(model, n_ctx=512, n_batch=128, n_slots=3)
+
+    def interrupt_the_second(*_):
+        passes.append(None)
+        if len(passes) == 2:
+            raise KeyboardInterrupt
+
+    model.model.layers[1].register_forward_pre_hook(interrupt_the_second)
+    with runtime.using():
+        runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1), Feed(2, [8, 9, 10], 0)])
+        assert len(passes) == 1
+        with pytest.raises(KeyboardInterrupt):
+            runtime.forward([Feed(0, [11], 1), Feed(1, [12], 1)])
+        assert [list(runtime.held(slot)) for slot in range(3)] == [[], [], [8, 9, 10]]
+        [logits] = runtime.forward([Feed(0, [11], 1)])
+    np.testing.assert_allclose(logits, from_scratch(model, [11], 1), atol=1e-4)
+
+
+def test_dropout_is_off_while_we_run_and_the_owner_gets_it_back(make_tiny):
+    model = make_tiny("gpt2", vocab_size=64)
+    expected = from_scratch(model, [5, 6, 7], 1)
+    runtime = TransformersRuntime(model.train(), n_ctx=64, n_batch=64, n_slots=1)
+    with runtime.using():
+        np.testing.assert_allclose(runtime.forward([Feed(0, [5, 6, 7], 1)])[0], expected, atol=1e-4)
+    assert all(module.training for module in model.modules())
+
+
+def test_the_real_model_through_load(hf_model, hf_tokenizer):
+    with bytegate.load(hf_model, hf_tokenizer) as model:
+        assert model("Peter is 31.", Person) == Person(name="Peter", age=31)
+        results = model.batch(["Bob is 45.", "Maria is 28."], Person)
+    assert [result.value for result in results] == [Person(name="Bob", age=45), Person(name="Maria", age=28)]
+    with pytest.raises(UsageError, match="closed"):
+        model("Peter is 31.", Person)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_folder_gives_the_same_answers_alone_and_in_a_batch(make_tiny, hf_tokenizer, tmp_path, kind):
+    make_tiny(kind, **ARCHITECTURES[kind]).save_pretrained(tmp_path)
+    hf_tokenizer.save_pretrained(tmp_path)
+    prompts, constraint = ["One", "Two and a half", "One"], bytegate.regex(r"([a-z]{3}), then (?!\1)[a-z]{3}")
+    with bytegate.load(tmp_path, parallel=2, device="cpu", dtype="float32") as model:
+        alone = [model(prompt, constraint) for prompt in prompts]
+        assert [result.value for result in model.batch(prompts, constraint)] == alone
+    assert alone[0] == alone[2] != alone[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_ctx": 513}, "512 positions"),
+        ({"parallel": 0}, "parallel=0"),
+        ({"n_gpu_layers": 9}, "n_gpu_layers"),
+    ],
+)
+def test_bad_options_are_named(tiny, hf_tokenizer, options, message):
+    with pytest.raises(UsageError, match=message):
+        open_transformers(tiny, hf_tokenizer, **options)
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(UsageError, match=tmp_path.name):
+        open_transformers(tmp_path)
