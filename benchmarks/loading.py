@@ -1,7 +1,6 @@
 """From a loaded tokenizer to the first mask: bytegate against llguidance's own loaders."""
 
 import gc
-import json
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,6 +26,7 @@ SCHEMA = {
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
     "required": ["name", "age"],
 }
+GRAMMAR = bytegate.json_schema(SCHEMA).grammar
 Loader = Callable[[], llguidance.LLTokenizer]
 
 
@@ -60,8 +60,8 @@ def compare(label: str, tokenizer: object, eos: int | None, loader: Loader) -> l
         assert matcher.bitmask().any()
 
     def theirs() -> None:
-        kept.append(matcher := llguidance.LLMatcher(loader(), json.dumps(SCHEMA)))
-        assert any(matcher.compute_bitmask()) and not matcher.is_error()
+        kept.append(matcher := llguidance.LLMatcher(loader(), GRAMMAR))
+        assert any(matcher.compute_bitmask()) and not matcher.is_error(), matcher.get_error()
 
     gc.collect()
     seconds = race({"ours": ours, "theirs": theirs})

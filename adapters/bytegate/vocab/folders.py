@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from bytegate.vocab.files import fetch, refusing
-from bytegate.vocab.markers import Added, with_added
+from bytegate.vocab.markers import Added, with_added, with_roles
 from bytegate.vocab.table import Table
-from bytegate.vocab.transformers import with_roles
 from bytegate_grammars.errors import VocabularyError
 
 _LAYOUTS = [

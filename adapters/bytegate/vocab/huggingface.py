@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+from collections.abc import Container
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -81,7 +83,7 @@ def _private_copy(tokenizer: Any) -> Any:
     return twin if twin.get_added_tokens_decoder() == added else copy.copy(tokenizer)
 
 
-def _read(tokenizer: Any, name: str) -> Table:
+def _made_plain(tokenizer: Any) -> Any:
     if hasattr(tokenizer, "compile"):
         tokenizer.padding = tokenizer.truncation = None
         has_dropout = re.search(r'"dropout":\s*[\d.]', tokenizer.to_str())
@@ -89,58 +91,65 @@ def _read(tokenizer: Any, name: str) -> Table:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         has_dropout = getattr(tokenizer.model, "dropout", None)
-    if has_dropout:
-        config = json.loads(tokenizer.to_str())
-        config["model"]["dropout"] = None
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(config))
+    if not has_dropout:
+        return tokenizer
+    config = json.loads(tokenizer.to_str())
+    config["model"]["dropout"] = None
+    return tokenizers.Tokenizer.from_str(json.dumps(config))
 
+
+def _read(tokenizer: Any, name: str) -> Table:
+    tokenizer = _made_plain(tokenizer)
     own = HuggingFaceTokenizer(name, tokenizer)
-    ids = own.compiled.get_vocab(with_added_tokens=False)
+    compiled = own.compiled
+    ids = compiled.get_vocab(with_added_tokens=False)
     if not ids:
         raise VocabularyError(f"{name} has no tokens: train it first.")
     tokens = by_id(list(ids), list(ids.values()), "", name)
     notation = _notation(tokenizer, own, tokens, name)
-    pieces = notation(tokens)
-    kinds = bytearray(len(tokens))
+    pieces, kinds = notation(tokens), bytearray(len(tokens))
 
-    compiled = own.compiled
-    listed = (
-        compiled.added_tokens if hasattr(compiled, "added_tokens") else compiled.get_added_tokens_decoder()
-    )
+    listed = compiled.get_added_tokens_decoder() if compiled is tokenizer else compiled.added_tokens
     added = {
         token: Added(entry.content, entry.special or getattr(entry, "control", False))
         for token, entry in listed.items()
     }
-    # A control token may be only in the model's vocabulary. Then no text ever leads to it.
-    unread = {}
-    for spelling in filter(_MARKER_SHAPE.fullmatch, tokens):
-        if (token := ids[spelling]) not in added and token not in own.split(
-            f"{spelling} {spelling}\n{spelling}"
-        ):
-            added[token], unread[spelling] = Added(spelling, True), token
-    unknown = {ids.get(getattr(tokenizer.model, "unk_token", None) or "<unk>")}
-    for token in own.split(_UNSEEN):
-        if token < len(pieces) and pieces[token].strip() not in _UNSEEN.encode():
-            unknown.add(token)
+    unread = _unflagged_controls(own, ids, added)
+    added |= {token: Added(spelling, True) for spelling, token in unread.items()}
 
-    table = with_added(
-        Table(name, pieces, bytes(kinds), tokenizer=own, unread=unread), added, notation, tokens
-    )
-    kinds = bytearray(table.kinds)
-    for token in unknown - {None}:
-        table.pieces[token], kinds[token] = tokens[token].encode(), TokenKind.UNUSED
-    table.kinds = bytes(kinds)
-    # Around an empty text, what comes first and is not also last is the BOS token.
-    if (around := compiled.encode("").ids) and (len(around) > 1 or compiled.encode("a").ids[:1] == around):
-        table.bos_id, table.adds_bos = around[0], True
-    return table
+    unknown = {token for token, entry in added.items() if entry.content == "<unk>"}
+    unknown.add(ids.get(getattr(tokenizer.model, "unk_token", None), len(tokens)))
+    unknown.update(own.split(_UNSEEN))
+    for token in unknown:
+        if token < len(pieces) and pieces[token].strip() not in _UNSEEN.encode():
+            pieces[token], kinds[token] = tokens[token].encode(), TokenKind.UNUSED
+
+    around = list(compiled.encode("").ids)[:1]  # The first of the tokens that it puts around every text.
+    adds_bos = bool(around) and list(compiled.encode("a").ids)[:1] == around
+    bos_id = around[0] if adds_bos else None
+    table = Table(name, pieces, bytes(kinds), tokenizer=own, unread=unread)
+    return replace(with_added(table, added, notation, tokens), bos_id=bos_id, adds_bos=adds_bos)
+
+
+def _unflagged_controls(
+    own: HuggingFaceTokenizer, ids: dict[str, int], added: Container[int]
+) -> dict[str, int]:
+    """Control tokens that are only in the model's vocabulary. No merge makes one, and no text leads to it."""
+    return {
+        spelling: ids[spelling]
+        for spelling in filter(_MARKER_SHAPE.fullmatch, ids)
+        if ids[spelling] not in added
+        and not any(spelling[:cut] in ids and spelling[cut:] in ids for cut in range(1, len(spelling)))
+        and ids[spelling] not in own.split(f"{spelling} {spelling}\n{spelling}")
+    }
 
 
 def _notation(tokenizer: Any, own: HuggingFaceTokenizer, tokens: list[str], name: str) -> notations.Notation:
     model, decoder = tokenizer.model, tokenizer.decoder
     family = type(model).__name__
     if decoder is not None:
-        notation = notations.of_decoder(json.loads(decoder.__getstate__()), name)
+        falls_back = any(token < len(tokens) and tokens[token] == "<0xF0>" for token in own.split(_UNSEEN))
+        notation = notations.of_decoder(json.loads(decoder.__getstate__()), falls_back, name)
     elif family == "WordLevel":
         notation = partial(notations.word_piece, prefix="\0")
     else:

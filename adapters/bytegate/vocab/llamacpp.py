@@ -16,11 +16,12 @@ from bytegate.vocab.files import File
 from bytegate.vocab.gguf import check_byte_fallback
 from bytegate.vocab.gguf import check_gguf as check_gguf
 from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
-from bytegate.vocab.markers import is_padding, user_defined_kind
+from bytegate.vocab.markers import is_padding, user_defined_kind, with_roles
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars.errors import VocabularyError
 
 _UNKNOWN, _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 4, 8, 16, 32  # Bits of llama_token_attr.
+_BRACKET = ord("[")
 _LAST_DEFAULT_ID = 11  # Where a file names no BOS or EOS, llama.cpp assumes one of the first few ids.
 
 
@@ -80,7 +81,7 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
     if family == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
         raise VocabularyError(f"{name} holds no vocabulary: load the model's tokenizer files instead.")
     pieces = read_pieces(vocab, name)
-    ids, handle = range(len(pieces)), ctypes.c_void_p(vocab)
+    ids, handle = range(len(pieces)), ctypes.c_void_p.from_param(vocab)
     attributes = list(map(bare("llama_vocab_get_attr"), repeat(handle), ids))
     stops = set(compress(ids, map(bare("llama_vocab_is_eog", ctypes.c_bool), repeat(handle), ids)))
     if family == llama_cpp.LLAMA_VOCAB_TYPE_SPM and attributes.count(_BYTE) < 256:
@@ -88,7 +89,7 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
 
     kinds = bytearray(len(pieces))
     for token, piece, attribute in zip(ids, pieces, attributes, strict=True):
-        if attribute != _NORMAL or ord("[") in piece:
+        if attribute != _NORMAL or _BRACKET in piece:
             kinds[token] = _kind(piece, attribute)
 
     def named(role: str, token: int) -> int | None:
@@ -99,7 +100,7 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
 
     assumed_eos = llama_cpp.llama_vocab_eos(vocab)
     eos_id = named("eos", assumed_eos)
-    return Table(
+    table = Table(
         name,
         pieces,
         bytes(kinds),
@@ -110,6 +111,8 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
         adds_bos=llama_cpp.llama_vocab_get_add_bos(vocab),
         chat_template=metadata("tokenizer.chat_template"),
     )
+    roles = (token for token in (table.bos_id, table.pad_id) if token is not None and not kinds[token])
+    return with_roles(table, {token: pieces[token].decode(errors="ignore") for token in roles})
 
 
 def _kind(piece: bytes, attribute: int) -> TokenKind:

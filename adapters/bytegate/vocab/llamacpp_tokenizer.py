@@ -123,8 +123,10 @@ def read_pieces(vocab: Any, name: str) -> list[bytes]:
     count = llama_cpp.llama_vocab_n_tokens(vocab)
     check_size(count, name)
     buffer = ctypes.create_string_buffer(limits.TOKEN_BYTES)
-    arguments = (repeat(value) for value in (buffer, limits.TOKEN_BYTES, 0, 1))
-    lengths = map(bare("llama_token_to_piece"), repeat(ctypes.c_void_p(vocab)), range(count), *arguments)
+    arguments = (repeat(value) for value in (ctypes.byref(buffer), limits.TOKEN_BYTES, 0, 1))
+    lengths = map(
+        bare("llama_token_to_piece"), repeat(ctypes.c_void_p.from_param(vocab)), range(count), *arguments
+    )
     # A piece that does not fit gives minus its length. A stand-in of that length lets the table refuse it.
     return [buffer[:length] if length >= 0 else bytes(-length) for length in lengths]  # type: ignore[misc]
 

@@ -52,11 +52,16 @@ def with_added(
             )
         kind = added_kind(piece, special)
         if kind != TokenKind.TEXT:
-            is_new = not pieces[token] or kinds[token] == TokenKind.TEXT
-            pieces[token], kinds[token] = piece, kind if is_new else kinds[token]
+            is_settled = pieces[token] and kinds[token] in (TokenKind.CONTROL, TokenKind.UNUSED)
+            pieces[token], kinds[token] = piece, kinds[token] if is_settled else kind
         elif not pieces[token]:
             # An added token is plain text: `é` in it is that letter, not the byte of the same name.
             decoded = notation([content])[0]
             is_whole = decoded.decode(errors="ignore").encode() == decoded
             pieces[token], kinds[token] = decoded if is_whole else piece, kind
     return replace(table, pieces=pieces, kinds=bytes(kinds))
+
+
+def with_roles(table: Table, roles: dict[int, str]) -> Table:
+    """Makes a control token of each that has a role, such as padding, unless it is one character of text."""
+    return with_added(table, {token: Added(text, True) for token, text in roles.items() if len(text) > 1})

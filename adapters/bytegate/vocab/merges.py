@@ -34,14 +34,17 @@ def read_pair(
     name = f"{ids_file.name} with {merges_file.name}"
     if unicode_normalizer not in (None, *_NORMALIZERS):
         raise VocabularyError(f"unicode_normalizer is {unicode_normalizer!r}: use one of {_NORMALIZERS}.")
-    ids, prefix = ids_file.json(), continuing_subword_prefix or ""
+    ids = ids_file.json()
     with refusing(f"{name} is not a vocabulary with its merges"):
         by_id(list(ids), list(ids.values()), "", ids_file.name)
-        merges = _read_merges(merges_file, ids, prefix)
+        # ByteLevelBPETokenizer takes both options and then trains without them, so see if the files do.
+        prefix, suffix = continuing_subword_prefix or "", end_of_word_suffix or ""
+        lines = merges_file.data.decode().splitlines()
+        prefix = prefix if all(f" {prefix}" in line for line in lines[1:] if line) else ""
+        suffix = suffix if any(token.endswith(suffix) for token in ids) else ""
+        merges = _read_merges(lines, ids, prefix)
     made = {left + right[len(prefix) :] for left, right in merges}
-    letters = {
-        token for token in ids if len(token.removesuffix(end_of_word_suffix or "").removeprefix(prefix)) < 2
-    }
+    letters = {token for token in ids if len(token.removesuffix(suffix).removeprefix(prefix)) < 2}
     # A trainer puts its special tokens before the letters; elsewhere only their shape tells.
     start = min(map(ids.get, letters), default=0)
     unmade = [token for token in ids if token not in made and token not in letters]
@@ -74,8 +77,8 @@ def read_pair(
             "type": "BPE",
             "vocab": ids,
             "merges": merges,
-            "continuing_subword_prefix": continuing_subword_prefix,
-            "end_of_word_suffix": end_of_word_suffix,
+            "continuing_subword_prefix": prefix or None,
+            "end_of_word_suffix": suffix or None,
         },
     }
     table = huggingface.read_json(File(name, json.dumps(config).encode()))
@@ -94,9 +97,9 @@ def _is_json(file: File) -> bool:
     return file.data.lstrip().startswith(b"{") and b'":' in file.data[:200].replace(b'" :', b'":')
 
 
-def _read_merges(file: File, ids: dict[str, Any], prefix: str) -> list[list[str]]:
+def _read_merges(lines: list[str], ids: dict[str, Any], prefix: str) -> list[list[str]]:
     merges = []
-    for number, line in enumerate(file.data.decode().splitlines(), 1):
+    for number, line in enumerate(lines, 1):
         if not line or (number == 1 and line.startswith("#version")):
             continue
         pair = line.split(" ")

@@ -57,8 +57,8 @@ def one_byte_each(tokens: list[str]) -> list[bytes]:
     return [token.encode("latin-1" if len(token) == 1 and ord(token) < 256 else "utf-8") for token in tokens]
 
 
-def of_decoder(decoder: dict[str, Any], name: str) -> Notation:
-    """The notation that a decoder in `tokenizer.json` undoes."""
+def of_decoder(decoder: dict[str, Any], falls_back: bool, name: str) -> Notation:
+    """The notation that a decoder in `tokenizer.json` undoes. `falls_back`: the model writes `<0x..>`."""
     steps = _steps(decoder)
     types = [step["type"] for step in steps]
     if types == ["WordPiece"]:
@@ -84,7 +84,7 @@ def of_decoder(decoder: dict[str, Any], name: str) -> Notation:
                     "token depends on the others. If you know the bytes, use Vocabulary.from_tokens."
                 )
     if "ByteLevel" not in types:
-        return partial(replacing, changes=changes, bytes_too="ByteFallback" in types)
+        return partial(replacing, changes=changes, bytes_too=falls_back or "ByteFallback" in types)
     if changes:
         return lambda tokens: [_replace_all(piece, changes) for piece in byte_level(tokens)]
     return byte_level

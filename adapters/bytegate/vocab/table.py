@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import compress
 from typing import Any, AnyStr, Protocol, SupportsIndex
 
 import numpy as np
 
-from bytegate.vocab.spelling import Speller, utf8
+from bytegate.vocab.spelling import UTF8_BYTES, Speller, utf8
 from bytegate_grammars import limits
 from bytegate_grammars.errors import VocabularyError
 
@@ -143,6 +144,13 @@ class Table:
         """The bytes that have no text token of their own."""
         singles = zip(self.pieces, self.kinds, strict=True)
         return frozenset(range(256)) - {piece[0] for piece, kind in singles if len(piece) == 1 and not kind}
+
+    @cached_property
+    def spells_every_prefix(self) -> bool:
+        """False if some byte comes only inside longer tokens, as `é`'s two do in T5."""
+        missing = self.missing_bytes.intersection(UTF8_BYTES)
+        text = b"".join(compress(self.pieces, map(operator.not_, self.kinds))) if missing else b""
+        return not any(byte in text for byte in missing)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Text tokens that spell exactly `text`. With `special`, a marker's spelling becomes the marker."""

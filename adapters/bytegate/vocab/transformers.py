@@ -8,7 +8,7 @@ from typing import Any
 
 from bytegate.vocab import notations
 from bytegate.vocab.files import refusing
-from bytegate.vocab.markers import Added, with_added
+from bytegate.vocab.markers import Added, with_added, with_roles
 from bytegate.vocab.table import Table, TokenKind, check_size
 from bytegate_grammars.errors import VocabularyError
 
@@ -72,11 +72,6 @@ def read_tokenizer(tokenizer: Any) -> Table:
             adds_bos=table.adds_bos if bos_id is None else start == [bos_id],
             chat_template=template.get("default") if isinstance(template, dict) else template,
         )
-
-
-def with_roles(table: Table, roles: dict[int, str]) -> Table:
-    """Makes a control token of each that has a role, such as padding, unless it is one character of text."""
-    return with_added(table, {token: Added(text, True) for token, text in roles.items() if len(text) > 1})
 
 
 def read_mistral(tokenizer: Any) -> Table:

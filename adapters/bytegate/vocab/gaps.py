@@ -1,0 +1,48 @@
+"""Matching with a vocabulary that cannot spell every text, such as T5's or a WordPiece one."""
+
+import numpy as np
+
+from bytegate.vocab.table import Table, TokenKind
+from bytegate_grammars.engine import compile_grammar
+from bytegate_grammars.errors import ConstraintError, VocabularyError
+
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+
+
+def grammar_for_engine(table: Table, grammar: str) -> str:
+    """Turns forcing off if the engine could skip forced bytes, or fail on them.
+
+    Forced text can end inside a character, or inside a word that only a longer token spells.
+    """
+    return grammar if table.spells_every_prefix else grammar + _NO_FORCING
+
+
+def is_stuck(engine_error: str) -> bool:
+    """Whether the engine found no token to allow, or our encoder none to spell its forced text."""
+    return "NoExtension" in engine_error or VocabularyError.__name__ in engine_error
+
+
+def refuse_unspellable(table: Table, grammar: str, tokens: list[int]) -> None:
+    """Call when stuck. Raises `VocabularyError` if the grammar needs a character that no token has."""
+    if not table.missing_bytes or any(table.kinds[token] != TokenKind.TEXT for token in tokens):
+        return
+    try:
+        engine = compile_grammar(grammar + _NO_FORCING)  # On single bytes.
+    except ConstraintError:
+        return
+    text = b"".join(table.pieces[token] for token in tokens)
+    engine.consume_tokens(list(text))
+    forced = engine.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
+    engine.consume_tokens(list(forced))
+    text += forced
+    for _ in range(4):  # The longest character.
+        mask = np.frombuffer(engine.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(mask, bitorder="little")[:255].nonzero()[0].tolist()
+        if engine.is_error() or not allowed:
+            break
+        engine.consume_token(allowed[0])
+        text += bytes(allowed[:1])
+    try:
+        table.encode(text.decode(errors="ignore"))
+    except VocabularyError as error:
+        raise VocabularyError(f"The constraint needs text that the model cannot write. {error}") from None
