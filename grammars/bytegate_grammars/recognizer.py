@@ -11,6 +11,7 @@ from bytegate_grammars.engine import compile_grammar, make_tokenizer
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.quoting import excerpt, place
 
+_STOP = 256
 FIRST_MARKER = 257
 _GUESSES = 10_000
 
@@ -34,8 +35,8 @@ class Recognizer:
         for _ in range(2):
             for matcher, offset in self._readings(data):
                 furthest = max(furthest, offset)
-                if offset == len(data) and self._may_end(matcher):
-                    return matcher
+                if offset == len(data) and (ended := self._ended(matcher)):
+                    return ended
                 if matcher.is_error():
                     break
             else:
@@ -78,18 +79,19 @@ class Recognizer:
                 yield matcher, reached
             pending += branches
 
-    def _may_end(self, matcher: LLMatcher) -> bool:
-        if matcher.is_accepting():
-            return not matcher.is_error()
-        # A last marker may be a stop token, which is never part of the text.
-        for token in range(FIRST_MARKER, FIRST_MARKER + len(self.markers)):
-            if (ended := matcher.deep_copy()).try_consume_tokens([token]) and ended.is_accepting():
-                return True
-        return False
+    def _ended(self, matcher: LLMatcher) -> LLMatcher | None:
+        if not matcher.is_accepting():
+            # A last marker may be a stop token, which is never part of the text.
+            for token in range(FIRST_MARKER, FIRST_MARKER + len(self.markers)):
+                if (longer := matcher.deep_copy()).try_consume_tokens([token]) and longer.is_accepting():
+                    return longer
+            return None
+        matcher.consume_token(_STOP)  # Closes the last lexeme, and so the last capture.
+        return None if matcher.is_error() else matcher
 
 
 @cache
 def _tokenizer(markers: int) -> LLTokenizer:
     specials = [b"\xff<%d>" % index for index in range(markers + 1)]
     tokens = [*(bytes([byte]) for byte in range(255)), b"", *specials]
-    return make_tokenizer(tokens, [FIRST_MARKER - 1], lambda text: list(text.encode()), slices=[])
+    return make_tokenizer(tokens, [_STOP], lambda text: list(text.encode()), slices=[])

@@ -1,0 +1,25 @@
+"""llama.cpp's grammars, with llama.cpp's meaning: `reading`, then `lexemes`, then `writing`."""
+
+import os
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.gbnf.lexemes import split_into_lexemes
+from bytegate_grammars.gbnf.reading import read_rules
+from bytegate_grammars.gbnf.writing import write_lark
+from bytegate_grammars.grammar import Grammar, source_text
+
+if TYPE_CHECKING:
+    from llama_cpp import LlamaGrammar
+
+
+def gbnf(grammar: "str | os.PathLike[str] | LlamaGrammar", root: str = "root") -> Constraint[str]:
+    """Text that a GBNF grammar derives from its rule `root`. Takes text, a path or a `LlamaGrammar`."""
+    return _gbnf(source_text(getattr(grammar, "_grammar", grammar), "GBNF"), root)
+
+
+@lru_cache(maxsize=limits.CACHED_GRAMMARS)
+def _gbnf(text: str, root: str) -> Grammar:
+    return Grammar(write_lark(split_into_lexemes(read_rules(text, root))), (gbnf, (text, root)))

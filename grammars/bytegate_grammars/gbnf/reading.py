@@ -1,0 +1,186 @@
+"""GBNF text as a tree for each rule. It keeps its own stack: generated grammars nest thousands deep."""
+
+import re
+from functools import lru_cache
+from typing import NoReturn
+
+from bytegate_grammars import limits
+from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.gbnf.rules import TOP, Rule, Token
+from bytegate_grammars.grammar import Marker
+from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.regexes import charsets
+from bytegate_grammars.regexes.tree import (
+    ANY,
+    Node,
+    Repeat,
+    chars,
+    either,
+    items_of,
+    repeat,
+    sequence,
+)
+
+_WORD = re.compile(
+    r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)
+    | "(?P<text>(?:[^"\\]|\\.)*+)" | \[(?P<set>(?:[^\]\\]|\\.)*+)\] | (?P<token>!?<[^>]+>)
+    | (?P<count>[*+?] | \{\s*(?P<least>\d{1,9})\s*(?:(?P<comma>,)\s*(?P<most>\d{1,9})?\s*)?\}) | (?P<mark>.)""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+_CHARACTER = re.compile(
+    r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:10|0[0-9a-fA-F])[0-9a-fA-F]{4}|[trn\\"\[\]-])|(\\.)|.""",
+    re.DOTALL,
+)
+_COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_STRAYS = {
+    '"': ("this string is never closed", 'add a "'),
+    "[": ("this class is never closed", "add a ]"),
+    "{": ("this count is malformed", "write {2}, {2,} or {2,5}"),
+    ")": ("this ) closes nothing", "remove it"),
+}
+_DEEPEST = 10  # A deeper group becomes a rule, as the engine limits the nesting of parentheses.
+
+
+def read_rules(text: str, root: str) -> dict[str, Node]:
+    return _Reader(text).read(root)
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.rules: dict[str, Node] = {}
+        self.uses: dict[str, int] = {}
+        self.name = ""
+        # For the rule and each open group in it: where it starts, and the items of each option so far.
+        self.open: list[tuple[int, list[list[Node]]]] = []
+
+    def fail(self, offset: int, message: str, fix: str) -> NoReturn:
+        problem = Problem(place(self.text, offset), "GBNF", message, fix)
+        raise ConstraintError("The grammar cannot be used.", [problem])
+
+    def read(self, root: str) -> dict[str, Node]:
+        line_ended = heads = 0
+        for word in _WORD.finditer(self.text):
+            kind = word.lastgroup
+            if kind == "blank":
+                continue
+            if kind == "newline":
+                line_ended = len(self.open) == 1 and bool(self.open[0][1][-1])
+            elif kind == "head":
+                self._close_rule()
+                self.name, self.open, line_ended = word["head"], [(word.start(), [[]])], False
+                if (heads := heads + 1) > limits.GBNF_RULES:
+                    self.fail(word.start(), f"there are over {limits.GBNF_RULES:,} rules", "merge some")
+            elif not self.open or (line_ended and word[0] != "|"):
+                fix = "write `name ::= ...`, and put a rule that spans lines in parentheses"
+                self.fail(word.start(), f"a rule should start here, not {excerpt(word[0], 20)}", fix)
+            else:
+                line_ended = False
+                self._add(word)
+        self._close_rule()
+        for name, offset in {**self.uses, root: self.uses.get(root, 0)}.items():
+            if name not in self.rules:
+                self.fail(offset, f"there is no rule {excerpt(name)}", "define it with ::=")
+        return {TOP: Rule(root), **self.rules}
+
+    def _close_rule(self) -> None:
+        if len(self.open) > 1:
+            self.fail(self.open[-1][0], "this ( is never closed", "add a )")
+        if self.open:
+            self.rules[self.name] = self._close_group()
+
+    def _close_group(self) -> Node:
+        return either(*(sequence(*items) for items in self.open.pop()[1]))
+
+    def _add(self, word: re.Match[str]) -> None:
+        start, items = word.start(), self.open[-1][1][-1]
+        match word.lastgroup, word[0]:
+            case "name", name:
+                self.uses.setdefault(name, start)
+                items.append(Rule(name))
+            case "text", _:
+                items.append(sequence(*map(_character, self._points(word, "text"))))
+            case "set", _:
+                items.append(self._set(word))
+            case "token", _:
+                items.append(self._token(word))
+            case "count", _ if items:
+                items[-1] = self._shallow(self._repeated(items[-1], word))
+            case "count", mark:
+                self.fail(start, f"{mark} has nothing to repeat", "put it after an item")
+            case _, ".":
+                items.append(ANY)
+            case _, "|":
+                self.open[-1][1].append([])
+            case _, "(":
+                self.open.append((start, [[]]))
+            case _, ")" if len(self.open) > 1:
+                group = self._shallow(self._close_group())
+                self.open[-1][1][-1].append(group)
+            case _, mark:
+                self.fail(
+                    start, *_STRAYS.get(mark, (f"{mark!r} means nothing here", "put text in double quotes"))
+                )
+
+    def _shallow(self, tree: Node) -> Node:
+        if tree.depth < _DEEPEST:
+            return tree
+        if len(self.rules) > limits.LARK_RULES:
+            self.fail(self.open[-1][0], "groups nest too deeply", "use a count such as {0,100}")
+        self.rules[name := f"{self.name}.{len(self.rules)}"] = tree
+        return Rule(name)
+
+    def _repeated(self, body: Node, word: re.Match[str]) -> Node:
+        if word[0] in _COUNTS:
+            least, most = _COUNTS[word[0]]
+        else:
+            least = int(word["least"])
+            most = int(word["most"]) if word["most"] else None if word["comma"] else least
+        if most is not None and most < least:
+            self.fail(word.start(), "the counts are out of order", "put the smaller first")
+        if least > limits.PATTERN_REPEATS:
+            self.fail(word.start(), f"the minimum count is over {limits.PATTERN_REPEATS:,}", "lower it")
+        match least, most, items_of(body):
+            case 0, 1, (*head, Repeat(again, 0, int(count))) if tuple(head) == items_of(again):
+                return repeat(again, 0, count + 1)  # `(x (x)?)?`, as llama-cpp-python writes `x{0,2}`.
+        return repeat(body, least, most)
+
+    def _points(self, word: re.Match[str], group: str) -> list[int]:
+        if "\\" not in word[group]:
+            return [*map(ord, word[group])]
+        return [self._point(found) for found in _CHARACTER.finditer(self.text, *word.span(group))]
+
+    def _point(self, found: re.Match[str]) -> int:
+        if found[1]:
+            self.fail(found.start(), f"{found[1]!r} is not a whole escape", r"write \\, \n, \xFF or \uFFFF")
+        if len(found[0]) > 2:
+            return int(found[0][2:], 16)
+        return ord({"\\t": "\t", "\\r": "\r", "\\n": "\n"}.get(found[0], found[0][-1]))
+
+    def _set(self, word: re.Match[str]) -> Node:
+        negated = word["set"].startswith("^")
+        members = [*_CHARACTER.finditer(self.text, word.start("set") + negated, word.end("set"))]
+        if not members:
+            return sequence()  # llama.cpp skips an empty class.
+        spans, index = [], 0
+        while index < len(members):
+            last = index + 2 if index + 2 < len(members) and members[index + 1][0] == "-" else index
+            low, high = self._point(members[index]), self._point(members[last])
+            spans.append(charsets.span(low, high) if low <= high else ())
+            index = last + 1
+        listed = charsets.union(spans)
+        return chars(charsets.inverse(listed) if negated else listed)
+
+    def _token(self, word: re.Match[str]) -> Node:
+        if word[0].startswith("!"):
+            # A run of other tokens is any text, as control tokens are written only where they are named.
+            if self.text[word.end() : word.end() + 99].lstrip(" \t")[:1] not in ("*", "+"):
+                self.fail(word.start(), "any one token could be a control token", "follow it with * or +")
+            return ANY
+        number = re.fullmatch(r"<\[([0-9]{1,9})\]>", word[0])
+        return Token(Marker(int(number[1]) if number else word[0], place(self.text, word.start())))
+
+
+@lru_cache(maxsize=4096)
+def _character(point: int) -> Node:
+    return chars(charsets.span(point, point))

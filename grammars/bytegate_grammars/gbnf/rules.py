@@ -1,0 +1,110 @@
+"""The nodes that a grammar adds to a pattern's tree, and finding the rules that are regular."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+from bytegate_grammars.grammar import Marker
+from bytegate_grammars.regexes.tree import (
+    EMPTY,
+    NEVER,
+    Either,
+    Node,
+    Repeat,
+    Sequence,
+    Wrapper,
+    either,
+    node,
+    rebuilt,
+    repeat,
+    sequence,
+    walk,
+)
+
+NAMED, IRREGULAR = 16, 32  # More features of a tree.
+TOP = ""  # The rule that a grammar starts from. No user's rule has this name.
+
+# A regular rule past either stays a rule: both the engine and this package expand terminals in place.
+_DEEPEST_TERMINAL = 60
+_LARGEST_TERMINAL = 200_000
+
+
+@node
+class Rule(Node):
+    name: str
+    own_features = IRREGULAR
+
+
+@node
+class Token(Node):
+    marker: Marker
+    own_features = IRREGULAR
+
+
+@node
+class Named(Wrapper):
+    """A rule that leads to no recursion and no token, so that it can be part of a lexeme."""
+
+    name: str
+    own_features = NAMED
+
+
+@node
+class Lexeme(Wrapper):
+    """One place where the engine's lexer reads `body` in one go."""
+
+    number: int
+    own_features = IRREGULAR
+
+
+def with_regular_rules_named(rules: Mapping[str, Node]) -> dict[str, Node]:
+    """The same rules, in which a reference to a regular one holds its body."""
+    named: dict[str, Node] = {}
+
+    def resolved(tree: Node) -> Node:
+        if isinstance(tree, Rule):
+            return named.get(tree.name, tree)
+        return rebuilt(tree, resolved) if tree.features else tree
+
+    looped = {name: _as_loop(Rule(name), body) for name, body in rules.items()}
+    uses = {
+        name: {part.name for part in walk([body]) if isinstance(part, Rule)} for name, body in looped.items()
+    }
+    order = TopologicalSorter(uses)
+    with suppress(CycleError):  # It still yields each rule that leads to no cycle.
+        order.prepare()
+    while ready := order.get_ready():
+        for name in ready:
+            body = looped[name] = resolved(looped[name])
+            if (
+                not body.features & IRREGULAR
+                and body.depth < _DEEPEST_TERMINAL
+                and body.size < _LARGEST_TERMINAL
+            ):
+                named[name] = Named(body, name) if body.size > 1 else body
+        order.done(*ready)
+    return {name: body if name in named else resolved(body) for name, body in looped.items()}
+
+
+def _as_loop(rule: Rule, body: Node) -> Node:
+    """`ws ::= (" " ws)?` as `" "*`, which is regular, and which costs the engine no memory as it goes on."""
+    if not body.features:
+        return body
+    before, others = _ending_in(rule, body)
+    return body if before is NEVER or others is NEVER else sequence(repeat(before, 0, None), others)
+
+
+def _ending_in(rule: Rule, tree: Node) -> tuple[Node, Node]:
+    """What comes before `rule` in the options that end in it, and the other options."""
+    match tree:
+        case Rule() if tree == rule:
+            return EMPTY, NEVER
+        case Either(items):
+            befores, others = zip(*(_ending_in(rule, item) for item in items), strict=True)
+            return either(*befores), either(*others)
+        case Sequence((*head, last)) if (split := _ending_in(rule, last))[0] is not NEVER:
+            return sequence(*head, split[0]), sequence(*head, split[1])
+        case Repeat(body, 0, 1):
+            before, other = _ending_in(rule, body)
+            return before, repeat(other, 0, 1)
+    return NEVER, tree

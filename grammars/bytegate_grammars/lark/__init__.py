@@ -1,0 +1,90 @@
+"""Grammars in the engine's own dialect of Lark, with named tokens and with schemas read by our front end."""
+
+import os
+from functools import lru_cache
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
+from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.grammar import Grammar, Remake, source_text
+from bytegate_grammars.lark.reading import Embedded, LarkReader
+
+
+def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
+    """Text that a Lark grammar derives from its rule `start`. Takes text or a path."""
+    return _lark(source_text(grammar, "Lark"))
+
+
+class Lark(Grammar):
+    def __init__(self, text: str, remake: Remake) -> None:
+        reader = LarkReader(text)
+        try:
+            super().__init__(reader.pieces, remake)
+        except ConstraintError as error:
+            reader.explain(error)
+        self._schemas = reader.schemas
+        self.deferred = tuple(
+            Deferred(f"{place}: {check.pointer}", check.keyword)
+            for place, schema in self._schemas.values()
+            for check in schema.deferred
+        )
+
+    def parse(self, text: str) -> str:
+        for name, value in self._recognizer.read(text).get_captures():
+            if name in self._schemas and (fault := _fault(self._schemas[name], value)):
+                raise GenerationError(fault, text)
+        return text
+
+    def watcher(self) -> Watcher | None:
+        return _SchemaWatcher(self, self._recognizer.start()) if self.deferred else None
+
+    def advance(self, matcher: LLMatcher, piece: bytes, marker: bool) -> None:
+        """Moves the recognizer past one of the model's tokens."""
+        if marker:
+            for token, stand_in in self._stand_ins.items():
+                if (isinstance(token, int) or token.encode() == piece) and matcher.try_consume_tokens(
+                    [stand_in]
+                ):
+                    return
+        matcher.try_consume_tokens(list(piece))
+
+
+class _SchemaWatcher(NamedTuple):
+    """Checks each embedded value as it closes. Only a parse can tell where those are, so it keeps its own."""
+
+    grammar: Lark
+    matcher: LLMatcher
+    output: bytes = b""
+    checked: int = 0
+    settled: int = 0
+
+    def after(self, piece: bytes, marker: bool = False) -> Watcher:
+        matcher, output = self.matcher.deep_copy(), self.output + piece
+        self.grammar.advance(matcher, piece, marker)
+        captures = matcher.get_captures()
+        for name, value in captures[self.checked :]:
+            if name in self.grammar._schemas and (fault := _fault(self.grammar._schemas[name], value)):
+                raise Violation(fault, max(output.rfind(value), 0))
+        return _SchemaWatcher(self.grammar, matcher, output, len(captures))
+
+    def finish(self) -> None:
+        try:
+            self.grammar.parse(self.output.decode())
+        except GenerationError as error:
+            raise Violation(str(error), 0) from None
+
+
+def _fault(embedded: Embedded, value: bytes) -> str | None:
+    try:
+        embedded.schema.parse(value.decode(errors="replace").strip())
+    except GenerationError as error:
+        return f"The schema at {embedded.place} of the grammar is not met. {error}"
+    return None
+
+
+@lru_cache(maxsize=limits.CACHED_GRAMMARS)
+def _lark(text: str) -> Lark:
+    return Lark(text, (lark, (text,)))
