@@ -2,6 +2,7 @@
 
 No model runs. Each processor is led through the same JSON text, with the arrays that its host passes.
 Both sides get the same compiled grammar and table; the peer keeps its matcher and mask buffer.
+The peer's torch kernel is compiled at its first call, which is timed apart.
 """
 
 import json
@@ -65,8 +66,11 @@ def llama_steps(logits, tokens):
         yield ids[:length], scores
 
 
-def transformers_steps(logits, tokens, rows):
-    scores, ids = torch.from_numpy(logits).repeat(rows, 1), torch.tensor([PROMPT + tokens] * rows)
+def transformers_steps(logits, outputs):
+    scores, ids = (
+        torch.from_numpy(logits).repeat(len(outputs), 1),
+        torch.tensor([PROMPT + o for o in outputs]),
+    )
     return [(ids[:, :length].clone(), scores) for length in range(len(PROMPT), ids.shape[1])]
 
 
@@ -78,9 +82,12 @@ def serve(make_processor, steps):
 
 
 def compare(name, vocab):
+    def spell(record):
+        return [*vocab.encode(json.dumps(record)), min(vocab.eos_ids)]
+
     constraint = bytegate.json_schema(SCHEMA)
     start = LLMatcher(vocab.to_llguidance(), constraint.grammar)
-    tokens = [*vocab.encode(json.dumps(RECORD)), min(vocab.eos_ids)]
+    tokens = spell(RECORD)
     logits = np.random.default_rng(0).normal(size=len(vocab)).astype(np.float32)
     llm = SimpleNamespace(draft_model=None)
     model = SimpleNamespace(generation_config=SimpleNamespace(eos_token_id=tokens[-1], pad_token_id=None))
@@ -89,7 +96,9 @@ def compare(name, vocab):
         ("llama-cpp-python", 1, llguidance.numpy, LlamaProcessor, llm, partial(llama_steps, logits, tokens))
     ]
     for rows in (1, 8):
-        steps = transformers_steps(logits, tokens, rows).copy
+        # Longer titles put the rows of a batch out of step with each other.
+        records = [RECORD | {"title": RECORD["title"] + " again" * row} for row in range(rows)]
+        steps = transformers_steps(logits, [spell(record)[: len(tokens)] for record in records]).copy
         cases.append(("transformers", rows, llguidance.torch, TransformersProcessor, model, steps))
 
     for host, rows, helpers, kind, owner, steps in cases:
@@ -99,7 +108,7 @@ def compare(name, vocab):
             assert mine == peers, "The two processors must leave the same tokens."
         contenders = {"ours": ours, "theirs": theirs, "nothing": lambda: lambda input_ids, scores: scores}
         runs = {key: partial(serve, make, steps) for key, make in contenders.items()}
-        race(runs, rounds=2)  # Compiles the peer's torch kernel, and warms both lexers.
+        race(runs, rounds=8)  # Warms both lexers, and lets our table gain its slices.
         seconds = race(runs, rounds=7)
         idle = min(seconds["nothing"])
         mine, peers = ([(s - idle) / REQUESTS / len(tokens) for s in seconds[k]] for k in ("ours", "theirs"))
@@ -113,6 +122,8 @@ def finite(process, steps):
 
 def main():
     torch.set_num_threads(1)
+    logits, bitmask = torch.zeros(1, 49_152), llguidance.torch.allocate_token_bitmask(1, 49_152)
+    first = race({"call": lambda: llguidance.torch.apply_token_bitmask_inplace(logits, bitmask)}, rounds=1)
     llama_3 = files("llama_models") / "llama3/tokenizer.model"
     vocabs = {
         "SmolLM2, 49k": bytegate.Vocabulary.load(cached_gguf()),
@@ -121,6 +132,7 @@ def main():
     rows = (row for name, vocab in vocabs.items() for row in compare(name, vocab))
     header = ["Host", "Vocabulary", "Rows", "llguidance's helpers", "bytegate", "Ratio"]
     print_table("A logits processor's time for each token", header, rows)
+    print(f"\nNot counted: llguidance's torch helper took {first['call'][0]:.1f} s at its first call.")
 
 
 if __name__ == "__main__":

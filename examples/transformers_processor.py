@@ -17,7 +17,7 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
 tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
 chats = [
     [{"role": "user", "content": f"Give the name and age as JSON: {text}"}]
-    for text in ("Maria is 31.", "Yesterday, Bob turned 45.")
+    for text in ("Maria is 31.", "Bob is 45 years old.")
 ]
 inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 

@@ -41,7 +41,6 @@ def test_the_real_model_predicts_as_it_does_in_transformers(hf_model, hf_tokeniz
     theirs = hf_model(torch.tensor([tokens])).logits[0].log_softmax(-1)
     ours = logits_of(cached_gguf(quantization=quantization), tokens).log_softmax(-1)
     divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
-    print(divergence)
     assert divergence < tolerance
 
 

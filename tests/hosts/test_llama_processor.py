@@ -101,14 +101,14 @@ def test_a_bad_constraint_fails_before_any_token(llm):
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_an_exception_inside_stops_generation_and_reaches_the_caller(llm, monkeypatch, failure):
-    apply = bytegate.Matcher.apply
+    bitmask = bytegate.Matcher.bitmask
 
-    def fail_at_the_third_step(matcher, logits):
+    def fail_at_the_third_step(matcher):
         if len(matcher.tokens) == 2:
             raise failure
-        apply(matcher, logits)
+        return bitmask(matcher)
 
-    monkeypatch.setattr(bytegate.Matcher, "apply", fail_at_the_third_step)
+    monkeypatch.setattr(bytegate.Matcher, "bitmask", fail_at_the_third_step)
     with pytest.raises(failure), logits_processor(llm, Person) as processor:
         text = complete(llm, processor)
         json.loads(text)  # Our error wins over this one, which it caused.
@@ -191,14 +191,13 @@ def test_tokens_too_long_for_the_host_to_print_are_avoided(llm):
 
 
 def test_deferred_checks_steer_the_host(llm):
-    prompt, pattern = "The capital of France is", r" (?!Paris|the)[A-Za-z]{5}"
-    with logits_processor(llm, bytegate.regex(r" [A-Za-z]{5}")) as processor:
-        assert complete(llm, processor, prompt, logit_bias={llm.tokenize(b" Paris")[0]: 9}) == " Paris"
-    for seed in range(3):
+    prompt, pattern = "1 1\n2 2\n3 3\n", r"(\d) (?!\1)\d"
+    with logits_processor(llm, bytegate.regex(r"\d \d")) as processor:
+        assert complete(llm, processor, prompt) == "4 4"
+    for options in ({}, {"seed": 1, "temperature": 2, "top_k": 0, "min_p": 0, "top_p": 1}):
         with logits_processor(llm, bytegate.regex(pattern)) as processor:
-            options = {"seed": seed, "temperature": 2, "top_k": 0, "min_p": 0, "top_p": 1}
-            text = complete(llm, processor, prompt, logit_bias={llm.tokenize(b" Paris")[0]: 9}, **options)
-        assert re.fullmatch(pattern, processor.parse(text))
+            text = complete(llm, processor, prompt, **options)
+        assert processor.constraint.deferred and re.fullmatch(pattern, text)
 
 
 def test_a_dead_end_that_the_host_cannot_leave_is_reported(llm):

@@ -46,8 +46,11 @@ def offered(processor, rows, dtype=torch.float32):
 
 
 def test_the_real_model_fills_a_left_padded_batch(hf_model, generate, processor_for):
+    prompts = [
+        f'Tim is 9. {{"name": "Tim", "age": 9}}\n{text} ' for text in ("Maria is 31.", "Bob is 45 years old.")
+    ]
     with processor_for(Person, hf_model) as processor:
-        rows = generate(processor, ["Maria is 31. As JSON: ", "Today, Bob turned 45. As JSON: "], hf_model)
+        rows = generate(processor, prompts, hf_model)
     assert list(map(processor.parse, rows)) == [Person(name="Maria", age=31), Person(name="Bob", age=45)]
 
 
@@ -78,6 +81,15 @@ def test_more_beams_than_answers(generate, processor_for, sample):
     with processor_for(bytegate.choice(["ax", "by"])) as processor:
         rows = generate(processor, PROMPTS[:2], num_beams=6, num_return_sequences=2, do_sample=sample)
     assert set(map(processor.parse, rows)) <= {"ax", "by"}
+
+
+def test_a_dead_end_costs_beam_search_one_beam_and_makes_greedy_search_raise(generate, processor_for):
+    processor = processor_for(bytegate.regex(r"([12])-(?!\1)1"))
+    with pytest.raises(GenerationError, match="cannot go back"), processor:
+        generate(processor, sequence_bias=[[processor.vocab.encode("2"), -15.0]])
+    with processor:
+        rows = generate(processor, num_beams=3, sequence_bias=[[processor.vocab.encode("2"), -2.0]])
+    assert processor.parse(rows[0]) == "2-1"
 
 
 @pytest.mark.parametrize("helper", ["assistant_model", "prompt_lookup_num_tokens"])

@@ -5,7 +5,6 @@ call finds every row's state from the row's own tokens, starting from the neares
 """
 
 import zlib
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from bytegate.matching import Matcher
+from bytegate.matching.matcher import DeadEnd
 from bytegate.runtimes.known import stop_ids
 from bytegate.runtimes.processor_base import REUSED, Processor
 from bytegate.runtimes.steering import follow, force, steer
@@ -29,6 +29,9 @@ class _Row:
     matcher: Matcher  # It has taken as many of the row's tokens as are valid.
     checksums: list[int] = field(default_factory=lambda: [0])  # Of its text, before and after each token.
     error: GenerationError | None = None
+
+    def is_open_at(self, length: int) -> bool:
+        return len(self.matcher.tokens) == length and not self.matcher.stopped
 
     def fork(self) -> "_Row":
         return _Row(self.matcher.fork(), self.checksums.copy(), self.error)
@@ -53,40 +56,46 @@ class TransformersProcessor(Processor[T]):
                     f"The processor got {scores.shape[-1]:,} logits, but its model has {len(self.vocab):,} "
                     "tokens. An assistant must have the same tokenizer: drop it, or choose one that has."
                 )
-            ids = input_ids.cpu().numpy().copy()
+            ids = input_ids.numpy(force=True).copy()
             self._catch_up(ids)
+            length = ids.shape[1] - len(self._prompts[0])
+            live = [row.matcher if row.is_open_at(length) else None for row in self._rows]
+            # The host keeps the scores that it passes, so both ways make a new tensor.
+            mask = self._mask_with_numpy if scores.is_cpu or self._start.watched else self._mask_on_device
+            masked = mask(live, scores)
             if any(row.error for row in self._rows):
                 self._raise_unless_dead_beams(scores)
-            length = ids.shape[1] - len(self._prompts[0])
-            matchers = [row.matcher for row in self._rows]
-            live = [m if len(m.tokens) == length and not m.stopped else None for m in matchers]
-            # The host keeps the scores that it passes, so they must not change.
-            if scores.is_cpu or self._start.watched:
-                return self._mask_with_numpy(live, scores)
-            return self._mask_on_device(live, scores)
+            return masked
         except BaseException as error:
             self._error = error
             raise
 
     def _mask_with_numpy(self, matchers: list[Matcher | None], scores: Any) -> Any:
-        masked = scores.detach().to("cpu", torch.float32, copy=True)
-        for matcher, logits in zip(matchers, masked.numpy(), strict=True):
-            if matcher is None:
-                force(self._stop, logits)
-            else:
-                steer(matcher, logits)
-        return masked.to(scores)
+        rows = scores.float().numpy(force=True)
+        masked = np.empty_like(rows)
+        for index, matcher in enumerate(matchers):
+            try:
+                if matcher is None:
+                    force(self._stop, masked[index])
+                else:
+                    steer(matcher, rows[index], masked[index])
+            except DeadEnd as error:
+                self._rows[index].error = error
+                masked[index] = -np.inf
+        return torch.from_numpy(masked).to(scores)
 
     def _mask_on_device(self, matchers: list[Matcher | None], scores: Any) -> Any:
-        banned = np.ones(scores.shape, np.bool_)
-        for matcher, row in zip(matchers, banned, strict=True):
+        packed = np.zeros((len(matchers), (len(self.vocab) + 31) // 32), np.int32)
+        for matcher, row in zip(matchers, packed, strict=True):
             if matcher is not None:
-                np.logical_not(matcher.mask(), out=row)
-        masked = scores.masked_fill(torch.from_numpy(banned).to(scores.device), -np.inf)
+                row[:] = matcher.bitmask()
+        words = torch.from_numpy(packed).to(scores.device)
+        bits = words[..., None] >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1
+        masked = scores.masked_fill(bits.flatten(1)[:, : len(self.vocab)] == 0, -np.inf)
         masked[[index for index, matcher in enumerate(matchers) if matcher is None], self._stop] = 0
         if masked.amax(dim=-1).isfinite().all():
             return masked
-        return self._mask_with_numpy(matchers, scores)  # Which raises, and says why.
+        return self._mask_with_numpy(matchers, scores)  # Which finds out what is wrong.
 
     def _catch_up(self, ids: Ids) -> None:
         parents = self._parents(ids) if self._called else None
@@ -98,12 +107,12 @@ class TransformersProcessor(Processor[T]):
             self._prompts = ids.tolist()
             self._rows = [_Row(self._start.fork()) for _ in ids]
         else:
-            heirs = Counter(parents)
-            rows = []
-            for parent in parents:  # The last heir takes the state itself, which saves a copy.
-                heirs[parent] -= 1
-                rows.append(self._rows[parent].fork() if heirs[parent] else self._rows[parent])
-            self._rows = rows
+            # A row's last heir takes its state, and the others copy it.
+            heirs = {parent: index for index, parent in enumerate(parents)}
+            self._rows = rows = [
+                self._rows[parent] if heirs[parent] == index else self._rows[parent].fork()
+                for index, parent in enumerate(parents)
+            ]
             length = ids.shape[1] - len(self._prompts[0])
             for row, last in zip(rows, ids[:, -1:].tolist(), strict=True):
                 self._move(row, max(length - 1, 0), last if length else [])
@@ -142,7 +151,7 @@ class TransformersProcessor(Processor[T]):
             self._visited.add(row.checksums[-1])
 
     def _raise_unless_dead_beams(self, scores: Any) -> None:
-        """Beam search fills spare beams with banned tokens, and never prefers them to a valid beam."""
+        """Beam search fills spare beams with banned tokens, and drops a dead beam for any valid one."""
         log_probabilities = -20 < scores.max() <= 0  # Only beam search passes those.
         prompts = [row.tobytes() for row in self._ids[:, : len(self._prompts[0])]]
         alive = {prompt for prompt, row in zip(prompts, self._rows, strict=True) if not row.error}

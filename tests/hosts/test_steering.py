@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import bytegate
+from bytegate.runtimes.steering import steer
+from support import STOP, byte_vocab
+
+FEW, HALF, MOST = "[a-c]", "[ -~]", r'[^"]+'
+
+
+@pytest.mark.parametrize("pattern", [FEW, "[a-z ]+", MOST])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_steering_leaves_exactly_the_masked_logits(vocab, pattern, in_place):
+    matcher = vocab.matcher(bytegate.regex(pattern))
+    logits = np.random.default_rng(0).normal(size=(len(vocab), 3)).astype(np.float32)[:, 1]
+    logits[~matcher.mask() & (logits > 2)] = np.nan  # A banned NaN does no harm.
+    expected = np.where(matcher.mask(), logits, -np.inf)
+    out = logits if in_place else np.zeros_like(logits)
+    steer(matcher, logits, out)
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("pattern", [FEW, HALF, MOST])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_row_that_cannot_be_sampled_raises(vocab, pattern, bad):
+    vocab = byte_vocab() if pattern == HALF else vocab
+    matcher, logits = vocab.matcher(bytegate.regex(pattern)), np.zeros(len(vocab), np.float32)
+    logits[matcher.mask() if bad < 0 else vocab.encode("b")] = bad
+    with pytest.raises(bytegate.GenerationError, match=str(bad)):
+        steer(matcher, logits, np.zeros_like(logits))
+
+
+def test_under_deferred_checks_the_likeliest_allowed_tokens_are_left():
+    matcher = byte_vocab().matcher(bytegate.regex(r"([ -~])(?!\1)[ -~]"))
+    matcher.advance(ord("~"))
+    for slope, left in [(0.01, range(76, 126)), (3, range(122, 126))]:
+        logits = np.arange(STOP + 1, dtype=np.float32) * slope
+        steer(matcher, logits)
+        assert np.isfinite(logits).nonzero()[0].tolist() == list(left)
+
+
+def test_an_unlikely_token_is_found_when_deferred_checks_refuse_the_rest():
+    matcher = byte_vocab().matcher(bytegate.regex(r"([\x00-\x7f])\1"))
+    matcher.advance(1)
+    logits = np.arange(STOP + 1, dtype=np.float32)
+    steer(matcher, logits)
+    assert np.isfinite(logits).nonzero()[0].tolist() == [1]
