@@ -72,7 +72,7 @@ def configured(table: Table, folder: Path, size: int | None) -> Table:
             return next((token for token in given if isinstance(token, int)), None)
 
         stated = generation.get("eos_token_id", model.get("eos_token_id"))
-        stops = {*(stated if isinstance(stated, list) else [stated]), named["eos"]} - {None, -1}
+        stops: set[Any] = {*(stated if isinstance(stated, list) else [stated]), named["eos"]} - {None, -1}
         return replace(
             table,
             eos_ids=frozenset(stops) or table.eos_ids,

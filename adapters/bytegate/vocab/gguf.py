@@ -50,7 +50,8 @@ def _read_metadata(data: mmap.mmap, name: str) -> tuple[dict[bytes, Any], list[b
     version, _, count = struct.unpack_from("<IQQ", data, 4)
     if version not in (2, 3):
         raise VocabularyError(f"{name} is GGUF version {version}, not 2 or 3: convert the model again.")
-    values, entries, offset = {}, [], 24
+    values: dict[bytes, Any] = {}
+    entries, offset = [], 24
     for _ in range(count):
         start = offset
         (key,), offset = _strings(data, offset, 1)

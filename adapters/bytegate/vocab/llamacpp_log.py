@@ -15,7 +15,6 @@ _listeners: dict[int, list[tuple[bool, list[str]]]] = {}  # The open blocks of e
 _usual_callback, _usual_data = ctypes.c_void_p(), ctypes.c_void_p()
 
 
-@_Callback
 def _hear(level: int, text: bytes, _: Any) -> None:
     blocks = _listeners.get(threading.get_ident(), [])
     if level == _ERROR:
@@ -25,6 +24,9 @@ def _hear(level: int, text: bytes, _: Any) -> None:
         _Callback(_usual_callback.value)(level, text, _usual_data)
     elif blocks and blocks[-1][0]:
         print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+_hearing = _Callback(_hear)
 
 
 @contextmanager
@@ -39,7 +41,7 @@ def quiet(verbose: bool = False) -> Iterator[list[str]]:
     with _lock:
         if not _listeners:
             get_log(ctypes.byref(_usual_callback), ctypes.byref(_usual_data))
-            set_log(_hear, None)
+            set_log(_hearing, None)
         _listeners.setdefault(thread, []).append((verbose, errors))
     try:
         yield errors

@@ -6,10 +6,11 @@ Each reader is imported where it is used, because it imports its library.
 import ctypes
 import hashlib
 import inspect
+import operator
 import os
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,13 +58,13 @@ class Request:
 def read(source: Any, size: int | None, eos: Any, sha256: Any, options: dict[str, Any]) -> Table:
     if size is not None:
         check_size(size, "The vocabulary asked for")
-    special = options.get("special_tokens", ())
-    if isinstance(special, str) or not all(isinstance(name, str) and name for name in special):
-        raise VocabularyError(
-            f"special_tokens is {special!r}: give a list of names, or a dict from name to id."
-        )
-    stop_ids = [token for token in eos or () if isinstance(token, int)]
-    request = Request(size, stop_ids, [sha256] if isinstance(sha256, str) else sha256 or (), options)
+    if not _is_list_of_text(special := options.get("special_tokens", ())):
+        raise VocabularyError(f"special_tokens is {special!r}: give a list of names, or a dict of their ids.")
+    hashes = [] if sha256 is None else [sha256] if isinstance(sha256, str) else sha256
+    if not _is_list_of_text(hashes):
+        raise VocabularyError(f"sha256 is {sha256!r}: give a hash in hexadecimal, or a list of them.")
+    stop_ids = [operator.index(token) for token in eos or () if hasattr(token, "__index__")]
+    request = Request(size, stop_ids, list(hashes), options)
     if isinstance(source, str | os.PathLike):
         return _read_location(source, request)
     is_pair = isinstance(source, tuple | list) and len(source) == 2
@@ -74,6 +75,12 @@ def read(source: Any, size: int | None, eos: Any, sha256: Any, options: dict[str
         refuse_placeholder(source[:4096], "The data")
         return _read_content(File("The data", source), request)
     return request.call(_read_object, source)
+
+
+def _is_list_of_text(value: object) -> bool:
+    if not isinstance(value, Collection) or isinstance(value, str):
+        return False
+    return all(isinstance(item, str) and item for item in value)
 
 
 def _read_object(source: Any) -> Table:

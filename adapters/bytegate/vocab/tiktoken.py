@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import tiktoken
-from tiktoken_ext.openai_public import r50k_pat_str
 
 from bytegate.vocab.files import File, refusing
 from bytegate.vocab.spelling import UTF8_BYTES, text_ids
@@ -19,6 +18,7 @@ _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _SIGNS, _SPACES = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+R50K_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 CL100K_PATTERN = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 O200K_PATTERN = rf"{_WORDS[0]}{_ENDINGS}?|{_WORDS[1]}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 TEKKEN_PATTERN = rf"{_WORDS[0]}|{_WORDS[1]}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
@@ -106,7 +106,7 @@ def read_ranks(
         )
     if pattern is None:  # The pattern of OpenAI's and Meta's vocabularies of this size.
         count = len(ranks)
-        pattern = r50k_pat_str if count < 100_000 else CL100K_PATTERN if count < 199_000 else O200K_PATTERN
+        pattern = R50K_PATTERN if count < 100_000 else CL100K_PATTERN if count < 199_000 else O200K_PATTERN
     table.tokenizer = RankTokenizer(table, pattern)
     return table
 
