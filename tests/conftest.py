@@ -6,7 +6,12 @@ from hypothesis import HealthCheck, settings
 from support import SHARED
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=HealthCheck
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=HealthCheck,
 )
 settings.load_profile("quick")
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")

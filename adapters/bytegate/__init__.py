@@ -1,6 +1,6 @@
 """Make a local language model write only what a type, schema or grammar allows.
 
-    person = bytegate.load("model.gguf")("Ana is 31.", Person)
+person = bytegate.load("model.gguf")("Ana is 31.", Person)
 """
 
 from importlib import import_module
@@ -10,16 +10,16 @@ if TYPE_CHECKING:
     from bytegate.chat import ChatFormat as ChatFormat
     from bytegate.chat import Reply as Reply
     from bytegate.chat import ToolCall as ToolCall
+    from bytegate.loading import load as load
     from bytegate.matching import Matcher as Matcher
     from bytegate.matching import apply_masks as apply_masks
     from bytegate.matching import bitmasks as bitmasks
-    from bytegate.model import Chunk as Chunk
     from bytegate.model import Model as Model
-    from bytegate.model import Result as Result
-    from bytegate.model import load as load
     from bytegate.openai import async_openai_client as async_openai_client
     from bytegate.openai import attach as attach
     from bytegate.openai import openai_client as openai_client
+    from bytegate.results import Chunk as Chunk
+    from bytegate.results import Result as Result
     from bytegate.runtimes.processor import logits_processor as logits_processor
     from bytegate.runtimes.sampler import llama_sampler as llama_sampler
     from bytegate.vocab.table import TokenKind as TokenKind
@@ -43,7 +43,9 @@ else:
     _NAMES = {
         "bytegate.chat": "ChatFormat Reply ToolCall",
         "bytegate.matching": "Matcher apply_masks bitmasks",
-        "bytegate.model": "Chunk Model Result load",
+        "bytegate.loading": "load",
+        "bytegate.model": "Model",
+        "bytegate.results": "Chunk Result",
         "bytegate.openai": "async_openai_client attach openai_client",
         "bytegate.runtimes.processor": "logits_processor",
         "bytegate.runtimes.sampler": "llama_sampler",

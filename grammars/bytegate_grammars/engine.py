@@ -50,7 +50,11 @@ def make_tokenizer(
         __call__ = staticmethod(encode)
 
     source = Source(
-        tokens=tokens, eos_token_id=eos_ids[0], bos_token_id=None, special_token_ids=[], is_tokenizer_wrapper=True
+        tokens=tokens,
+        eos_token_id=eos_ids[0],
+        bos_token_id=None,
+        special_token_ids=[],
+        is_tokenizer_wrapper=True,
     )
     return LLTokenizer(cast(Any, source), eos_token=eos_ids, slices=slices)
 

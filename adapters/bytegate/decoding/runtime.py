@@ -18,14 +18,21 @@ class Feed(NamedTuple):
     outputs: int
 
 
+class CacheFull(Exception):
+    """A pass found no room in the cache that the slots share. Nothing has changed."""
+
+
 class Runtime(Protocol):
     n_ctx: int  # The tokens that all slots may hold together.
     n_batch: int  # The tokens that one pass may take.
     n_slots: int
     can_trim: bool  # False for a recurrent cache, which can only grow or start again.
 
-    def using(self) -> AbstractContextManager[None]:
-        """Brackets each run of the calls below. Raises `UsageError` if the model is closed."""
+    def using(self) -> AbstractContextManager[bool | None]:
+        """Brackets each run of the calls below, and gives True if the cache's owner has changed it since.
+
+        Raises `UsageError` if the model is closed.
+        """
 
     def held(self, slot: int) -> Sequence[int]:
         """The tokens in a slot's cache."""
@@ -37,10 +44,10 @@ class Runtime(Protocol):
         """Makes `target` hold the first `length` tokens of `source`, or none if they cannot be shared."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        """One pass. For each feed, its `outputs` rows of logits, which are valid until the next pass."""
+        """One pass. For each feed, its `outputs` rows of logits, which are valid until the next pass.
 
-    def padded(self, n_tokens: int) -> int:
-        """The size, from `n_tokens` up, of the pass that costs least. It depends on no timing."""
+        Raises `CacheFull`.
+        """
 
     def close(self) -> None:
         """Frees what this runtime made, and nothing that it borrowed."""

@@ -8,11 +8,13 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from bytegate.matching.matcher import Matcher
+from bytegate.vocab.gaps import grammar_for_engine, is_stuck, refuse_unspellable
 from bytegate.vocab.handoff import to_llguidance
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.engine import compile_grammar
+from bytegate_grammars.errors import ConstraintError
 
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
@@ -27,7 +29,12 @@ class CompiledGrammar:
         self.tokenizer = cache.tokenizer()
         self.named_ids = [int(digits) for digits in re.findall(r"<\[\^?(\d+)", text)]
         self.names_tokens = "<[" in text
-        self.start: LLMatcher = compile_grammar(text, self.tokenizer)
+        try:
+            self.start: LLMatcher = compile_grammar(grammar_for_engine(cache.table, text), self.tokenizer)
+        except ConstraintError as error:
+            if is_stuck(str(error)):
+                refuse_unspellable(cache.table, text, [])
+            raise
 
 
 class GrammarCache:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from bytegate.matching import masks
 from bytegate.matching.masks import Logits
 from bytegate.matching.sampling import Sampling, top
+from bytegate.vocab.gaps import is_stuck, refuse_unspellable
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher
@@ -143,7 +144,9 @@ class Matcher:
     def apply(self, logits: Logits) -> None:
         """Sets the logits of banned tokens to -inf, in place, in one row or in each row of a batch."""
         if not (isinstance(logits, np.ndarray) and logits.dtype.kind == "f" and logits.flags.writeable):
-            raise UsageError(f"apply() changes its logits: pass a writable numpy array of floats, not {logits!r}.")
+            raise UsageError(
+                f"apply() changes its logits: pass a writable numpy array of floats, not {logits!r}."
+            )
         self._check(masks.apply(self._bits(), logits))
 
     def pick(self, logits: Logits, *, seed: int | np.random.Generator | None = None, **options: Any) -> int:
@@ -156,7 +159,7 @@ class Matcher:
             raise UsageError(f"pick() takes one row of floats, not {row.dtype} of shape {row.shape}.")
         if forced := self.forced():
             if not self.allows(forced[0]):
-                raise self._dead_end()
+                raise self.dead_end()
             self._check(row[forced[0]] if forced[0] < len(row) else -math.inf)
             return forced[0]
         # A bare seed must not give the same random number at every place.
@@ -188,7 +191,7 @@ class Matcher:
                     row[index] = -np.inf
             if row.max() == -np.inf:
                 break
-        raise self._dead_end()
+        raise self.dead_end()
 
     def fork(self) -> "Matcher":
         twin = copy.copy(self)
@@ -235,8 +238,9 @@ class Matcher:
             return outcome
         reason = self._engine.get_error().strip()
         self._recompile()  # An engine never leaves its error state.
-        if "NoExtension" in reason:
-            raise self._dead_end()
+        if is_stuck(reason):
+            refuse_unspellable(self.table, self.grammar.text, self.tokens)
+            raise self.dead_end()
         raise self._error(f"the engine gave up ({reason}). Simplify the constraint")
 
     def _watch(self, watcher: Watcher, token: int) -> Watcher:
@@ -286,13 +290,14 @@ class Matcher:
         if highest != -math.inf:
             raise self._error(f"an allowed token has the logit {highest}. Check the model and its precision")
         if not self.mask().any():
-            raise self._dead_end()
+            raise self.dead_end()
         raise self._error(
             "every allowed token is at -inf or past the end of the logits. "
             "Drop the other filters (minimum length, banned words), or pass the whole row"
         )
 
-    def _dead_end(self) -> GenerationError:
+    def dead_end(self) -> GenerationError:
+        """The error to raise when no token may come next."""
         return self._error(str(self.violation or "the constraint allows no token here"), DeadEnd)
 
     def _error(self, reason: str, kind: type[GenerationError] = GenerationError) -> GenerationError:

@@ -1,0 +1,146 @@
+"""The loop: each step is one pass of the model, for every job that has a slot.
+
+There is no worker thread. Whoever waits for a job runs the next step, for all jobs, so that calls from
+several threads share passes and a stream that nobody reads blocks no one.
+"""
+
+import threading
+from collections.abc import Sequence
+
+from bytegate.decoding.job import Job
+from bytegate.decoding.runtime import CacheFull, Feed, Runtime
+from bytegate_grammars.errors import BytegateError, GenerationError
+
+_WORTH_WAITING = 8  # Tokens of a prompt that another job is about to compute.
+_WORTH_KEEPING = 256  # Cached tokens that a new job should not overwrite while another slot is free.
+
+
+class Scheduler:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._waiting: list[Job] = []
+        self._running: dict[int, Job] = {}  # By slot, oldest first.
+        self._free = list(range(runtime.n_slots))  # Longest unused first.
+        self._crowded = False
+        self._turn = threading.Condition()
+        self._stepping: object = None
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def step(self, job: Job | None = None) -> None:
+        """Runs a step, or waits for the one that another thread runs. Does nothing if `job` is done."""
+        mine = object()
+        try:
+            with self._turn:
+                if job is not None and job.done:
+                    return
+                if self._stepping is not None:
+                    self._turn.wait()
+                    return
+                self._stepping = mine
+            self._step()
+        finally:
+            if self._stepping is mine:
+                with self._turn:
+                    self._stepping = None
+                    self._turn.notify_all()
+
+    def _step(self) -> None:
+        with self.runtime.using() as disturbed:
+            for slot, job in list(self._running.items()):
+                if job.done or job.paused:
+                    self._vacate(slot)
+                    self._crowded = False
+                elif disturbed:
+                    job.fed = common_length(self.runtime.held(slot), job.ids[:-1])
+            self._admit()
+            feeds = self._feeds()
+            try:
+                outputs = self.runtime.forward(feeds) if feeds else []
+            except CacheFull:
+                self._make_room()
+                return
+            except BytegateError as error:
+                for feed in feeds:
+                    self._running[feed.slot].error = error
+                return
+            for feed, rows in zip(feeds, outputs, strict=True):
+                job = self._running[feed.slot]
+                try:
+                    job.fed += len(feed.tokens)
+                    if feed.outputs:
+                        job.step(rows[-1])
+                except Exception as error:
+                    job.error = error
+                except BaseException:
+                    job.error = GenerationError("This output was interrupted halfway through a token.")
+                    raise
+
+    def _admit(self) -> None:
+        for job in self._waiting.copy():
+            has_room = self._free and not (self._crowded and self._running)
+            if job.done or (has_room and not job.paused and self._seat(job)):
+                self._waiting.remove(job)
+
+    def _seat(self, job: Job) -> bool:
+        """Gives `job` a slot that holds as much of its prompt as any does, unless more is about to come."""
+        runtime, wanted = self.runtime, job.ids[:-1]
+        held = [runtime.held(slot) for slot in range(runtime.n_slots)]
+        shared = [common_length(tokens, wanted) for tokens in held]
+        if runtime.can_trim:
+            coming = (common_length(other.ids, wanted) for other in self._running.values())
+            if max(coming, default=0) >= max(shared) + _WORTH_WAITING:
+                return False
+        else:
+            shared = [length * (length == len(tokens)) for length, tokens in zip(shared, held, strict=True)]
+        slot = max(reversed(self._free), key=shared.__getitem__)
+        if len(held[slot]) - shared[slot] > _WORTH_KEEPING:
+            slot = self._free[0]
+        if shared[slot] < max(shared):
+            runtime.copy(shared.index(max(shared)), slot, max(shared))
+        job.fed = common_length(runtime.held(slot), wanted)
+        job.reused = job.fed if job.reused is None else job.reused
+        self._running[slot] = job
+        self._free.remove(slot)
+        return True
+
+    def _feeds(self) -> list[Feed]:
+        feeds, room = [], self.runtime.n_batch
+        for slot, job in self._running.items():
+            if len(self.runtime.held(slot)) != job.fed:
+                self.runtime.trim(slot, job.fed)
+                job.fed = len(self.runtime.held(slot))
+            tokens = job.ids[job.fed : job.fed + room]
+            if tokens:
+                feeds.append(Feed(slot, tokens, outputs=int(job.fed + len(tokens) == len(job.ids))))
+                room -= len(tokens)
+        return feeds
+
+    def _make_room(self) -> None:
+        """Drops an idle slot's cache, or else sends the newest job back to wait until another has finished."""
+        slot = next((slot for slot in self._free if self.runtime.held(slot)), None)
+        if slot is None:
+            slot, job = next(reversed(self._running.items()))
+            if len(self._running) == 1:
+                job.error = GenerationError("The model's cache is full: load it with a larger n_ctx.")
+            self._vacate(slot)
+            self._crowded = True
+        self.runtime.trim(slot, 0)
+
+    def _vacate(self, slot: int) -> None:
+        if slot not in self._free:
+            self._free.append(slot)
+        self._waiting.insert(0, self._running.pop(slot))  # `_admit` drops it if it is done.
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the start that both share."""
+    length, stride = 0, 256
+    while stride:  # Comparing slices is many times faster than comparing tokens.
+        part = first[length : length + stride]
+        if len(part) == stride and part == second[length : length + stride]:
+            length += stride
+        else:
+            stride //= 4
+    return length

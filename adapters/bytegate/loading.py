@@ -1,0 +1,82 @@
+"""`load`: telling what a source is, and pairing its runtime with its vocabulary."""
+
+import os
+import re
+from importlib.util import find_spec
+from typing import Any
+
+from bytegate.model import Model
+from bytegate.runtimes.known import is_llama, vocabulary_of
+from bytegate_grammars.errors import UsageError
+
+_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>.+))?")
+
+
+def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None, **options: Any) -> Model:
+    """Opens a GGUF file, `"org/repo:file.gguf"`, or a transformers folder or hub id, or borrows a live model.
+
+    `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`, `n_gpu_layers` and so on.
+    """
+    if is_llama(source):
+        return _borrow_llama(source, tokenizer, chat_template, **options)
+    if isinstance(source, str | os.PathLike):
+        source = _locate(source)
+        if os.path.isfile(source):
+            from bytegate.runtimes.llamacpp_open import open_gguf
+
+            llm, runtime = open_gguf(source, **options)
+            return Model(runtime, vocabulary_of(llm, tokenizer), chat_template)
+    elif not hasattr(source, "generation_config"):
+        raise UsageError(
+            f"Cannot load a {type(source).__name__}: pass a path, a hub id, a llama_cpp.Llama or a transformers model."
+        )
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise UsageError(
+            f"{source} is no GGUF file, so it needs transformers and torch: install bytegate's "
+            "[transformers] extra, or name a file, as in 'org/repo:file.gguf'."
+        )
+    from bytegate.runtimes.transformers import open_transformers
+
+    return Model(*open_transformers(source, tokenizer, **options), chat_template)
+
+
+def _borrow_llama(
+    llm: Any, tokenizer: Any, chat_template: str | None, parallel: int | None = None, **options: Any
+) -> Model:
+    from bytegate.runtimes.llamacpp import BorrowedRuntime
+    from bytegate.runtimes.llamacpp_open import second_runtime
+
+    if options:
+        raise UsageError(f"This Llama is open already: pass {', '.join(options)} to Llama(...) instead.")
+    if llm.model is None:
+        raise UsageError("This Llama is closed: open it again.")
+    runtime = BorrowedRuntime(llm)
+    batch_runtime = None if parallel == 1 else lambda: second_runtime(llm, parallel)
+    return Model(runtime, vocabulary_of(llm, tokenizer), chat_template, batch_runtime)
+
+
+def _locate(source: str | os.PathLike[str]) -> str:
+    """A local path, downloaded if need be, or the hub id of a transformers model."""
+    path = os.path.expanduser(source)
+    if os.path.exists(path):
+        return path
+    hub = _HUB_ID.fullmatch(path) if isinstance(source, str) else None
+    if hub is None or hub["repo"].lower().endswith(".gguf"):
+        raise UsageError(
+            f"There is no file {path!r}: check the path, or use 'org/repo:file.gguf' for the hub."
+        )
+    if not hub["file"]:
+        return path
+    from huggingface_hub import hf_hub_download
+
+    # A large model comes in parts, and llama.cpp looks for the others beside the first.
+    split = re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.gguf", hub["file"])
+    parts = (
+        [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]))]
+        if split
+        else [hub["file"]]
+    )
+    try:
+        return str(min(hf_hub_download(hub["repo"], part) for part in parts))
+    except Exception as error:
+        raise UsageError(f"Cannot download {hub['file']} from {hub['repo']}: {error}") from error

@@ -1,0 +1,186 @@
+"""The public Model. Each method is a thin layer over one stream of chunks."""
+
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sized
+from contextlib import aclosing, closing
+from dataclasses import replace
+from itertools import repeat
+from typing import Any, Self, TypeVar, Unpack, cast, overload
+
+from bytegate.chat import ChatFormat
+from bytegate.decoding.runtime import Runtime
+from bytegate.decoding.scheduler import Scheduler
+from bytegate.generation import Generation, run_batch
+from bytegate.request import Options, Prompt, Request
+from bytegate.results import Chunk, Result
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.coerce import as_constraint
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import BytegateError, UsageError
+
+T = TypeVar("T")
+Output = type[T] | Constraint[T]
+
+
+class Model:
+    """A language model that writes only what a constraint allows. Made by `load`; safe across threads."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        vocab: Vocabulary,
+        chat_template: str | None = None,
+        batch_runtime: Callable[[], Runtime] | None = None,
+    ) -> None:
+        self.vocab = vocab
+        self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab)
+        self.n_ctx = runtime.n_ctx
+        self._schedulers = [Scheduler(runtime)]  # The last one serves batches.
+        self._batch_runtime = batch_runtime
+        self._lock = threading.Lock()
+
+    @overload
+    def __call__(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> T: ...
+    @overload
+    def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any: ...
+    def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any:
+        """The value that the model writes: `model("Ana is 31.", Person)` is a `Person`."""
+        return self.generate(prompt, as_constraint(output), **options).value
+
+    @overload
+    def generate(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
+    def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
+    def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """The value with its text, tokens and usage. Without an `output`, the text is free."""
+        with closing(self.stream(prompt, output, **options)) as chunks:
+            return next(chunk.result for chunk in chunks if chunk.result)
+
+    def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """The model's next turn: text, calls of `tools`, or an `output`, with any reasoning apart."""
+        return self.generate(messages, output, **options)
+
+    def stream(
+        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
+    ) -> Generator[Chunk[T], None, None]:
+        """Chunks whose text is never taken back. Dropping or closing the stream frees the model."""
+        return _raising(self.start(prompt, output, **options))
+
+    def start(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Generation:
+        """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
+        return Request(self.chat_format, self._schedulers[0], options).start(prompt, output)
+
+    def batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: Output[T] | object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Result[T]]:
+        """A result for each prompt, in order. `output` is one constraint, or a list with one for each."""
+        return list(self.iter_batch(prompts, output, progress=progress, **options))
+
+    def iter_batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: Output[T] | object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> Iterator[Result[T]]:
+        """`batch`, reading prompts and yielding results as it goes."""
+        pairs = _pairs(prompts, output)
+        with self._lock:
+            if self._batch_runtime is not None:
+                self._schedulers.append(Scheduler(self._batch_runtime()))
+                self._batch_runtime = None
+        request = Request(self.chat_format, self._schedulers[-1], options)
+
+        def start(index: int, prompt: Prompt, output: object) -> Generation | BytegateError:
+            try:
+                return request.start(prompt, output, index)
+            except BytegateError as error:
+                return error
+
+        results = run_batch((start(index, *pair) for index, pair in enumerate(pairs)), self._schedulers[-1])
+        return (
+            _with_progress(results, len(prompts) if isinstance(prompts, Sized) else None)
+            if progress
+            else results
+        )
+
+    async def agenerate(
+        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
+    ) -> Result[T]:
+        async with aclosing(self.astream(prompt, output, **options)) as chunks:
+            return await anext(cast(Result[T], chunk.result) async for chunk in chunks if chunk.result)
+
+    async def achat(
+        self, messages: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> Result[Any]:
+        return await self.agenerate(messages, output, **options)
+
+    async def astream(
+        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk[T], None]:
+        import asyncio
+
+        generation = await asyncio.to_thread(self.start, prompt, output, **options)
+        async with aclosing(generation.__aiter__()) as chunks:
+            async for chunk in chunks:
+                for checked in _checked(chunk):
+                    yield checked
+
+    def close(self) -> None:
+        """Frees what `load` made. A model that was passed to `load` stays open for its owner."""
+        with self._lock:
+            self._batch_runtime = None
+            for scheduler in reversed(self._schedulers):
+                scheduler.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model with n_ctx={self.n_ctx}: {self.vocab.table.name}>"
+
+
+def _raising(generation: Generation) -> Generator[Chunk[Any], None, None]:
+    with closing(generation.__iter__()) as chunks:
+        for chunk in chunks:
+            yield from _checked(chunk)
+
+
+def _checked(chunk: Chunk[T]) -> Iterator[Chunk[T]]:
+    """The chunk; of one that failed, its last text and then its error."""
+    if chunk.result and chunk.result.error:
+        yield replace(chunk, result=None)
+        raise chunk.result.error
+    yield chunk
+
+
+def _pairs(prompts: Iterable[Prompt], output: object) -> Iterable[tuple[Prompt, object]]:
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise UsageError(
+            f"A batch takes a list of prompts, not one {type(prompts).__name__}: write [prompt]."
+        )
+    if not isinstance(output, list | tuple | Iterator):
+        return zip(prompts, repeat(None if output is None else as_constraint(output)))
+    if isinstance(prompts, Sized) and isinstance(output, Sized) and len(prompts) != len(output):
+        raise UsageError(
+            f"Got {len(prompts)} prompts and {len(output)} constraints: pass one, or one for each."
+        )
+    return zip(prompts, output, strict=True)
+
+
+def _with_progress(results: Iterator[Result[Any]], total: int | None) -> Iterator[Result[Any]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        yield from bar.track(results, total, description="Generating")

@@ -1,0 +1,113 @@
+"""From a prompt, an output and options to a job that the loop can run."""
+
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any, Literal, TypedDict
+
+from bytegate.chat import ChatFormat, Turn, plain_turn
+from bytegate.decoding.job import Job
+from bytegate.decoding.scheduler import Scheduler
+from bytegate.generation import Generation
+from bytegate.matching.sampling import Sampling
+from bytegate_grammars.errors import UsageError
+
+Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int | None
+    on_limit: Literal["raise", "close"]
+    seed: int | None
+    raw: bool
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repeat_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+
+    tools: Iterable[Any]
+    tool_choice: Any
+    parallel_tool_calls: bool
+    thinking: bool | int | None
+    describe: bool
+
+
+_SAMPLING = {item.name for item in fields(Sampling)}
+_CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
+
+
+class Request:
+    """Options that have been checked, for one prompt or a whole batch."""
+
+    def __init__(self, chat_format: ChatFormat, scheduler: Scheduler, options: Options) -> None:
+        given: dict[str, Any] = dict(options)
+        for name in given.keys() - Options.__annotations__.keys():
+            known = get_close_matches(name, Options.__annotations__, 1) or Options.__annotations__
+            raise UsageError(f"There is no option {name!r}: use {' or '.join(known)}.")
+        if given.get("on_limit", "raise") not in ("raise", "close"):
+            raise UsageError(f"on_limit={given['on_limit']!r} is not known: use 'raise' or 'close'.")
+        for name, lowest in (("max_tokens", 1), ("seed", 0)):
+            value = given.get(name)
+            if value is not None and not (hasattr(value, "__index__") and value >= lowest):
+                raise UsageError(f"{name}={value!r} is out of range: use a whole number from {lowest} up.")
+        if "tools" in given:
+            given["tools"] = list(given["tools"] or ())
+        self._format, self._scheduler, self._options = chat_format, scheduler, options
+        self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
+        self._chat = {name: given[name] for name in given.keys() & _CHAT}
+
+    def start(self, prompt: Prompt, output: object, index: int = 0) -> Generation:
+        """`index` is the prompt's place in a batch, so that each has random numbers of its own."""
+        options, n_ctx = self._options, self._scheduler.runtime.n_ctx
+        turn = self._turn(prompt, output)
+        room = n_ctx - len(turn.prompt)
+        if not turn.prompt:
+            raise UsageError("The prompt is empty, and this model has no start token: give it some text.")
+        if room < 1:
+            raise UsageError(
+                f"The prompt has {len(turn.prompt):,} tokens and the context holds {n_ctx:,}, output included: "
+                f"shorten it by more than {-room:,} tokens, or load the model with a larger n_ctx."
+            )
+        seed = options.get("seed")
+        job = Job(
+            turn.prompt,
+            self._format.vocab.matcher(turn.constraint),
+            self._sampling,
+            max_tokens=min(options.get("max_tokens") or room, room),
+            seed=None if seed is None else [seed, index],
+            close=options.get("on_limit") == "close",
+            heal=isinstance(prompt, str) and options.get("raw", False),
+        )
+        return Generation(turn, job, self._scheduler, room)
+
+    def _turn(self, prompt: Any, output: object) -> Turn:
+        vocab = self._format.vocab
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple):
+            raise UsageError(
+                f"The prompt is {reprlib.repr(prompt)}: pass a str, a list of messages or a list of token ids."
+            )
+        if prompt and hasattr(prompt[0], "__index__"):
+            vocab.decode_bytes(prompt)  # It refuses what is no id.
+            ids = list(map(operator.index, prompt))
+        elif not self._options.get("raw"):
+            return self._format.turn(prompt, output=output, **self._chat)
+        elif isinstance(prompt, str):
+            ids = vocab.tokenize(prompt)
+            if vocab.bos_id is not None and (not ids or (vocab.adds_bos and ids[0] != vocab.bos_id)):
+                ids = [vocab.bos_id, *ids]
+        else:
+            raise UsageError("raw=True skips the chat template, so it cannot take messages: pass a str.")
+        for name in ("tools", "thinking"):
+            if self._chat.get(name):
+                raise UsageError(
+                    f"{name}= needs the chat template: pass a str or messages, without raw=True."
+                )
+        return plain_turn(vocab, ids, output)

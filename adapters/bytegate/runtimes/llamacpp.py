@@ -1,0 +1,192 @@
+"""A llama.cpp context as a runtime. Each slot is one of its sequences."""
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import llama_cpp
+import numpy as np
+from llama_cpp import Llama
+from llama_cpp._internals import LlamaContext
+
+from bytegate.decoding.runtime import CacheFull, Feed, Logits
+from bytegate.vocab.llamacpp_log import quiet
+from bytegate_grammars.errors import GenerationError, UsageError
+
+_locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
+
+
+class LlamaRuntime:
+    def __init__(self, llm: Llama, context: LlamaContext, owned: Any = None) -> None:
+        """`owned` is what `close` closes."""
+        self._llm, self._context, self._owned = llm, context, owned
+        self._lock = _lock_of(context)
+        self._memory = context.memory
+        model = llm.model
+        if self._memory is None or context.params.embeddings or llama_cpp.llama_model_has_encoder(model):
+            raise UsageError(
+                f"{llm.model_path} is an encoder or was opened for embeddings: it cannot generate."
+            )
+        self.n_ctx = llama_cpp.llama_n_ctx(context.ctx)
+        self.n_batch = llama_cpp.llama_n_batch(context.ctx)
+        self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
+        self.can_trim = not is_recurrent(llm)
+        self._window = llama_cpp.llama_model_n_swa(model)
+        self._n_vocab = llm.n_vocab()
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(llm._model.vocab, ctypes.pointer(count))
+        self._suppressed = [suppressed[index] for index in range(count.value)] if suppressed else []
+        self._held: list[list[int]] = [[] for _ in range(self.n_slots)]
+        self._batch = _Batch(self.n_batch, self.n_slots)
+        self._closed = False
+        self._unsure = False  # A call was interrupted, so the cache may differ from `_held`.
+
+    @contextmanager
+    def using(self) -> Iterator[bool]:
+        with self._lock:
+            if self._closed or self._context.ctx is None:
+                raise UsageError("This model is closed: load it again.")
+            unsure, self._unsure = self._unsure, True
+            if unsure:
+                self._reconcile()
+            yield unsure
+            self._unsure = False
+
+    def held(self, slot: int) -> Sequence[int]:
+        return self._held[slot]
+
+    def trim(self, slot: int, length: int) -> None:
+        del self._held[slot][length:]
+        cut = llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
+        # A sliding window may have dropped what the kept tokens need.
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot) if self._window else 0
+        if length and not (cut and 0 <= oldest <= max(0, length - self._window)):
+            self.trim(slot, 0)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self.trim(target, 0)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._held[target] = self._held[source].copy()
+        self.trim(target, length)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        batch = self._batch.fill(feeds, self._held)
+        with quiet(self._llm.verbose) as errors:
+            status = llama_cpp.llama_decode(self._context.ctx, batch)
+        if status == 1:
+            raise CacheFull
+        if status:
+            for feed in feeds:
+                self.trim(feed.slot, 0)
+            raise GenerationError(f"llama.cpp could not run the model (status {status}): {' '.join(errors)}")
+        for feed in feeds:
+            self._held[feed.slot] += feed.tokens
+        rows = self._logits(sum(feed.outputs for feed in feeds))
+        outputs = []
+        for feed in feeds:
+            outputs.append(rows[: feed.outputs])
+            rows = rows[feed.outputs :]
+        return outputs
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._owned is not None:
+                self._owned.close()
+
+    def _logits(self, count: int) -> Logits:
+        if not count:
+            return np.empty((0, self._n_vocab), np.float32)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context.ctx).contents)  # type: ignore[attr-defined]
+        floats = (ctypes.c_float * (count * self._n_vocab)).from_address(address)
+        rows = np.frombuffer(floats, np.float32).reshape(count, -1)
+        if self._suppressed:
+            rows[:, self._suppressed] = -np.inf
+        return rows
+
+    def _reconcile(self) -> None:
+        for slot, tokens in enumerate(self._held):
+            self.trim(slot, min(len(tokens), llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1))
+
+
+class BorrowedRuntime(LlamaRuntime):
+    """A `Llama`'s own context. Its record of what is cached is kept true, so each side reuses the other's."""
+
+    def __init__(self, llm: Llama) -> None:
+        super().__init__(llm, llm._ctx)
+        self._seen = b"?"
+
+    @contextmanager
+    def using(self) -> Iterator[bool]:
+        llm = self._llm
+        with super().using() as disturbed:
+            if disturbed or self._seen != llm.input_ids[: llm.n_tokens].tobytes():
+                self._held[0] = llm.input_ids[: llm.n_tokens].tolist()
+                self._reconcile()
+                disturbed = True
+            self._seen = b"?"
+            try:
+                yield disturbed
+            finally:
+                # With `logits_all` the owner keeps logits for each cached token, and we wrote none.
+                llm.n_tokens = 0 if llm._logits_all else min(llm.n_tokens, len(self._held[0]))
+                llm._requires_eval = True
+            if not llm._logits_all:
+                llm.input_ids[llm.n_tokens : len(self._held[0])] = self._held[0][llm.n_tokens :]
+                llm.n_tokens = len(self._held[0])
+            self._seen = llm.input_ids[: llm.n_tokens].tobytes()
+
+    def trim(self, slot: int, length: int) -> None:
+        self._llm.n_tokens = min(self._llm.n_tokens, length)
+        super().trim(slot, length)
+
+
+class _Batch:
+    """A `llama_batch` over numpy arrays, which fill faster and free themselves."""
+
+    def __init__(self, size: int, n_slots: int) -> None:
+        self._slots = np.arange(n_slots, dtype=np.int32)
+        self._slot_addresses = [self._slots.ctypes.data + 4 * slot for slot in range(n_slots)]
+        self._arrays = {
+            "token": np.zeros(size, np.int32),
+            "pos": np.zeros(size, np.int32),
+            "n_seq_id": np.ones(size, np.int32),
+            "seq_id": np.zeros(size, np.uintp),
+            "logits": np.zeros(size, np.int8),
+        }
+        self._struct = llama_cpp.llama_batch()
+        for name, array in self._arrays.items():
+            setattr(self._struct, name, array.ctypes.data_as(type(getattr(self._struct, name))))
+
+    def fill(self, feeds: Sequence[Feed], held: list[list[int]]) -> Any:
+        columns: dict[str, list[int]] = {"token": [], "pos": [], "seq_id": [], "logits": []}
+        for slot, tokens, outputs in feeds:
+            columns["token"] += tokens
+            columns["pos"] += range(len(held[slot]), len(held[slot]) + len(tokens))
+            columns["seq_id"] += [self._slot_addresses[slot]] * len(tokens)
+            columns["logits"] += [0] * (len(tokens) - outputs) + [1] * outputs
+        for name, values in columns.items():
+            self._arrays[name][: len(values)] = values
+        self._struct.n_tokens = len(columns["token"])
+        return self._struct
+
+
+def is_recurrent(llm: Llama) -> bool:
+    return llama_cpp.llama_model_is_recurrent(llm.model) or llama_cpp.llama_model_is_hybrid(llm.model)
+
+
+def _lock_of(context: LlamaContext) -> threading.RLock:
+    """One lock for all who borrow a context. Closing it from another thread waits for the pass in flight."""
+    lock = threading.RLock()
+    if _locks.setdefault(context, lock) is lock:
+        free = context._exit_stack.pop_all()
+
+        def close() -> None:
+            with lock:
+                free.close()
+
+        context._exit_stack.callback(close)
+    return _locks[context]

@@ -1,0 +1,98 @@
+"""Opening a GGUF model, and making a context in which many sequences share one cache."""
+
+import ctypes
+import inspect
+import os
+from difflib import get_close_matches
+from typing import Any
+
+import llama_cpp
+from llama_cpp import Llama
+from llama_cpp._internals import LlamaContext
+
+from bytegate.runtimes.llamacpp import LlamaRuntime, is_recurrent
+from bytegate.vocab.gguf import check_gguf
+from bytegate.vocab.llamacpp_log import quiet
+from bytegate_grammars.errors import UsageError
+
+_DEFAULT_CONTEXT = 8192
+_DEFAULT_PARALLEL = 16
+_DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
+
+
+def open_gguf(
+    path: str, *, n_ctx: int | None = None, parallel: int | None = None, **options: Any
+) -> tuple[Llama, LlamaRuntime]:
+    """`options` are `Llama`'s."""
+    known = [*inspect.signature(Llama).parameters, "parallel"]
+    for name in options.keys() - {*known}:
+        close = get_close_matches(name, known, 1)
+        raise UsageError(
+            f"load() has no option {name!r}: " + (f"use {close[0]}." if close else "see Llama's.")
+        )
+    _check_counts(
+        n_ctx=n_ctx or None, **{k: options.get(k) for k in ("n_threads", "n_threads_batch", "n_batch")}
+    )
+    check_gguf(path)
+    cores = os.cpu_count() or 1
+    threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
+    options = {"verbose": False, "n_threads": threads, "n_threads_batch": threads, **options}
+    with quiet(options["verbose"]) as errors:
+        try:
+            llm = Llama(path, n_ctx=options.get("n_batch", 512), **options)
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
+        llm._ctx.close()  # It serves one sequence only.
+    trained = llama_cpp.llama_model_n_ctx_train(llm.model)
+    try:
+        size = trained if n_ctx == 0 else n_ctx or min(trained, _DEFAULT_CONTEXT)
+        return llm, LlamaRuntime(
+            llm, shared_context(llm, size, parallel, options.get("flash_attn")), owned=llm
+        )
+    except BaseException:
+        llm.close()
+        raise
+
+
+def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
+    """A context for batches, beside the `Llama`'s own."""
+    if llm.model is None:
+        raise UsageError("This model is closed: load it again.")
+    size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), _DEFAULT_CONTEXT))
+    context = shared_context(llm, size, parallel, flash_attn=None)
+    return LlamaRuntime(llm, context, owned=context)
+
+
+def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:
+    _check_counts(parallel=parallel)
+    params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
+    params.n_ctx = n_ctx
+    params.n_seq_max = parallel or (_DEFAULT_PARALLEL_RECURRENT if is_recurrent(llm) else _DEFAULT_PARALLEL)
+    most = min(llama_cpp.llama_max_parallel_sequences(), params.n_batch, n_ctx)
+    if parallel and parallel > most:
+        raise UsageError(f"parallel={parallel} is more than llama.cpp allows with this context: use {most}.")
+    params.n_seq_max = min(params.n_seq_max, most)
+    params.n_batch = params.n_ubatch = min(params.n_batch, params.n_ubatch)  # So that a pass fails whole.
+    params.kv_unified = params.no_perf = True
+    if flash_attn is None:  # With it, a sequence pays only for its own part of the cache.
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+    with quiet(llm.verbose) as errors:
+        try:
+            context = LlamaContext(model=llm._model, params=params, verbose=llm.verbose)
+        except ValueError:
+            raise UsageError(
+                f"llama.cpp cannot make a context of {n_ctx:,} tokens ({' '.join(errors)}): lower n_ctx."
+            ) from None
+        if llm._lora_adapter is not None:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(llm._lora_adapter)
+            if llama_cpp.llama_set_adapters_lora(
+                context.ctx, adapters, 1, (ctypes.c_float * 1)(llm.lora_scale)
+            ):
+                raise UsageError(f"llama.cpp cannot apply the adapter {llm.lora_path}.")
+    return context
+
+
+def _check_counts(**counts: object) -> None:
+    for name, value in counts.items():
+        if value is not None and not (isinstance(value, int) and 0 < value < 2**31):
+            raise UsageError(f"{name}={value!r} is out of range: use a whole number from 1 up.")
