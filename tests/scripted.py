@@ -1,0 +1,94 @@
+"""Models whose logits are a function of their tokens, for cases that a small real model cannot reach."""
+
+from contextlib import nullcontext
+
+import numpy as np
+
+import bytegate
+from bytegate.decoding.runtime import CacheFull
+from support import byte_vocab
+
+
+class ScriptedRuntime:
+    """Keeps the rules of a real cache, and a record of its passes."""
+
+    def __init__(self, score, n_ctx=4096, n_batch=512, n_slots=4, can_trim=True):
+        self.n_ctx, self.n_batch, self.n_slots, self.can_trim = n_ctx, n_batch, n_slots, can_trim
+        self.score = score
+        self.slots = [[] for _ in range(n_slots)]
+        self.passes = []
+
+    def using(self):
+        return nullcontext()
+
+    def held(self, slot):
+        return self.slots[slot]
+
+    def trim(self, slot, length):
+        if length < len(self.slots[slot]):
+            del self.slots[slot][length if self.can_trim else 0 :]
+
+    def copy(self, source, target, length):
+        self.slots[target] = self.slots[source].copy()
+        self.trim(target, length)
+
+    def forward(self, feeds):
+        size = sum(len(feed.tokens) for feed in feeds)
+        assert 0 < size <= self.n_batch
+        if size + sum(map(len, self.slots)) > self.n_ctx:
+            raise CacheFull
+        self.passes.append(feeds)
+        outputs = []
+        for slot, tokens, wanted in feeds:
+            rows = []
+            for left, token in zip(range(len(tokens), 0, -1), tokens, strict=True):
+                self.slots[slot].append(token)
+                if left <= wanted:
+                    rows.append(self.score(self.slots[slot]))
+            outputs.append(np.array(rows, np.float32))
+        return outputs
+
+    def close(self):
+        pass
+
+
+def scripted_model(score, vocab=None, chat_template=None, **options):
+    """`score(ids)` gives the logits that follow `ids`. The runtime is `model.runtime`."""
+    runtime = ScriptedRuntime(score, **options)
+    model = bytegate.Model(runtime, vocab or byte_vocab(), chat_template)
+    model.runtime = runtime
+    return model
+
+
+def random_model(seed, vocab=None, bias=0, **options):
+    """Its logits are noise, but the same after the same tokens."""
+    vocab = vocab or byte_vocab()
+
+    def score(ids):
+        return np.random.default_rng([seed, len(ids), *ids[-4:]]).gumbel(size=len(vocab)) + bias
+
+    return scripted_model(score, vocab, **options)
+
+
+def preferring(text, vocab=None, **options):
+    """Always ranks the tokens of `text` first, in that order."""
+    vocab = vocab or byte_vocab()
+    logits = np.zeros(len(vocab))
+    for rank, token in enumerate(reversed(vocab.encode(text, special=True))):
+        logits[token] = 10 + rank
+    return scripted_model(lambda ids: logits, vocab, **options)
+
+
+def saying(text, vocab=None, chat_template=None, **options):
+    """Wants to write `text`, markers read, after any prompt, and then to stop."""
+    vocab = vocab or byte_vocab()
+    wanted = vocab.decode_bytes(vocab.encode(text, special=True), special=True)
+
+    def score(ids):
+        so_far = vocab.decode_bytes(ids[-len(wanted) - 1 :], special=True)
+        rest = wanted[next(n for n in range(len(wanted), -1, -1) if so_far.endswith(wanted[:n])) :]
+        logits = np.array([10.0 + len(piece) if piece and rest.startswith(piece) else 0 for piece in vocab])
+        logits[min(vocab.eos_ids)] += 5
+        return logits
+
+    return scripted_model(score, vocab, chat_template, **options)
