@@ -1,25 +1,59 @@
 """Whatever a user passes as a constraint, as a `Constraint`."""
 
+import re
+import sys
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_origin
 
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.python_types import TypeConstraint
+from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import json_schema
-
-_from_type = lru_cache(128)(TypeConstraint)
 
 
 def as_constraint(source: Any) -> Constraint[Any]:
+    """A type, a function, a JSON Schema, a compiled pattern or a `LlamaGrammar`. Recent ones are cached."""
     if isinstance(source, Constraint):
         return source
-    if isinstance(source, dict):
-        return json_schema(source)
-    if isinstance(source, str):
-        raise ConstraintError("A str is not a constraint: wrap it in regex, choice, lark, gbnf or json_schema.")
-    if type(source).__name__ == "Pattern":
+    if isinstance(source, Mapping):
+        return json_schema(dict(source))
+    if isinstance(source, re.Pattern) or _is_a(source, "regex", "Pattern"):
         from bytegate_grammars.text import regex
 
         return regex(source)
-    return _from_type(source)
+    if _is_a(source, "llama_cpp", "LlamaGrammar"):
+        from bytegate_grammars.gbnf import gbnf
+
+        return gbnf(source)
+    if isinstance(source, str):
+        raise ConstraintError(
+            f"The str {excerpt(source)} is not a constraint. Say what it is: bytegate.regex(...), "
+            "choice([...]), json_schema(...), lark(...), gbnf(...) or stock(...)."
+        )
+    if not (callable(source) or get_origin(source) or type(source).__name__ == "TypeAliasType"):
+        options = " For one of several strings, use bytegate.choice([...])." * isinstance(
+            source, list | tuple | set
+        )
+        raise ConstraintError(
+            f"{excerpt(repr(source))} is not a constraint. Pass a type, a function or a JSON Schema.{options}"
+        )
+    try:
+        hash(source)
+    except TypeError:
+        return _from_type.__wrapped__(source, "")
+    # Unions and literals compare equal in any order, but their order decides what is parsed.
+    return _from_type(source, "" if isinstance(source, type) else repr(source))
+
+
+@lru_cache(limits.CACHED_GRAMMARS)
+def _from_type(source: Any, spelling: str) -> Constraint[Any]:
+    from bytegate_grammars.python_types import TypeConstraint
+
+    return TypeConstraint(source)
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Nothing is an instance of a class whose module was never imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))

@@ -1,32 +1,100 @@
-"""Python types as constraints."""
+"""Python types and functions as constraints, by way of Pydantic's JSON Schema for them."""
 
-from typing import Any
+import inspect
+import re
+from functools import partial
+from typing import Annotated, Any, NotRequired, get_type_hints
 
-from bytegate_grammars.errors import GenerationError
+from pydantic import (
+    ConfigDict,
+    Field,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+    with_config,
+)
+from pydantic.fields import FieldInfo
+from pydantic_core import SchemaError, ValidationError
+from typing_extensions import TypedDict
+
+from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.intake import printable, step, to_text
+from bytegate_grammars.schema.pydantic_hints import WritableSchema
+
+_SECTION = re.compile(
+    r"^(?:Args|Arguments|Parameters|Returns|Raises|Yields|Examples?):?$|^:\w+.*:", re.MULTILINE
+)
 
 
 class TypeConstraint(JsonConstraint):
-    def __init__(self, annotation: Any) -> None:
-        import inspect
+    """Parses to an instance of a type, or to the keyword arguments for a function."""
 
-        from pydantic import TypeAdapter
-        from typing_extensions import NotRequired, TypedDict
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        name = getattr(source, "__name__", None) or repr(source)
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(
+                _arguments(source) if is_function(source) else source
+            )
+            schema = self._adapter.json_schema(schema_generator=WritableSchema)
+        except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            fix = "Use types that JSON can hold, and define every name that they refer to."
+            raise ConstraintError(f"{name} cannot be written as JSON: {reason} {fix}") from error
+        except RecursionError:
+            raise ConstraintError(f"{name} nests too many types for Pydantic: flatten it.") from None
+        try:
+            super().__init__(to_text(schema))
+        except ConstraintError as error:
+            raise ConstraintError(f"{name} cannot be enforced.", error.problems) from None
 
-        self.annotation = annotation
-        if inspect.isroutine(annotation):
-            parameters = inspect.signature(annotation, eval_str=True).parameters.values()
-            fields = {p.name: p.annotation if p.default is p.empty else NotRequired[p.annotation] for p in parameters}
-            annotation = TypedDict(annotation.__name__, fields)
-        self._adapter = TypeAdapter(annotation)
-        super().__init__(self._adapter.json_schema())
-
-    def __reduce__(self) -> Any:
-        return TypeConstraint, (self.annotation,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TypeConstraint, (self._source,)
 
     def parse(self, text: str) -> Any:
-        super().parse(text)
+        super().parse(text)  # Pydantic alone would take "1" for 1, infinity, or a key given twice.
         try:
             return self._adapter.validate_json(text)
-        except ValueError as error:
-            raise GenerationError(str(error), text) from error
+        except ValidationError as error:
+            reasons = "; ".join(
+                f"at {''.join(map(step, e['loc'])) or 'the root'}, {e['msg']}" for e in error.errors()
+            )
+            raise GenerationError(printable(f"{error.title} refuses the output: {reasons}."), text) from error
+
+
+def is_function(source: Any) -> bool:
+    return inspect.isroutine(source) or isinstance(source, partial)
+
+
+def _arguments(function: Any) -> Any:
+    """A TypedDict of the parameters. Pydantic's own adapter for a function would call it."""
+    inner = function.func if isinstance(function, partial) else function
+    bound = function.keywords if isinstance(function, partial) else {}
+    documentation = inspect.getdoc(inner) or ""
+    names = getattr(inspect.unwrap(inner), "__globals__", None)
+    fields = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+        hint = get_type_hints(type("_", (), {"__annotations__": {name: hint}}), names, include_extras=True)[
+            name
+        ]
+        if description := _parameter_description(documentation, name):
+            hint = Annotated[hint, Field(description=description)]
+        if isinstance(parameter.default, FieldInfo):
+            hint = Annotated[hint, parameter.default]
+        elif parameter.default is not parameter.empty:
+            hint = NotRequired[hint]
+        fields[name] = hint
+    arguments = TypedDict(inner.__name__, fields)  # type: ignore[misc]
+    arguments.__doc__ = _SECTION.split(documentation)[0].strip()
+    return arguments if fields else with_config(ConfigDict(extra="forbid"))(arguments)
+
+
+def _parameter_description(documentation: str, name: str) -> str:
+    """From a docstring in the style of Google, Sphinx or NumPy."""
+    heading = rf"(?:{name}(?: \(.*\))?:|:param (?:[^:\n]+ )?{name}:|{name} : .*)"
+    found = re.search(rf"^( *){heading}(.*(?:\n\1 +\S.*)*)", documentation, re.MULTILINE)
+    return " ".join(found[2].split()) if found else ""

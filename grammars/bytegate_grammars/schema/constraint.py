@@ -1,0 +1,128 @@
+"""The constraint that a JSON Schema makes."""
+
+import json
+import math
+from functools import cached_property
+from typing import Any
+
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint, Markers, Watcher
+from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.schema.document import read
+from bytegate_grammars.schema.grammar import WHITESPACE, write_grammar
+from bytegate_grammars.schema.intake import from_text
+from bytegate_grammars.schema.plan import Plan
+from bytegate_grammars.schema.sketch import sketch
+from bytegate_grammars.schema.watcher import JsonWatcher
+
+
+class JsonConstraint(Constraint[Any]):
+    """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
+
+    def __init__(
+        self,
+        text: str,
+        whitespace: str = "spaced",
+        extra_keys: bool = False,
+        any_order: bool = False,
+        pointer: str = "",
+        document: Any = None,
+    ) -> None:
+        if whitespace not in WHITESPACE:
+            raise ConstraintError(
+                f"whitespace={whitespace!r} is not one of {', '.join(map(repr, WHITESPACE))}."
+            )
+        self.whitespace, self.extra_keys, self.any_order = whitespace, extra_keys, any_order
+        self._text, self._pointer = text, pointer
+        self._document = from_text(text) if document is None else document
+        self._root = read(self._document, pointer)
+        self._plan = Plan(self._root, extra_keys)
+        self.deferred = self._plan.deferred
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JsonConstraint, (self._text, self.whitespace, self.extra_keys, self.any_order, self._pointer)
+
+    def __repr__(self) -> str:
+        return f"<JSON constraint {excerpt(self.shape, 100)[1:].removesuffix(chr(39))}>"
+
+    @cached_property
+    def schema(self) -> Any:
+        """The JSON Schema that this was made from."""
+        return json.loads(json.dumps(self._root.raw))
+
+    @cached_property
+    def shape(self) -> str:  # type: ignore[override]
+        return sketch(self._root)
+
+    @cached_property
+    def grammar(self) -> str:
+        return write_grammar(self._plan, self.whitespace, self.any_order)
+
+    def grammar_for(self, vocab: Markers) -> str:
+        return self.grammar
+
+    def at(
+        self, pointer: str = "", whitespace: str | None = None, any_order: bool | None = None
+    ) -> "JsonConstraint":
+        """The constraint for the subschema at a JSON pointer, with all of this one's references in reach."""
+        options = (
+            whitespace or self.whitespace,
+            self.extra_keys,
+            self.any_order if any_order is None else any_order,
+        )
+        return JsonConstraint(self._text, *options, self._pointer + pointer, self._document)
+
+    def watcher(self) -> Watcher | None:
+        return JsonWatcher(self._plan) if self.deferred or self._plan.has_free_keys else None
+
+    def parse(self, text: str) -> Any:
+        try:
+            value = _DECODER.decode(text)
+            if "\\u" in text or not text.isascii():
+                json.dumps(value, ensure_ascii=False).encode()  # Refuses a lone surrogate.
+            if text.count("[") + text.count("{") > limits.VALUE_NESTING:
+                _check_nesting(value)
+        except (ValueError, RecursionError) as error:
+            raise GenerationError(f"The output is not valid JSON: {error}.", text) from None
+        if not self._plan.validator.accepts(self._root, value):
+            reason = self._plan.validator.explain(self._root, value)
+            raise GenerationError(f"The output does not satisfy the schema: {reason}.", text)
+        return value
+
+    def partial(self, text: str) -> Any:
+        from pydantic_core import from_json
+
+        try:
+            return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+        except ValueError:
+            return None
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{excerpt(spelling)} is not a finite number")
+    return number
+
+
+def _unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(members)) < len(members):
+        repeated = next(key for key, _ in members if mapping.pop(key, members) is members)
+        raise ValueError(f"the key {excerpt(repeated)} is repeated")
+    return mapping
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(limits.VALUE_NESTING + 1):
+        containers = (
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        )
+        level = [item for container in containers for item in container]
+    if level:
+        raise ValueError(f"it nests over {limits.VALUE_NESTING} deep")
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unrepeated)

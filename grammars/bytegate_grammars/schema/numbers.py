@@ -1,0 +1,188 @@
+"""Ranges of numbers as regular expressions, with a bounded number of digits.
+
+Whatever these match is still in range once it is read as a float.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from bytegate_grammars import limits
+from bytegate_grammars.schema.shapes import Number, exact
+
+DIGITS = 20  # Before the point, and after it, unless the bounds need more.
+_FLOAT_DIGITS = 15  # A decimal this short survives being read as a float.
+_LARGEST = Fraction(10**309)
+_FRACTIONAL = r"/-?[0-9]+\.[0-9]*[1-9]0*/ & /[-0-9.]{1,16}/"
+
+
+class Written(NamedTuple):
+    """A Lark expression. Unless it is `exact`, it ignores the step."""
+
+    text: str
+    exact: bool = True
+
+
+@lru_cache(maxsize=1024)
+def write_number(shape: Number) -> Written | None:
+    """None if no number fits."""
+    step = shape.step
+    if shape.whole:
+        step = Fraction(step.numerator if step else 1)
+    if step is None:
+        return _free(shape)
+    low, high = _bound(shape.low, -1), _bound(shape.high, 1)
+    first = math.floor(low / step) + 1 if shape.low[1] else math.ceil(low / step)
+    last = math.ceil(high / step) - 1 if shape.high[1] else math.floor(high / step)
+    if first > last or (shape.whole is False and step.denominator == 1):
+        return None
+    low, high = first * step, last * step
+    if step == 1 and shape.whole:
+        return Written(f"/{_signed(low, high, 0)}/")
+    places = next(places for places in range(400) if (step * 10**places).denominator == 1)
+    units = step * 10**places
+    reach = Fraction(10**_FLOAT_DIGITS - 1, 10**places) // step * step
+    low, high = max(low, -reach), min(high, reach)
+    if low <= high and shape.whole is not False and places < _FLOAT_DIGITS:
+        if units == 1:
+            return Written(
+                f"/{_signed(low, high, places) if places else f'(?:{_signed(low, high, 0)})' + _ZERO}/"
+            )
+        if units <= limits.MULTIPLE_OF:
+            return Written(_engine_multiples(low, high, step, shape.whole))
+    wider = write_number(shape._replace(step=None))
+    return wider and Written(wider.text, exact=False)
+
+
+_ZERO = r"(?:\.0)?"
+
+
+def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str:
+    """Only the engine's own JSON compiler can say "divisible by"."""
+    numbers = {"minimum": low, "maximum": high, "multipleOf": step}
+    schema = {key: int(number) if number % 1 == 0 else float(number) for key, number in numbers.items()}
+    options = {"type": "integer" if whole else "number", "x-guidance": {"whitespace_flexible": False}}
+    return f"%json {json.dumps(schema | options)}"
+
+
+def _free(shape: Number) -> Written | None:
+    low, high = _float_bound(shape.low, -1), _float_bound(shape.high, 1)
+    if low > high:
+        return None
+    if shape.whole is False:
+        plain = _signed(low, high, _FLOAT_DIGITS - 1)
+        halves = math.floor(2 * high) - math.ceil(2 * low) + 1
+        return (
+            Written(f"/{plain}/ & {_FRACTIONAL}") if plain and (halves > 1 or low % 1 or high % 1) else None
+        )
+    for places in DIGITS, 350:
+        if plain := _signed(low, high, places, exponents=True):
+            return Written(f"/{plain}/")
+    return None
+
+
+def _bound(bound: tuple[float, int], side: int) -> Fraction:
+    number = bound[0]
+    if isinstance(number, float) and math.isinf(number):
+        return side * _LARGEST
+    if abs(number) < limits.EXACT_INTEGER:
+        return exact(number)
+    return side * min(side * exact(number), side * Fraction(number))  # Validators differ on what 1e23 means.
+
+
+def _float_bound(bound: tuple[float, int], side: int) -> Fraction:
+    """An inclusive bound. 0.99999999999999999 is not below 1 once it is a float."""
+    number, nudge = bound
+    if nudge and not (isinstance(number, float) and math.isinf(number)):
+        number = math.nextafter(number, -side * math.inf)
+        if math.isinf(number):
+            return -2 * side * _LARGEST
+    return _bound((number, 0), side)
+
+
+def _signed(low: Fraction, high: Fraction, places: int, exponents: bool = False) -> str:
+    def magnitudes(low: Fraction, high: Fraction) -> str:
+        options = [*_plain(low, high, places), *(_scientific(low, high) if exponents else ())]
+        return "|".join(options)
+
+    zero = Fraction(0)
+    positive = magnitudes(max(low, zero), high) if high >= 0 else ""
+    negative = magnitudes(max(-high, zero if places else Fraction(1)), -low) if low < 0 else ""
+    if positive and positive == negative:
+        return f"-?(?:{positive})"
+    return "|".join(filter(None, [positive, negative and f"-(?:{negative})"]))
+
+
+def _plain(low: Fraction, high: Fraction, places: int) -> Iterator[str]:
+    """Non-negative numbers with no exponent."""
+    first = math.ceil(low)
+    last = min(math.floor(high), 10 ** max(DIGITS, len(str(first)) + 1) - 1)
+    if places:
+        scale = 10**places
+        start, end = math.ceil(low * scale), min(math.floor(high * scale), 10**_FLOAT_DIGITS * scale - 1)
+        first = max(first, 10**_FLOAT_DIGITS)
+        while start <= end:
+            whole, part = divmod(start, scale)
+            if part == 0 and end - start >= scale - 1:
+                stop = (end + 1) // scale
+                yield rf"(?:{_integers(whole, stop - 1)})(?:\.[0-9]{{1,{places}}})?"
+            else:
+                stop = whole + 1
+                digits = _fractions(part, min(end - whole * scale, scale - 1), places)
+                yield rf"{whole}(?:\.(?:{digits})){'' if part else '?'}"
+            start = stop * scale
+    if first <= last:
+        yield _integers(first, last)
+
+
+def _scientific(low: Fraction, high: Fraction) -> Iterator[str]:
+    """Each power of ten that lies well inside the range."""
+    first = max(-307, math.ceil(_log(2 * low))) if low else -307
+    last = min(307, math.floor(_log(high / 2)) - 1) if high else -308
+    signs = [(r"\+?", max(first, 0), last), ("-", max(-last, 1), -first)]
+    if options := [f"{sign}0?(?:{_integers(a, b)})" for sign, a, b in signs if a <= b]:
+        yield rf"[1-9](?:\.[0-9]{{1,{DIGITS}}})?[eE](?:{'|'.join(options)})"
+
+
+def _log(number: Fraction) -> float:
+    return math.log10(number.numerator) - math.log10(number.denominator)
+
+
+def _integers(low: int, high: int) -> str:
+    options = [] if low else ["0"]
+    lengths = []
+    for prefix, first, last, free in _blocks(max(low, 1), high):
+        if (prefix, first, last) == (0, 1, 9):
+            lengths.append(free)
+        else:
+            options.append(f"{prefix or ''}[{first}-{last}]" + f"[0-9]{{{free}}}" * bool(free))
+    if lengths:
+        options.append(f"[1-9][0-9]{{{lengths[0]},{lengths[-1]}}}")
+    return "|".join(options)
+
+
+def _fractions(low: int, high: int, places: int) -> str:
+    """The digits after the point, which read as `places` digits once zeros are added."""
+    options = []
+    for prefix, first, last, free in _blocks(10**places + low, 10**places + high):
+        digits = str(prefix)[1:]
+        options.append(f"{digits}[{first}-{last}][0-9]{{0,{free}}}")
+        if first == 0 and digits:
+            stem = digits.rstrip("0")
+            options.append(f"{stem}0{{{int(not stem)},{len(digits) - len(stem)}}}")
+    return "|".join(options)
+
+
+def _blocks(low: int, high: int) -> Iterator[tuple[int, int, int, int]]:
+    """Splits a range into runs: a prefix, one digit from first to last, and so many free digits."""
+    while low <= high:
+        free, size = 0, 1
+        while low % (size * 10) == 0 and low + size * 10 - 1 <= high:
+            free, size = free + 1, size * 10
+        prefix, first = divmod(low // size, 10)
+        last = min(9, (high + 1) // size - 1 - prefix * 10)
+        yield prefix, first, last, free
+        low = (prefix * 10 + last + 1) * size

@@ -1,0 +1,189 @@
+"""Shapes: sets of values of one JSON type, simple enough to intersect and to write as a grammar."""
+
+import math
+from collections.abc import Container, Hashable, Iterable, Mapping
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, both, fingerprint
+from bytegate_grammars.schema.validator import has_format
+
+if TYPE_CHECKING:
+    from bytegate_grammars.regexes import Translated
+
+UNBOUNDED = 2**64  # For a length or a count.
+
+
+def translated(pattern: str) -> "Translated":
+    from bytegate_grammars.regexes import from_ecma  # Slow to import, and most schemas have no pattern.
+
+    return from_ecma(pattern)
+
+
+def exact(number: float) -> Fraction:
+    """The number as it was written: 0.1 is one tenth."""
+    return Fraction(repr(number))
+
+
+class Constants(NamedTuple):
+    """Listed scalars, by their fingerprints."""
+
+    values: Mapping[Hashable, Any]
+
+    @staticmethod
+    def of(values: Iterable[Any]) -> "Constants | None":
+        listed = {fingerprint(value): value for value in values}
+        return Constants(listed) if listed else None
+
+    def allows(self, value: Any) -> bool:
+        return fingerprint(value) in self.values
+
+
+class String(NamedTuple):
+    least: int = 0
+    most: int = UNBOUNDED
+    patterns: tuple[tuple[str, bool], ...] = ()  # Each with whether it must be found, or must not.
+    formats: tuple[str, ...] = ()
+    banned: tuple[str, ...] = ()
+
+    def allows(self, value: Any) -> bool:
+        return (
+            isinstance(value, str)
+            and self.least <= len(value) <= self.most
+            and value not in self.banned
+            and all(translated(pattern).matches(value) == wanted for pattern, wanted in self.patterns)
+            and all(has_format(name, value) for name in self.formats)
+        )
+
+    def meet(self, other: "String") -> "String | None":
+        least, most = max(self.least, other.least), min(self.most, other.most)
+        patterns = _union(self.patterns, other.patterns)
+        if least > most or len(dict(patterns)) < len(patterns):
+            return None
+        return String(
+            least, most, patterns, _union(self.formats, other.formats), _union(self.banned, other.banned)
+        )
+
+
+class Number(NamedTuple):
+    """A bound is a number and a nudge: (3, 1) lies just above 3, and (3, -1) just below."""
+
+    low: tuple[float, int] = (-math.inf, 0)
+    high: tuple[float, int] = (math.inf, 0)
+    whole: bool | None = None
+    step: Fraction | None = None
+
+    def allows(self, value: Any) -> bool:
+        return (
+            type(value) in (int, float)
+            and self.low <= (value, 0) <= self.high
+            and self.whole in (None, value % 1 == 0)
+            and (self.step is None or exact(value) % self.step == 0)
+        )
+
+    def meet(self, other: "Number") -> "Number | None":
+        low, high = max(self.low, other.low), min(self.high, other.high)
+        if low > high or (low == high and low[1]) or {self.whole, other.whole} == {True, False}:
+            return None
+        a, b = self.step, other.step
+        step = a * (a / b).denominator if a and b else a or b
+        return Number(low, high, other.whole if self.whole is None else self.whole, step)
+
+
+class Array(NamedTuple):
+    prefix: tuple[Term, ...] = ()
+    rest: Term = ANYTHING
+    least: int = 0
+    most: int = UNBOUNDED
+    unique: bool = False
+    contains: tuple[tuple[Term, int, int], ...] = ()  # Each with how many items at least and at most.
+
+    def child(self, index: int) -> Term:
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+    def meet(self, other: "Array") -> "Array | None":
+        least, most = max(self.least, other.least), min(self.most, other.most)
+        if least > most:
+            return None
+        length = max(len(self.prefix), len(other.prefix))
+        prefix = tuple(both(self.child(i), other.child(i)) for i in range(length))
+        contains = _union(self.contains, other.contains)
+        return Array(prefix, both(self.rest, other.rest), least, most, self.unique or other.unique, contains)
+
+
+class Extras(NamedTuple):
+    """One schema's `patternProperties` and `additionalProperties`."""
+
+    patterns: tuple[tuple[str, Term], ...]
+    otherwise: Term
+
+
+CLOSED = Extras((), NOTHING)
+
+
+class Object(NamedTuple):
+    """The terms in `properties` are complete, so `extras` concern only other keys."""
+
+    properties: Mapping[str, Term] = {}
+    required: tuple[str, ...] = ()
+    extras: tuple[Extras, ...] = ()
+    names: Term = ANYTHING
+    least: int = 0
+    most: int = UNBOUNDED
+    lists_keys: bool = False  # It may be closed by default,
+    is_map: bool = False  # unless it also speaks of other keys.
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.properties, *(key for key in self.required if key not in self.properties)]
+
+    @property
+    def patterns(self) -> list[str]:
+        return list(dict.fromkeys(pattern for extras in self.extras for pattern, _ in extras.patterns))
+
+    def child(self, key: str) -> Term:
+        if (term := self.properties.get(key)) is not None:
+            return term
+        if not self.extras:
+            return ANYTHING
+        return self.extra([pattern for pattern in self.patterns if translated(pattern).matches(key)])
+
+    def extra(self, matched: Container[str]) -> Term:
+        """The term for an unlisted key in which just these patterns are found."""
+        term = ANYTHING
+        for extras in self.extras:
+            for part in [part for pattern, part in extras.patterns if pattern in matched] or [
+                extras.otherwise
+            ]:
+                term = both(term, part)
+        return term
+
+    def meet(self, other: "Object") -> "Object | None":
+        least, most = max(self.least, other.least), min(self.most, other.most)
+        required = _union(self.required, other.required)
+        properties = {**self.properties, **other.properties}
+        for key in properties if self.extras or other.extras else self.properties.keys() & other.properties:
+            properties[key] = both(self.child(key), other.child(key))
+        if max(least, len(required)) > most or any(properties.get(key) is NOTHING for key in required):
+            return None
+        extras, names = _union(self.extras, other.extras), both(self.names, other.names)
+        lists_keys, is_map = self.lists_keys or other.lists_keys, self.is_map or other.is_map
+        return Object(properties, required, extras, names, least, most, lists_keys, is_map)
+
+
+Shape = Constants | String | Number | Array | Object
+
+
+def meet(first: Shape, second: Shape) -> Shape | None:
+    """The values in both, or None if there are plainly none."""
+    if isinstance(second, Constants) and not isinstance(first, Constants):
+        first, second = second, first
+    if isinstance(first, Constants):
+        if isinstance(second, Array | Object):
+            return None
+        return Constants.of(filter(second.allows, first.values.values()))
+    return first.meet(second) if type(first) is type(second) else None  # type: ignore[arg-type]
+
+
+def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(first + second)) if first and second else first or second

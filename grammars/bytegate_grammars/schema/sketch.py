@@ -1,0 +1,148 @@
+"""A one-line sketch of a schema, for the prompt. Small models follow it better than the schema itself.
+
+{"name": string (as on the passport), "age"?: integer 0..150, "pets": ["cat" | "dog", ...]}
+"""
+
+import json
+import math
+from typing import Any
+
+from bytegate_grammars.schema.document import Schema
+from bytegate_grammars.schema.expansion import Expander
+from bytegate_grammars.schema.shapes import UNBOUNDED, Array, Constants, Number, Object, Shape, String
+from bytegate_grammars.schema.terms import NOTHING, Term, term_of
+
+_MOST_OPTIONS = 50
+_MOST_DEPTH = 8
+_ROOM = 6_000  # Characters. A sketch that would be longer shows fewer levels.
+
+
+class _TooLong(Exception):
+    pass
+
+
+def sketch(schema: Schema) -> str:
+    expander = Expander()
+    for depth in range(_MOST_DEPTH, 0, -1):
+        try:
+            return _Sketcher(expander, depth).term(term_of(schema))
+        except _TooLong:
+            pass
+    return _Sketcher(expander, 1, room=math.inf).term(term_of(schema))[:_ROOM] + "..."
+
+
+class _Sketcher:
+    def __init__(self, expander: Expander, depth: int, room: float = _ROOM) -> None:
+        self.expander = expander
+        self.depth = depth
+        self.room = room
+        self.path: list[Term] = []
+
+    def spend(self, text: str) -> str:
+        self.room -= len(text)
+        if self.room < 0:
+            raise _TooLong
+        return text
+
+    def term(self, term: Term) -> str:
+        if not term:
+            return "any"
+        is_deep = term in self.path or len(self.path) >= self.depth
+        self.path.append(term)
+        options = dict.fromkeys(self.shape(case.shape, is_deep) for case in self.meant(term))
+        self.path.pop()
+        return " | ".join(options) or "any"
+
+    def meant(self, term: Term) -> Any:
+        """A schema with `properties` and no `type` allows numbers too, but does not mean them."""
+        cases = self.expander.expand(term)
+        containers = [case for case in cases if isinstance(case.shape, Object) and case.shape.properties]
+        return containers if containers and len({type(case.shape) for case in cases}) == 5 else cases
+
+    def shape(self, shape: Shape, is_deep: bool) -> str:
+        if isinstance(shape, Object):
+            return self.spend("{...}") if is_deep else self.object(shape)
+        if isinstance(shape, Array):
+            return self.spend("[...]") if is_deep else self.array(shape)
+        if isinstance(shape, Constants):
+            values = [*shape.values.values()]
+            if values == [True, False] and values[0] is True:
+                return self.spend("boolean")
+            more = ["..."] * (len(values) > _MOST_OPTIONS)
+            return self.spend(" | ".join([*map(_show, values[:_MOST_OPTIONS]), *more]))
+        return self.spend(_string(shape) if isinstance(shape, String) else _number(shape))
+
+    def array(self, shape: Array) -> str:
+        items = [self.term(term) for term in shape.prefix]
+        if shape.most <= len(items):
+            return f"[{', '.join(items)}]"
+        count = _range(shape.least or None, shape.most if shape.most < UNBOUNDED else None)
+        note = " ".join(filter(None, [count, "distinct" * shape.unique]))
+        return f"[{', '.join([*items, self.term(shape.rest), '...'])}]" + f" ({note} items)" * bool(note)
+
+    def object(self, shape: Object) -> str:
+        notes = _descriptions(self.path[-1])
+        members = []
+        for key in shape.keys:
+            if (term := shape.child(key)) is not NOTHING:
+                label = self.spend(_show(key) + "?" * (key not in shape.required))
+                note = next(filter(None, (notes.get(key), *map(_description, term))), "")
+                members.append(f"{label}: {self.term(term)}" + self.spend(f" ({note})" * bool(note)))
+        for pattern in shape.patterns:
+            members.append(f"{self.spend(_pattern(pattern))}: {self.term(shape.extra([pattern]))}")
+        rest = shape.extra(())
+        if rest is not NOTHING and (rest or not members):
+            members.append(f"{self.term(shape.names) if shape.names else 'string'}: {self.term(rest)}, ...")
+        return f"{{{', '.join(members)}}}"
+
+
+def _descriptions(term: Term) -> dict[str, str]:
+    """By key. A property's term has lost its description if it says only a type or a reference."""
+    notes: dict[str, str] = {}
+    schemas = [part for part in term if isinstance(part, Schema)]
+    seen = set(schemas)
+    for schema in schemas:
+        for key, child in schema.keywords.get("properties", {}).items():
+            notes[key] = notes.get(key) or _description(child)
+        more = [inner for inner in schema.in_place() if inner not in seen]
+        seen.update(more)
+        schemas += more
+    return notes
+
+
+def _description(schema: Any) -> str:
+    raw = getattr(schema, "raw", None)
+    text = raw.get("description") if isinstance(raw, dict) else None
+    return " ".join(text.split()).removesuffix(".") if isinstance(text, str) else ""
+
+
+def _string(shape: String) -> str:
+    length = _range(shape.least or None, shape.most if shape.most < UNBOUNDED else None)
+    patterns = [f"matching {_pattern(pattern)}" for pattern, wanted in shape.patterns if wanted]
+    return " ".join([*shape.formats, "string", *patterns, *[f"of {length} characters"] * bool(length)])
+
+
+def _number(shape: Number) -> str:
+    (low, above), (high, below) = shape.low, shape.high
+    words = ["integer" if shape.whole else "number"]
+    if low != -math.inf and high != math.inf and not above and not below:
+        words.append(_range(low, high))
+    else:
+        words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
+        words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
+    return " ".join(words) + (f" in steps of {float(shape.step):g}" if shape.step else "")
+
+
+def _range(low: float | None, high: float | None) -> str:
+    if low is None or high is None:
+        return f"{low} or more" if low else "" if high is None else f"up to {high}"
+    return f"{low}" if low == high else f"{low}..{high}"
+
+
+def _pattern(pattern: str) -> str:
+    return f"/{pattern}/" if pattern.isprintable() else _show(pattern)
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)

@@ -1,0 +1,163 @@
+"""Validating values with jsonschema-rs, which knows nothing of how the grammar was made.
+
+It is given the user's schema keyword for keyword, in one draft and with its references resolved, so that
+it has nothing to fetch.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.schema.document import Schema
+from bytegate_grammars.schema.formats import OWN_FORMATS
+from bytegate_grammars.schema.intake import printable, step
+from bytegate_grammars.schema.terms import Term, Test
+
+Check = Callable[[Any], bool]
+
+
+class Validator:
+    """Builds a subschema's validator when it is first needed."""
+
+    def __init__(self) -> None:
+        self._checks: dict[Schema, Check] = {}
+
+    def satisfies(self, term: Term, value: Any) -> bool:
+        return all(
+            self.satisfies(part.term, value) == part.holds
+            if isinstance(part, Test)
+            else self.accepts(part, value)
+            for part in term
+        )
+
+    def accepts(self, schema: Schema, value: Any) -> bool:
+        if schema not in self._checks:
+            self._checks[schema] = _build(schema)
+        return self._checks[schema](value)
+
+    def explain(self, schema: Schema, value: Any) -> str:
+        """Where an invalid value fails. The library's own reports take exponential time on nested unions."""
+        place = ""
+        while part := next((part for part in _parts(schema, value) if not self.accepts(*part[1:])), None):
+            place, schema, value = place + part[0], part[1], part[2]
+        keywords = schema.keywords
+        alone = (
+            k for k in keywords if k not in _NEED_SIBLINGS and not _build(Schema({k: keywords[k]}))(value)
+        )
+        keyword = next(alone, None) or " or ".join(k for k in keywords if k in _NEED_SIBLINGS)
+        shown = json.dumps(value, ensure_ascii=False)
+        return printable(
+            f"{shown[:80]}{'...' * (len(shown) > 80)} at {place or 'the root'} "
+            f"fails {keyword if schema.raw is not False else 'false'} at #{schema.pointer}"
+        )
+
+
+_NEED_SIBLINGS = {
+    "additionalProperties",
+    "items",
+    "if",
+    "contains",
+    "unevaluatedProperties",
+    "unevaluatedItems",
+}
+
+
+def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
+    keywords = schema.keywords
+    for part in [*keywords.get("allOf", ()), *filter(None, [keywords.get("$ref")])]:
+        yield "", part, value
+    if isinstance(value, dict):
+        other = None if "patternProperties" in keywords else keywords.get("additionalProperties")
+        for key, item in value.items():
+            if part := keywords.get("properties", {}).get(key, other):
+                yield step(key), part, item
+    elif isinstance(value, list):
+        prefix = keywords.get("prefixItems", ())
+        for i, item in enumerate(value):
+            if part := prefix[i] if i < len(prefix) else keywords.get("items"):
+                yield step(i), part, item
+
+
+def has_format(name: str, text: str) -> bool:
+    return _format_check(name)(text)
+
+
+@cache
+def _format_check(name: str) -> Check:
+    return _build(Schema({"format": name}))
+
+
+def _build(root: Schema) -> Check:
+    import jsonschema_rs
+
+    export = _Export()
+    document = export.inline(root)
+    if export.targets:
+        # Each target may add more.
+        document["$defs"] = {str(i): export.inline(target) for i, target in enumerate(export.targets)}
+    try:
+        return jsonschema_rs.Draft202012Validator(
+            document,
+            formats=export.formats,
+            validate_formats=True,
+            offline=True,
+            pattern_options=jsonschema_rs.FancyRegexOptions(syntax="engine", size_limit=2**28),
+        ).is_valid
+    except ValueError as error:
+        raise GenerationError(f"The output cannot be validated: {str(error)[:300]}") from None
+
+
+class _Export:
+    def __init__(self) -> None:
+        self.targets: list[Schema] = []
+        self.formats: dict[str, Callable[..., bool]] = {}
+        self._numbers: dict[Schema, int] = {}
+
+    def inline(self, schema: Schema) -> dict[str, Any]:
+        plain: dict[str, Any] = {}
+        also: list[Any] = []
+        for keyword, value in schema.keywords.items():
+            if keyword == "$ref":
+                if value not in self._numbers:
+                    self._numbers[value] = len(self.targets)
+                    self.targets.append(value)
+                plain[keyword] = f"#/$defs/{self._numbers[value]}"
+            elif keyword in ("enum", "anyOf", "oneOf", "type") and not value:
+                also.append(False)
+            elif keyword == "pattern":
+                also.append(self._pattern(value))
+            elif keyword == "patternProperties":
+                plain[keyword] = {
+                    _key_pattern(p, i): self.inline(s) for i, (p, s) in enumerate(value.items())
+                }
+            elif keyword in ("properties", "dependentSchemas"):
+                plain[keyword] = {key: self.inline(child) for key, child in value.items()}
+            elif keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
+                plain[keyword] = [*map(self.inline, value)] or [True]
+            elif keyword.startswith("max") and keyword != "maximum":
+                plain[keyword] = min(value, 2**53)
+            else:
+                plain[keyword] = self.inline(value) if isinstance(value, Schema) else value
+        if (name := plain.get("format")) in OWN_FORMATS:
+            self.formats[name] = lambda text: all(re.fullmatch(part, text) for part in OWN_FORMATS[name])
+        if also:
+            plain["allOf"] = plain.get("allOf", []) + also
+        return plain
+
+    def _pattern(self, pattern: str) -> dict[str, str]:
+        """Posing as a format gives a pattern the meaning that it has in the grammar, and a time limit."""
+        from bytegate_grammars.regexes import from_ecma
+
+        name = f"pattern {pattern}"
+        self.formats[name] = from_ecma(pattern).matches
+        return {"format": name}
+
+
+def _key_pattern(pattern: str, index: int) -> str:
+    from bytegate_grammars.regexes import from_ecma
+
+    translated = from_ecma(pattern)
+    return (translated.engine if translated.exact else pattern) + "(?:)" * index  # Two may translate alike.
