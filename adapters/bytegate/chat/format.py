@@ -1,18 +1,32 @@
 """A model's chat format: conversations to prompts, tools to constraints, and tokens to replies."""
 
-from collections.abc import Callable, Iterable, Sequence
+import reprlib
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, Literal
 
-from bytegate.chat.messages import read_messages, with_prefix
-from bytegate.chat.reader import Reader, TextReader
+from bytegate.chat import dialect, instructions
+from bytegate.chat.messages import Message, read_messages, with_prefix
+from bytegate.chat.probe import Probe
+from bytegate.chat.reader import PlanReader, Reader, TextReader
 from bytegate.chat.template import Template
 from bytegate.vocabulary import Vocabulary
+from bytegate_grammars import limits
 from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import GenerationError, UsageError
 from bytegate_grammars.toolcalls.free import FREE_TEXT
+from bytegate_grammars.toolcalls.grammar import ReplyConstraint
+from bytegate_grammars.toolcalls.plan import Plan
+from bytegate_grammars.toolcalls.reply import Reply
+from bytegate_grammars.toolcalls.tools import Tool, as_tools
+
+Block = Literal["open", "optional", "closed"]
+Thinking = bool | int | None
+Messages = str | Iterable[Any]
+Tools = Iterable[Any] | None
 
 
 @dataclass(frozen=True)
@@ -27,37 +41,190 @@ class Turn:
 
 def plain_turn(vocab: Vocabulary, token_ids: Sequence[int], output: object = None) -> Turn:
     """A turn without a template: the whole reply is the answer."""
-    answer = None if output is None else as_constraint(output)
+    answer = _as_output(output)
     return Turn(list(token_ids), answer or FREE_TEXT, answer, partial(TextReader, vocab.table, answer))
 
 
 class ChatFormat:
-    def __init__(self, template: str | None, vocab: Vocabulary) -> None:
-        self.template, self.vocab = template, vocab
+    """A Jinja chat template over a vocabulary. Without a template, the messages' texts are simply joined.
 
-    @cached_property
-    def _template(self) -> Template:
-        return Template(self.template, self.vocab)
+    `turn` does all of a request at once. `render`, `constraint` and `parse` are its parts: give them the
+    same options.
+    """
+
+    def __init__(self, template: str | None, vocab: Vocabulary) -> None:
+        if not isinstance(template, str | None) or not isinstance(vocab, Vocabulary):
+            raise UsageError(
+                f"Got a {type(template).__name__} and a {type(vocab).__name__}: "
+                "pass the template's text, such as vocab.chat_template, and a Vocabulary."
+            )
+        self.template, self.vocab = template, vocab
+        self._constraint = lru_cache(limits.CACHED_GRAMMARS)(partial(ReplyConstraint, vocab=vocab.table))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatFormat, (self.template, self.vocab)
+
+    @property
+    def tool_format(self) -> Literal["native", "fallback"]:
+        """Whether calls are in the template's own syntax, or in JSON that the system prompt describes."""
+        return "native" if self._probe.native else "fallback"
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the template has a place for reasoning."""
+        return self._probe.frame.thinking is not None
 
     def turn(
         self,
-        messages: str | Iterable[Any],
+        messages: Messages,
         *,
-        tools: Iterable[Any] = (),
+        tools: Tools = (),
         tool_choice: Any = "auto",
         output: object = None,
-        thinking: bool | int | None = None,
+        thinking: Thinking = None,
         parallel_tool_calls: bool = True,
         describe: bool = True,
     ) -> Turn:
-        if tools:
-            raise UsageError("Tools are not supported.")
-        answer = None if output is None else as_constraint(output)
-        conversation = read_messages(messages)
-        if describe and answer and answer.shape:
-            conversation = with_prefix(conversation, f"Answer in this form: {answer.shape}\n\n")
-        template = self._template
-        data = [{"role": message.role, "content": template.guard(message.text)} for message in conversation]
-        return plain_turn(
-            self.vocab, template.tokenize(template.render(data, add_generation_prompt=True)), answer
+        conversation, listed, answer = read_messages(messages), as_tools(tools), _as_output(output)
+        prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking)
+        plan = self._plan(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
+        if plan.is_plain:
+            return plain_turn(self.vocab, prompt, answer)
+        taken = {call.id for message in conversation for call in message.calls}
+        return Turn(
+            prompt, self._constraint(plan), answer, partial(PlanReader, self.vocab.table, plan, prompt, taken)
         )
+
+    def render(
+        self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: Thinking = None
+    ) -> list[int]:
+        """The prompt's token ids. With `output`, the prompt tells the model its shape."""
+        return self._prompt(read_messages(messages), as_tools(tools), _as_output(output), thinking)[0]
+
+    def constraint(
+        self,
+        *,
+        tools: Tools = (),
+        tool_choice: Any = "auto",
+        output: object = None,
+        thinking: Thinking = None,
+        parallel_tool_calls: bool = True,
+    ) -> Constraint[Any]:
+        """What the model may write after a prompt that ends with a user's message."""
+        block, answer = self._usual_block(thinking), _as_output(output)
+        plan = self._plan(block, as_tools(tools), tool_choice, answer, thinking, parallel_tool_calls)
+        return answer or FREE_TEXT if plan.is_plain else self._constraint(plan)
+
+    def parse(
+        self, token_ids: Iterable[int], *, tools: Tools = (), output: object = None, thinking: Thinking = None
+    ) -> Reply:
+        """The reply in these tokens, with or without their stop token. A call that is cut off is left out."""
+        ids = [self.vocab.table.resolve(token) for token in token_ids]
+        plan = self._plan(
+            self._usual_block(thinking), as_tools(tools), "auto", _as_output(output), thinking, True
+        )
+        reader = PlanReader(self.vocab.table, plan, [secrets.randbits(64)])
+        stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
+        reader.read(ids[:stop])
+        if stop is None and not reader.may_be_whole:
+            return reader.reply(complete=False)
+        try:
+            return reader.reply(complete=True)
+        except GenerationError:
+            if stop is not None:
+                raise
+            return reader.reply(complete=False)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return Probe(Template(self.template, self.vocab))
+
+    def _prompt(
+        self,
+        messages: list[Message],
+        tools: tuple[Tool, ...],
+        output: Constraint[Any] | None,
+        thinking: Thinking,
+    ) -> tuple[list[int], Block]:
+        probe, switch = self._probe, _switch(thinking)
+        if output and output.shape:
+            messages = with_prefix(messages, instructions.about_shape(output.shape))
+        native = probe.native if tools or any(message.calls for message in messages) else None
+
+        def render(shown: tuple[Tool, ...]) -> str:
+            data = dialect.write(messages, native.style if native else None, probe.template.guard)
+            if tools and not shown:
+                about = instructions.about_tools(tools, probe.calls, probe.template.guard)
+                data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
+            if any(message["role"] == "system" for message in data):
+                data = dialect.fold_system(data, *probe.takes_system)
+            return probe.render(data, shown, switch)
+
+        shown = tools if native and native.shows_tools else ()
+        try:
+            text = render(shown)
+        except UsageError:
+            if not shown:
+                raise
+            text = render(())  # Some templates print only the simplest schemas.
+        text, block = self._settle(text, switch)
+        return probe.template.tokenize(text), block
+
+    def _settle(self, prompt: str, switch: bool | None) -> tuple[str, Block]:
+        """Where the prompt leaves the reasoning, once a block that is not wanted has been closed."""
+        thinking = self._probe.frame.thinking
+        if thinking is None:
+            return prompt, "closed"
+        end = prompt[-200:].rstrip()
+        # A close that ends in the reply's header, as on a channel, also ends every prompt.
+        if end.endswith(thinking.close.strip()) and not self._probe.close_is_header:
+            return prompt, "closed"
+        if not end.endswith(thinking.open.strip()):
+            return prompt, "closed" if switch is False else "optional"
+        return (prompt + thinking.close + thinking.gap, "closed") if switch is False else (prompt, "open")
+
+    def _usual_block(self, thinking: Thinking) -> Block:
+        switch = _switch(thinking)
+        return self._settle(self._probe.ending(switch), switch)[1]
+
+    def _plan(
+        self,
+        block: Block,
+        tools: tuple[Tool, ...],
+        tool_choice: Any,
+        output: Constraint[Any] | None,
+        thinking: Thinking,
+        parallel: bool,
+    ) -> Plan:
+        budget = None if isinstance(thinking, bool) or block == "closed" else thinking
+        allowed, named = _chosen(tools, tool_choice)
+        if not tools:
+            return Plan(self._probe.frame, block, budget, output=output)
+        calls = self._probe.calls if parallel and not named else self._probe.calls._replace(again=None)
+        required = named or tool_choice == "required"
+        return Plan(self._probe.frame, block, budget, calls, allowed, required, output, self.tool_format)
+
+
+def _as_output(output: object) -> Constraint[Any] | None:
+    return None if output is None else as_constraint(output)
+
+
+def _switch(thinking: Thinking) -> bool | None:
+    if thinking is not None and (not isinstance(thinking, int) or not 0 <= thinking <= limits.LENGTH):
+        raise UsageError(f"thinking is {reprlib.repr(thinking)}: pass True, False or a number of tokens.")
+    return None if thinking is None else bool(thinking)
+
+
+def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], bool]:
+    """The tools that may be called, and whether the choice names one."""
+    if choice in (None, "auto", "none") or (choice == "required" and tools):
+        return () if choice == "none" else tools, False
+    name = (
+        choice.get("function", choice) if isinstance(choice, Mapping) else getattr(choice, "__name__", choice)
+    )
+    name = name.get("name") if isinstance(name, Mapping) else name
+    if chosen := tuple(tool for tool in tools if tool.name == name):
+        return chosen, True
+    names = reprlib.repr([tool.name for tool in tools])
+    fix = f'pass "auto", "required", "none" or one of {names}' if tools else "pass tools too"
+    raise UsageError(f"tool_choice is {reprlib.repr(choice)}: {fix}.")

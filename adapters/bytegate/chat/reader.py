@@ -1,11 +1,14 @@
 """Reading a reply from its tokens, as they come."""
 
 import codecs
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Protocol
 
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.toolcalls.collector import Collector
+from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Delta, Reply
 
 
@@ -39,3 +42,34 @@ class TextReader:
         text = "".join(self._texts)
         value = self._output.parse(text) if complete and self._output is not None else None
         return Reply(text, value=value, complete=complete)
+
+
+class PlanReader:
+    """For a reply that may hold reasoning or calls. Ids follow from `seed`, so a run can be repeated."""
+
+    def __init__(self, table: Table, plan: Plan, seed: Sequence[int], taken: Container[str] = ()) -> None:
+        self._table, self._seed, self._taken = table, seed, taken
+        self._collector = Collector(plan, self._call_id)
+
+    def read(self, token_ids: Iterable[int]) -> Delta:
+        table, collector = self._table, self._collector
+        for token in token_ids:
+            if token in table.eos_ids:
+                collector.end()
+            else:
+                collector.feed(table.pieces[token], table.kinds[token] != 0)
+        return collector.delta()
+
+    def reply(self, complete: bool = True) -> Reply:
+        return self._collector.reply(complete)
+
+    @property
+    def may_be_whole(self) -> bool:
+        """False in the middle of reasoning or of a call."""
+        return not (self._collector.thinking or self._collector.in_call)
+
+    def _call_id(self, index: int, written: str | None) -> str:
+        """The model's own id where it can be kept, so that the next prompt repeats its tokens."""
+        if written and not written.isdigit() and written not in self._taken:
+            return written
+        return hashlib.sha256(repr((index, self._seed)).encode()).hexdigest()[:9]

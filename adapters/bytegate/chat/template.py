@@ -29,7 +29,7 @@ class Template:
         self._render = compile_template(self.source)
         ends = {
             "bos_token": vocab.bos_id,
-            "eos_token": getattr(vocab, "eos_id", min(vocab.eos_ids, default=None)),
+            "eos_token": vocab.eos_id,
         }
         self._ends = {key: "" if token is None else vocab[token].decode() for key, token in ends.items()}
         # A template may assemble a marker, as in '<|' + role + '|>', but only from words that it has.
@@ -70,6 +70,13 @@ class Template:
                 ids += self._tokenize(name + rest, [marker]) or [marker, *table.encode(rest)]
         if self.vocab.adds_bos and table.bos_id is not None and ids[:1] != [table.bos_id]:
             ids.insert(0, table.bos_id)
+        return ids
+
+    def encode(self, text: str) -> list[int]:
+        """Wire text as a model could write it."""
+        ids = []
+        for index, part in enumerate(wire.MARKER.split(text)):
+            ids += [self.vocab.markers[part]] if index % 2 else self.vocab.encode(part)
         return ids
 
     def _tokenize(self, text: str, markers: list[int]) -> list[int] | None:

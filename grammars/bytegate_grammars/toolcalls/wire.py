@@ -5,6 +5,8 @@ Marks are lone surrogates, which valid text never holds. As bytes they are 0xFC 
 
 import re
 
+from bytegate_grammars.constraint import Markers
+
 OPEN, CLOSE = "\udcff", "\udcfe"  # Around a marker's spelling.
 NAME, ID = "\udcfd", "\udcfc"  # Where a call has its tool's name, and an id or number of its own.
 
@@ -18,6 +20,11 @@ def marked(spelling: str) -> str:
     return OPEN + spelling + CLOSE
 
 
+def mark_tags(text: str, vocab: Markers) -> str:
+    """Our own text, with each tag that `vocab` has a token for as that token."""
+    return TAG.sub(lambda tag: tag[0] if vocab.marker_id(tag[0]) is None else marked(tag[0]), text)
+
+
 def spelled(wire: str) -> str:
     """The text with each marker as its spelling."""
     return wire.replace(OPEN, "").replace(CLOSE, "")
@@ -25,6 +32,10 @@ def spelled(wire: str) -> str:
 
 def to_bytes(wire: str) -> bytes:
     return wire.encode(errors="surrogateescape")
+
+
+def from_bytes(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
 
 
 def common_prefix(first: str, second: str) -> str:

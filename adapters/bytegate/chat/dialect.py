@@ -1,0 +1,142 @@
+"""Conversations in the form that one template can render without losing any of it."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bytegate.chat.messages import Call, Message
+from bytegate_grammars.toolcalls.syntax import FALLBACK
+
+Guard = Callable[[Any], Any]
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
+
+
+class CallStyle(NamedTuple):
+    """What a template needs in order to render calls."""
+
+    text_arguments: bool = False  # JSON text in place of a dict.
+    no_text: str | None = ""  # The content of a message that only calls.
+    ids: str = "given"  # Or "short": nine letters and digits. Or "named": functions.NAME:0.
+    parallel: bool = True
+    with_text: bool = True  # Whether the message's own text comes before its calls.
+
+
+def write(messages: list[Message], style: CallStyle | None, guard: Guard) -> list[dict[str, Any]]:
+    """The template's `messages`. Without a style, calls and results become text in the fallback syntax."""
+    messages = _in_call_order(messages)
+    if style is None:
+        return _as_text(messages, guard)
+    ids: dict[str, str] = {}
+    count = 0
+    written: list[dict[str, Any]] = []
+    for message in messages if style.parallel else _one_call_each(messages):
+        data = _plain(message, guard)
+        if message.calls:
+            ids |= {call.id: _id(call, style, count + index) for index, call in enumerate(message.calls)}
+            count += len(message.calls)
+            data["content"] = (data["content"] if style.with_text else "") or style.no_text
+            data["tool_calls"] = [_call(guard(ids[call.id]), call, style, guard) for call in message.calls]
+        if message.answers:
+            data |= guard({"tool_call_id": ids[message.answers.id], "name": message.answers.name})
+        written.append(data)
+    return written
+
+
+def fold_system(data: list[dict[str, Any]], first: bool, later: bool) -> list[dict[str, Any]]:
+    """Joins the opening system messages, and gives the user those that the template would drop or refuse."""
+    folded: list[dict[str, Any]] = []
+    for message in data:
+        if message["role"] == "system" and len(folded) == 1 and folded[0]["role"] == "system":
+            folded[0]["content"] += "\n\n" + message["content"]
+        else:
+            folded.append(message)
+    for index in reversed(range(len(folded))):
+        if folded[index]["role"] == "system" and not (later if index else first):
+            folded[index]["role"] = "user"
+            _join_users(folded, index + 1)
+            _join_users(folded, index)
+    return folded
+
+
+def _plain(message: Message, guard: Guard) -> dict[str, Any]:
+    data = {"role": message.role, "content": guard(message.text)}
+    return data | dict.fromkeys(_REASONING_KEYS, guard(message.reasoning)) if message.reasoning else data
+
+
+def _call(call_id: str, call: Call, style: CallStyle, guard: Guard) -> dict[str, Any]:
+    arguments = guard(call.arguments)
+    arguments = json.dumps(arguments, ensure_ascii=False) if style.text_arguments else arguments
+    return {"id": call_id, "type": "function", "function": {"name": guard(call.name), "arguments": arguments}}
+
+
+def _id(call: Call, style: CallStyle, index: int) -> str:
+    if style.ids == "named":
+        return f"functions.{call.name}:{index}"
+    if style.ids == "short" and not (len(call.id) == 9 and call.id.isascii() and call.id.isalnum()):
+        return hashlib.sha256(call.id.encode(errors="replace")).hexdigest()[:9]
+    return call.id
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """The same conversation, as if each call had waited for the result of the one before."""
+    result: list[Message] = []
+    waiting: list[Call] = []
+    asker = Message("assistant", "")
+
+    def ask(call: Call) -> None:
+        nonlocal asker
+        waiting.remove(call)
+        result.append(asker._replace(calls=(call,)))
+        asker = Message("assistant", "")
+
+    for message in [*messages, None]:
+        if message and message.answers:
+            if message.answers in waiting:
+                ask(message.answers)
+        else:
+            for call in list(waiting):
+                ask(call)
+        if message and message.calls:
+            asker, waiting = message, list(message.calls)
+        elif message:
+            result.append(message)
+    return result
+
+
+def _as_text(messages: list[Message], guard: Guard) -> list[dict[str, Any]]:
+    written: list[dict[str, Any]] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        data = _plain(message, guard)
+        if message.calls:
+            calls = FALLBACK.write((guard(call.name), guard(call.arguments)) for call in message.calls)
+            data["content"] = f"{data['content']}\n{calls}" if message.text else calls
+        if message.answers:
+            data = {"role": "user", "content": f"<tool_response>\n{data['content']}\n</tool_response>"}
+        written.append(data)
+        if before and (message.answers or before.answers):
+            _join_users(written, len(written) - 1)
+    return written
+
+
+def _in_call_order(messages: list[Message]) -> list[Message]:
+    """Most syntaxes pair results with calls by position alone, and parallel calls finish in any order."""
+    ordered: list[Message] = []
+    calls: tuple[Call, ...] = ()
+    for message in messages:
+        calls = message.calls or calls
+        place = len(ordered)
+        while message.answers and (other := ordered[place - 1].answers):
+            if calls.index(other) <= calls.index(message.answers):
+                break
+            place -= 1
+        ordered.insert(place, message)
+    return ordered
+
+
+def _join_users(data: list[dict[str, Any]], index: int) -> None:
+    """Some templates insist that the user and the assistant take turns."""
+    if 0 < index < len(data) and data[index - 1]["role"] == data[index]["role"] == "user":
+        later = data.pop(index)
+        data[index - 1]["content"] += "\n\n" + later["content"]

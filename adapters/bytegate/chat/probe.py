@@ -1,0 +1,191 @@
+"""What one template does, learnt by rendering made-up conversations. Each thing is learnt once, when needed."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from bytegate.chat import dialect
+from bytegate.chat.dialect import CallStyle
+from bytegate.chat.messages import Call, Message
+from bytegate.chat.template import Template
+from bytegate_grammars.errors import BytegateError, UsageError
+from bytegate_grammars.toolcalls import derive, syntax, wire
+from bytegate_grammars.toolcalls.collector import Collector
+from bytegate_grammars.toolcalls.derive import ANSWER, FIRST, IDS, QUESTION, SECOND, THOUGHT, Unreadable
+from bytegate_grammars.toolcalls.grammar import ReplyConstraint
+from bytegate_grammars.toolcalls.plan import Plan
+from bytegate_grammars.toolcalls.syntax import Calls, Frame
+from bytegate_grammars.toolcalls.tools import Tool, as_tools
+
+_ASK = Message("user", QUESTION)
+_NOTE, _RESULT, _DESCRIPTION = "Probenote", "Proberesult", "Probedescription"
+_SWITCHES = ("enable_thinking", "thinking")
+# A derived syntax is trusted only if these arguments come back from the template unchanged.
+_TRIAL = {
+    "text": 'a "b" \\ é\n{c}',
+    "count": -7,
+    "flag": False,
+    "items": [1.5, "x, y", {"deep": [True, None]}],
+}
+
+
+class Native(NamedTuple):
+    """How a template renders calls."""
+
+    calls: Calls
+    style: CallStyle
+    shows_tools: bool
+
+
+class Probe:
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self._stops = [
+            wire.marked(template.vocab[token].decode(errors="replace")) for token in template.vocab.eos_ids
+        ]
+        self._wants_functions = not re.search(r"\btools\b", template.source)
+
+    def render(
+        self,
+        data: list[dict[str, Any]],
+        tools: Sequence[Tool] = (),
+        thinking: bool | None = None,
+        ask: bool = True,
+    ) -> str:
+        declarations = self.template.guard([tool.declaration for tool in tools])
+        variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
+        if self._wants_functions:
+            variables["functions"] = json.dumps(
+                [tool["function"] for tool in declarations], ensure_ascii=False
+            )
+        return self.template.render(data, tools=declarations or None, add_generation_prompt=ask, **variables)
+
+    def ending(self, thinking: bool | None) -> str:
+        """How a prompt ends."""
+        return self._tail([_ASK], thinking=thinking, ask=True)
+
+    @cached_property
+    def takes_system(self) -> tuple[bool, bool]:
+        """Whether a system message is rendered when it comes first, and when it comes later."""
+        note, answer = Message("system", _NOTE), Message("assistant", ANSWER)
+        later = self._attempt([Message("system", THOUGHT), _ASK, answer, note, _ASK])
+        return _NOTE in self._attempt([note, _ASK]), _NOTE in later and THOUGHT in later
+
+    @cached_property
+    def frame(self) -> Frame:
+        answer = Message("assistant", ANSWER)
+        reasoned = [answer._replace(reasoning=THOUGHT)]
+        if re.search("think|thought|reasoning|tool_plan", self.template.source, re.IGNORECASE):
+            reasoned.append(Message("assistant", "", THOUGHT, (Call(IDS[0], FIRST, {}),)))
+        tails = [self._tail([_ASK, message], CallStyle()) for message in (answer, *reasoned)]
+        template = self.template
+        return derive.derive_frame(
+            self.ending(True), tails[0], tails[1:], template.source, template.vocab, self._stops
+        )
+
+    @cached_property
+    def close_is_header(self) -> bool:
+        thinking = self.frame.thinking
+        return bool(thinking and self.ending(True).strip() == thinking.close.strip())
+
+    @cached_property
+    def native(self) -> Native | None:
+        """None if the template has no calls, or none that come back as they went in."""
+        for text_arguments, no_text, ids in itertools.product((False, True), ("", None), ("short", "named")):
+            style = CallStyle(text_arguments, no_text, ids)
+            try:
+                calls = derive.derive_calls(
+                    lambda *each, style=style: self._calls(style, *each), self.template.vocab
+                )
+                self._check(calls, style)
+                return Native(
+                    calls, self._refined(style, calls), _DESCRIPTION in self._attempt([_ASK], tools=True)
+                )
+            except (Unreadable, BytegateError):
+                continue
+        return None
+
+    @cached_property
+    def calls(self) -> Calls:
+        return self.native.calls if self.native else syntax.fallback(self.template.vocab)
+
+    def _check(self, calls: Calls, style: CallStyle) -> None:
+        """Raises unless the grammar accepts the template's own calls, and the parser reads them back."""
+        if not calls.trigger and not self.frame.prefix:
+            raise Unreadable  # Nothing would tell a call from an answer.
+        expected = [_TRIAL, {}] if calls.again else [_TRIAL]
+        plan = Plan(self.frame, calls=calls, tools=_probe_tools(), required=True)
+        vocab, tokens = self.template.vocab, self.template.encode(self._calls(style, *expected))
+        collector = Collector(plan, lambda index, written: "")
+        for token in tokens:
+            collector.feed(vocab[token], bool(vocab.kind(token)))
+        if [call.arguments for call in collector.reply(complete=True).tool_calls] != expected:
+            raise Unreadable
+        matcher = vocab.matcher(ReplyConstraint(plan, vocab))
+        if matcher.count_allowed([*tokens, vocab.eos_id]) <= len(tokens):
+            raise Unreadable
+
+    def _refined(self, style: CallStyle, calls: Calls) -> CallStyle:
+        def after_result(style: CallStyle, text: str = "", call_id: str = IDS[0]) -> str:
+            call = Call(call_id, FIRST, {})
+            turn = [Message("assistant", text, THOUGHT, (call,)), Message("tool", _RESULT, answers=call)]
+            return self._tail([_ASK, *turn], style, tools=True, ask=True)
+
+        result = after_result(style)
+        if _RESULT not in result:
+            raise Unreadable
+        if f"functions.{FIRST}:" in result:  # Its results name their calls that way too.
+            style = style._replace(ids="named")
+        elif style.ids == "short" and after_result(style._replace(ids="given"), call_id="call_0"):
+            style = style._replace(ids="given")
+        with_text = bool(re.search(f"{ANSWER}.*{FIRST}", after_result(style, ANSWER), re.DOTALL))
+        return style._replace(parallel=calls.again is not None, with_text=with_text)
+
+    def _calls(self, style: CallStyle, *arguments: dict[str, Any]) -> str:
+        """What the model would write to make these calls, without reasoning or a stop token."""
+        calls = tuple(map(Call, IDS, (FIRST, SECOND), arguments))
+        whole = self._tail([_ASK, Message("assistant", "", calls=calls)], style, tools=True)
+        prompt, answered = self._with_tools
+        text = derive.without_block(derive.reply_part(prompt, whole), self.frame.thinking)
+        text = text.removesuffix(wire.common_suffix(text, answered.partition(ANSWER)[2]))
+        return derive.until_stop(text, self._stops)
+
+    @cached_property
+    def _with_tools(self) -> tuple[str, str]:
+        return self._tail([_ASK], tools=True, ask=True), self._tail(
+            [_ASK, Message("assistant", ANSWER)], tools=True
+        )
+
+    def _tail(self, *arguments: Any, **options: Any) -> str:
+        return self._attempt(*arguments, **options).rpartition(QUESTION)[2]
+
+    def _attempt(
+        self,
+        messages: list[Message],
+        style: CallStyle | None = None,
+        tools: bool = False,
+        thinking: bool | None = True,
+        ask: bool = False,
+    ) -> str:
+        """The rendered conversation, or nothing if the template refuses it."""
+        try:
+            return self.render(
+                dialect.write(messages, style, self.template.guard),
+                _probe_tools() if tools else (),
+                thinking,
+                ask,
+            )
+        except UsageError:
+            return ""
+
+
+def _probe_tools() -> tuple[Tool, ...]:
+    types = {"text": "string", "count": "integer", "flag": "boolean", "items": "array"}
+    properties = {key: {"type": name, "description": "A value."} for key, name in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    return as_tools(
+        {"name": name, "description": _DESCRIPTION, "parameters": parameters} for name in (FIRST, SECOND)
+    )

@@ -1,0 +1,195 @@
+"""Working out a syntax from the way a template renders probes.
+
+A probe is a conversation of made-up words. What a template puts between those words is its syntax:
+
+    <tool_call>\\n{"name": "probe_first", "arguments": {}}\\n</tool_call>
+    '-------------- head -------------------------'  '--- end ---'
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from bytegate_grammars.constraint import Markers
+from bytegate_grammars.toolcalls import wire
+from bytegate_grammars.toolcalls.syntax import Calls, Fields, Frame, Notation, Thinking
+from bytegate_grammars.toolcalls.wire import ID, NAME, TAG, common_prefix, common_suffix
+
+QUESTION, ANSWER, THOUGHT = "Probequestion", "Probeanswer", "Probethought"
+FIRST, SECOND = "probe_first", "probe_second"
+IDS = ("probeid01", "probeid02")
+
+# Keys are in alphabetical order, since some templates sort them.
+_SCALARS = {"keya": "texta", "keyb": "textb", "keyc": 70001, "keyd": 70002}
+_CLOSING_TAG = re.compile(r"[<\[][\w:|/]*(?:think|thought|reasoning|inner)[\w:|]*[>\]]", re.IGNORECASE)
+_OPENINGS = (("/", ""), ("suffix", "prefix"), ("END", "START"), ("end", "begin"), ("end", "start"))
+_LONGEST_PREFIX = 100
+
+Arguments = dict[str, Any]
+# The assistant's part of a rendered conversation in which it calls FIRST, or FIRST and SECOND.
+RenderCalls = Callable[..., str]
+
+
+class Unreadable(Exception):
+    """The template's calls follow no pattern that we know."""
+
+
+def reply_part(prompt: str, whole: str) -> str:
+    """What `whole` has in place of the reply that `prompt` asks for. Both start after the question."""
+    shared = common_prefix(prompt, whole)
+    tags = TAG.findall(prompt[len(shared) :])
+    if len(tags) > 1 and tags[-1] in whole:  # The prompt has a message of its own before the reply's header.
+        return whole.partition(tags[-1])[2].removeprefix(prompt.rpartition(tags[-1])[2])
+    return whole[len(shared) :]
+
+
+def derive_frame(
+    prompt: str, answered: str, reasoned: list[str], source: str, vocab: Markers, stops: Collection[str]
+) -> Frame:
+    """From a prompt, the same with ANSWER, and some with THOUGHT before ANSWER or before a call."""
+    lead, found, tail = reply_part(prompt, answered).partition(ANSWER)
+    if not found:
+        return Frame()
+    shown = (_shown_thinking(prompt, answered, lead, text) for text in reasoned)
+    thinking = next(filter(None, shown), None) or _mentioned_thinking(source, vocab)
+    if thinking and any(stop in thinking.open + thinking.close for stop in stops):
+        thinking = None
+    prefix, suffix = without_block(lead, thinking), until_stop(tail, stops)
+    if not prefix.strip() or len(prefix) > _LONGEST_PREFIX or until_stop(prefix, stops) != prefix:
+        return Frame(thinking)
+    return Frame(
+        thinking, prefix.lstrip(), suffix if suffix != tail and wire.MARKER.fullmatch(suffix) else ""
+    )
+
+
+def without_block(text: str, thinking: Thinking | None) -> str:
+    """`text` without the empty reasoning block, or half of one, that it may begin with."""
+    for tag in (thinking.open, thinking.close) if thinking else ():
+        if text.lstrip().startswith(tag.strip()):
+            text = text.lstrip().removeprefix(tag.strip())
+    return text
+
+
+def until_stop(text: str, stops: Collection[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+def _shown_thinking(prompt: str, answered: str, lead: str, reasoned: str) -> Thinking | None:
+    before, found, after = reply_part(prompt, reasoned).partition(THOUGHT)
+    after = after.partition(ANSWER)[0]
+    tag = TAG.search(after)
+    if not found or not tag:
+        return None
+    if ANSWER in reasoned:  # What also comes before an answer without reasoning belongs to the answer.
+        prefix = common_suffix(lead, after[tag.end() :]).lstrip()
+        after = after.removesuffix(prefix)
+    else:
+        after = after[: tag.end()] + re.split(r"\S", after[tag.end() :])[0]
+    # Either the model opens the block, or the prompt has, perhaps in a way that history repeats.
+    header = common_prefix(prompt, answered)
+    last_tag = [prompt[tag.start() :] for tag in TAG.finditer(prompt)][-1:]
+    opening = next((text for text in (before, prompt[len(header) :], *last_tag) if text.strip()), None)
+    return Thinking(opening, after.rstrip(), after[len(after.rstrip()) :]) if opening else None
+
+
+def _mentioned_thinking(source: str, vocab: Markers) -> Thinking | None:
+    """Many templates never render reasoning, but name its tags to open a block or to cut one out."""
+    for close in _CLOSING_TAG.findall(source):
+        for old, new in _OPENINGS:
+            if old in close:
+                tags = (wire.mark_tags(tag, vocab) for tag in (close.replace(old, new), close))
+                return Thinking(*tags)
+    return None
+
+
+def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
+    """`render(arguments)` gives one call, and `render(arguments, more)` two, or nothing if there is no way."""
+    two = _slotted(render(_SCALARS, _SCALARS))
+    opening, name, *rest = _split(_slotted(render(_SCALARS)), FIRST, *_words(_SCALARS))
+    start, last, again, finish = name, rest[-1], None, ""
+    if SECOND in two:
+        between, *_, closing = _split(two, *_words(_SCALARS), SECOND, *_words(_SCALARS))[8:]
+        last = common_prefix(between, closing).rstrip()
+        again, finish = between[len(last) :], closing[len(last) :]
+    else:
+        last = last.rstrip()
+    if SECOND in two:
+        empty = _split(_slotted(render(_SCALARS, {})), SECOND)[1].removesuffix(finish)
+    else:
+        empty = _split(_slotted(render({})), FIRST)[1].rstrip()
+    start, empty = (text.replace(FIRST, NAME).replace(SECOND, NAME) for text in (start, empty))
+
+    as_json = re.fullmatch(r'(.*)\{(\s*)"', start, re.DOTALL)
+    fields, whitespace, end = None, "spaced", ""
+    if as_json and re.fullmatch(r'": ?"', rest[0]) and last.lstrip().startswith("}"):
+        named, end = as_json[1], last.lstrip()[1:]
+        whitespace = "flexible" if as_json[2] else "spaced" if " " in rest[0] else "compact"
+    else:
+        named = common_prefix(start, empty)
+        fields = _fields(render, empty[len(named) :], start[len(named) :], last, rest)
+    head = opening + NAME + named
+    again = None if again is None else again + NAME + named
+    numbered = not any(call_id in render(_SCALARS) for call_id in IDS)
+    calls = Calls((head, *_channel_heads(head, vocab)), again, end, finish, fields, whitespace)
+    return calls._replace(id_pattern="[0-9]{1,4}") if numbered else calls
+
+
+def _fields(render: RenderCalls, empty: str, first: str, last: str, between: list[str]) -> Fields:
+    before_text, after_text, _, _, before, following, _, _ = between
+    if not after_text.endswith(following) or not before or not empty.strip():
+        raise Unreadable
+    quote = after_text.removesuffix(following)
+    after = "" if quote else common_prefix(following, last).removesuffix("<").removesuffix("</").rstrip()
+    if (quote and before_text != before + quote) or not (quote or after):
+        raise Unreadable
+
+    def written(value: Any) -> str:
+        rest = _split(render({"keya": value, "keyb": 70001}), "keya" + before, following + "keyb")
+        return rest[1]
+
+    nested = written({"inner": ["texta", 70001]})
+    form = re.fullmatch(r"\{\s*(.*)inner.*?(: ?)\[\s*(.+)texta.+?(, ?)\s*70001\s*\]\s*\}", nested, re.DOTALL)
+    if not form:
+        raise Unreadable
+    words = (written(True), written(False), written(None))
+    true, false, null = (word if word.isalpha() else "null" for word in words)
+    notation = Notation(
+        quote if quote == "'" else form[3], not form[1], form[4], form[2], (true, false, null)
+    )
+    if quote:
+        before_text = before
+    return Fields(
+        empty, first, following[len(after) :], last[len(after) :], before, before_text, after, notation
+    )
+
+
+def _channel_heads(head: str, vocab: Markers) -> list[str]:
+    """Where a call is a message on a channel, the recipient may also follow the channel, as models prefer."""
+    form = re.fullmatch(rf"( to=\S*{NAME})(\S*<\|channel\|>\S+) json(\S+)", head)
+    if not form:
+        return []
+    recipient, channel, message = form.groups()
+    constrain = wire.mark_tags("<|constrain|>", vocab)
+    kinds = (f" {constrain}json", f"{constrain}json", " json", "")
+    heads = (start + kind + message for start in (channel + recipient, recipient + channel) for kind in kinds)
+    return [other for other in heads if other != head]
+
+
+def _slotted(text: str) -> str:
+    """The text with each call's id, or the number that counts it, as a slot."""
+    return re.sub(rf"{'|'.join(IDS)}|(?<=[\":_.=])[012](?![\w.])", ID, text)
+
+
+def _words(arguments: Arguments) -> list[str]:
+    return [str(word) for pair in arguments.items() for word in pair]
+
+
+def _split(text: str, *words: str) -> list[str]:
+    """What stands before, between and after these words, which must come in this order."""
+    parts = []
+    for word in words:
+        part, found, text = text.partition(word)
+        if not found:
+            raise Unreadable
+        parts.append(part)
+    return [*parts, text]
