@@ -201,13 +201,10 @@ def test_deferred_checks_steer_the_host(llm):
 
 
 def test_a_dead_end_that_the_host_cannot_leave_is_reported(llm):
-    schema = {"type": "array", "items": {"pattern": "^[ab]x$", "type": "string"}, "minItems": 2}
-    constraint = bytegate.json_schema({**schema, "uniqueItems": True})
-    with (
-        pytest.raises(GenerationError, match="cannot go back"),
-        logits_processor(llm, constraint) as processor,
-    ):
-        complete(llm, processor, logit_bias={llm.tokenize(b"a")[0]: 100})
+    processor = logits_processor(llm, bytegate.regex(r"([12])-(?!\1)1"))
+    with pytest.raises(GenerationError, match="cannot go back") as raised, processor:
+        text = complete(llm, processor, logit_bias={llm.tokenize(b"1")[0]: 100})
+    assert text == raised.value.text == "1-"
 
 
 def test_one_vocabulary_serves_a_llama_and_goes_with_it(gguf_path):
@@ -224,6 +221,8 @@ def test_misuse_is_named(llm):
         logits_processor("model.gguf", bool)
     with pytest.raises(UsageError, match="own tokenizer"):
         logits_processor(llm, bool, tokenizer=object())
+    with pytest.raises(UsageError, match="50,000 logits"):
+        logits_processor(llm, bool)(np.array([5], np.intc), np.zeros(50_000, np.float32))
 
 
 def test_a_second_grammar_or_a_closed_model_never_kills_the_process(gguf_path):

@@ -46,9 +46,8 @@ def offered(processor, rows, dtype=torch.float32):
 
 
 def test_the_real_model_fills_a_left_padded_batch(hf_model, generate, processor_for):
-    prompts = [
-        f'Tim is 9. {{"name": "Tim", "age": 9}}\n{text} ' for text in ("Maria is 31.", "Bob is 45 years old.")
-    ]
+    turn = "<|im_start|>user\nGive the name and age as JSON: {}<|im_end|>\n<|im_start|>assistant\n"
+    prompts = [turn.format("Maria is 31."), turn.format("Bob is 45 years old.")]
     with processor_for(Person, hf_model) as processor:
         rows = generate(processor, prompts, hf_model)
     assert list(map(processor.parse, rows)) == [Person(name="Maria", age=31), Person(name="Bob", age=45)]

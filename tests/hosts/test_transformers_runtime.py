@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 import bytegate
 from bytegate import UsageError
-from bytegate.decoding.runtime import Feed
+from bytegate.decoding.runtime import CacheFull, Feed
 from bytegate.runtimes.transformers import TransformersRuntime, open_transformers
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
@@ -15,11 +15,12 @@ ARCHITECTURES = {
     "llama": {},
     "qwen3": {"head_dim": 8},
     "gpt2": {},
+    "phi": {"attn_implementation": "eager"},
     "bloom": {},  # Positions come from the mask's length.
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "head_dim": 8},
     "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": {"tie_word_embeddings": False, "layer_types": ["conv", "full_attention"]},
     "bamba": {"attn_layer_indices": [1], **MAMBA},
 }
 UNCROPPABLE = {"mamba", "lfm2", "bamba"}
@@ -79,6 +80,42 @@ def test_short_feeds_share_one_pass_and_an_interrupted_pass_leaves_nothing_half_
         assert [list(runtime.held(slot)) for slot in range(3)] == [[], [], [8, 9, 10]]
         [logits] = runtime.forward([Feed(0, [11], 1)])
     np.testing.assert_allclose(logits, from_scratch(model, [11], 1), atol=1e-4)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_the_owner_can_run_the_model_during_a_packed_pass(make_tiny):
+    model, padded, during = make_tiny(vocab_size=64), torch.tensor([[0, 5, 6], [7, 8, 9]]), []
+
+    def run_as_the_owner(*_):
+        hook.remove()
+        during.append(model(padded, attention_mask=padded != 0).logits)
+
+    hook = model.model.layers[1].register_forward_pre_hook(run_as_the_owner)
+    runtime = TransformersRuntime(model, n_ctx=64, n_batch=64, n_slots=2)
+    with runtime.using():
+        runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1)])
+        assert torch.equal(during[0], model(padded, attention_mask=padded != 0).logits)
+
+
+def test_the_slots_share_n_ctx(make_tiny):
+    runtime = TransformersRuntime(make_tiny(vocab_size=64), n_ctx=4, n_batch=64, n_slots=2)
+    with runtime.using():
+        runtime.forward([Feed(0, [5, 6, 7], 0)])
+        with pytest.raises(CacheFull):
+            runtime.forward([Feed(1, [8, 9], 1)])
+        assert [list(runtime.held(slot)) for slot in range(2)] == [[5, 6, 7], []]
+
+
+@pytest.mark.parametrize(("options", "dtype"), [({}, torch.float32), ({"dtype": "auto"}, torch.bfloat16)])
+def test_a_small_model_runs_in_float32_on_a_cpu_unless_told(
+    make_tiny, hf_tokenizer, tmp_path, options, dtype
+):
+    make_tiny().bfloat16().save_pretrained(tmp_path)
+    runtime, _ = open_transformers(tmp_path, hf_tokenizer, **options)
+    with runtime.using():
+        logits = runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1)])
+    assert runtime._model.dtype == dtype
+    assert all(rows.dtype == np.float32 and np.isfinite(rows).all() for rows in logits)
 
 
 def test_dropout_is_off_while_we_run_and_the_owner_gets_it_back(make_tiny):
@@ -104,9 +141,9 @@ def test_a_folder_gives_the_same_answers_alone_and_in_a_batch(make_tiny, hf_toke
     make_tiny(kind, **ARCHITECTURES[kind]).save_pretrained(tmp_path)
     hf_tokenizer.save_pretrained(tmp_path)
     prompts, constraint = ["One", "Two and a half", "One"], bytegate.regex(r"([a-z]{3}), then (?!\1)[a-z]{3}")
-    with bytegate.load(tmp_path, parallel=2, device="cpu", dtype="float32") as model:
-        alone = [model(prompt, constraint) for prompt in prompts]
-        assert [result.value for result in model.batch(prompts, constraint)] == alone
+    with bytegate.load(tmp_path, parallel=2, n_ctx=20, device="cpu", dtype="float32") as model:
+        alone = [model(prompt, constraint, raw=True) for prompt in prompts]
+        assert [result.value for result in model.batch(prompts, constraint, raw=True)] == alone
     assert alone[0] == alone[2] != alone[1]
 
 

@@ -41,6 +41,12 @@ class LlamaProcessor(Processor[T]):
             _long_tokens[vocab] = np.array([i for i in long if vocab.kind(i) == TokenKind.TEXT], np.intp)
         self._long = _long_tokens[vocab]
 
+    def _restart(self) -> None:
+        super()._restart()
+        self._matcher = self._start.fork()
+        self._seen = b""
+        self._beside_grammar = False
+
     def __call__(self, input_ids: NDArray[np.intc], scores: Logits) -> Logits:
         return self._step((), input_ids, scores)
 
@@ -87,6 +93,11 @@ class LlamaProcessor(Processor[T]):
             follow(self._matcher, int(input_ids[-1]))
 
     def _mask(self, scores: Logits) -> None:
+        if len(scores) != len(self.vocab):
+            raise UsageError(
+                f"The processor got {len(scores):,} logits, but its Llama has {len(self.vocab):,} tokens: "
+                "make it from the Llama that uses it."
+            )
         scores[self._long] = -np.inf
         try:
             steer(self._matcher, scores)
@@ -110,12 +121,6 @@ class LlamaProcessor(Processor[T]):
                 "This Llama has a `draft_model`, and the host does not tell a processor which drafted token "
                 "it is sampling. Set llm.draft_model = None, or use bytegate.load(llm)."
             )
-
-    def _restart(self) -> None:
-        super()._restart()
-        self._matcher = self._start.fork()
-        self._seen = b""
-        self._beside_grammar = False
 
     def _was_at(self, text: bytes) -> bool:
         return text == text_of(self._matcher).encode()

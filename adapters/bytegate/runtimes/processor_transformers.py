@@ -47,7 +47,14 @@ class TransformersProcessor(Processor[T]):
     def __init__(self, model: Any, vocab: Vocabulary, constraint: object) -> None:
         super().__init__(vocab, constraint)
         self._stop = min(stop_ids(model) or vocab.eos_ids)
-        self._pads = vocab.eos_ids | {vocab.pad_id, model.generation_config.pad_token_id}
+        pads = (vocab.pad_id, model.generation_config.pad_token_id)
+        self._pads = vocab.eos_ids | {token for token in pads if token is not None}
+
+    def _restart(self) -> None:
+        super()._restart()
+        self._rows: list[_Row] = []
+        self._ids: Ids = np.empty((0, 0), np.int64)
+        self._visited = {0}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         try:
@@ -161,12 +168,6 @@ class TransformersProcessor(Processor[T]):
 
     def _padding(self) -> frozenset[int]:
         return self._pads
-
-    def _restart(self) -> None:
-        super()._restart()
-        self._rows: list[_Row] = []
-        self._ids: Ids = np.empty((0, 0), np.int64)
-        self._visited = {0}
 
     def _was_at(self, text: bytes) -> bool:
         return zlib.crc32(text) in self._visited

@@ -12,14 +12,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bytegate.decoding.runtime import Feed, Logits, Runtime
+from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
 from bytegate.runtimes.known import vocabulary_of
 from bytegate.runtimes.transformers_packing import can_pack, forward_packed
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 _DEFAULT_CONTEXT = 8192
-_LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone, and packed would attend to more.
+_LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone.
+_MOST_WIDENED = 2_000_000_000  # Parameters. For more, twice the memory is too high a price.
 
 
 def open_transformers(
@@ -71,9 +72,15 @@ def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tu
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, **{k: options[k] for k in where if k in options})
         model = AutoModelForCausalLM.from_pretrained(name, **options)
-        return model if device is None else model.to(device), tokenizer
+        if device is not None:
+            model.to(device)
     except Exception as error:
         raise UsageError(f"Cannot load {name!r} with transformers: {error}") from error
+    # Most CPUs read a prompt several times faster in float32 than in a checkpoint's 16 bits.
+    chosen = options.keys() & {"dtype", "torch_dtype"} or getattr(model, "is_quantized", False)
+    if not chosen and model.device.type == "cpu" and model.num_parameters() <= _MOST_WIDENED:
+        model.float()
+    return model, tokenizer
 
 
 class TransformersRuntime:
@@ -125,11 +132,15 @@ class TransformersRuntime:
         if source != target:
             self._take(target)
             if length and (self.can_trim or length == len(self._held[source])):
-                cache = copy.deepcopy(self._caches[source])
+                cache = copy.copy(self._caches[source])
+                # Attention layers never write into their tensors, so copies can share them.
+                cache.layers = list(map(copy.copy if self.can_trim else copy.deepcopy, cache.layers))
                 self._caches[target], self._held[target] = cache, self._held[source].copy()
         self.trim(target, length)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        if sum(map(len, self._held)) + sum(len(feed.tokens) for feed in feeds) > self.n_ctx:
+            raise CacheFull
         short = [feed for feed in feeds if len(feed.tokens) <= _LONGEST_PACKED]
         packed = short if self._packs and len(short) > 1 else []
         passes = [[feed] for feed in feeds if feed not in packed] + [packed] * bool(packed)
@@ -137,9 +148,6 @@ class TransformersRuntime:
             feed.slot: rows for group in passes for feed, rows in zip(group, self._run(group), strict=True)
         }
         return [logits[feed.slot] for feed in feeds]
-
-    def padded(self, n_tokens: int) -> int:
-        return n_tokens
 
     def close(self) -> None:
         with self._lock:

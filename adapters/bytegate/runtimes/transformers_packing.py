@@ -3,11 +3,13 @@
 Sequences take different numbers of tokens at each step, so rows of equal length would be mostly padding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from bytegate.decoding.runtime import Feed
@@ -34,15 +36,17 @@ def forward_packed(model: Any, feeds: Sequence[Feed], caches: Sequence[Any]) -> 
     causal = (torch.ones(size, end).tril(end - size) for size, end in zip(sizes, ends, strict=True))
     mask = (1 - torch.block_diag(*causal)) * torch.finfo(model.dtype).min
     wanted = torch.cat([torch.arange(len(feed.tokens), 0, -1) <= feed.outputs for feed in feeds])
-    output = model(
-        input_ids=torch.tensor([[token for feed in feeds for token in feed.tokens]], device=model.device),
-        position_ids=torch.cat(list(map(torch.arange, starts, ends)))[None].to(model.device),
-        attention_mask=mask[None, None].to(model.device, model.dtype),
-        cache=_JoinedCache(caches, sizes),
-        use_cache=True,
-        logits_to_keep=wanted.nonzero()[:, 0].to(model.device),
-        return_dict=True,
-    )
+    with _attending_in_blocks(model.config):
+        output = model(
+            input_ids=torch.tensor([[token for feed in feeds for token in feed.tokens]], device=model.device),
+            position_ids=torch.cat(list(map(torch.arange, starts, ends)))[None].to(model.device),
+            attention_mask=mask[None, None].to(model.device, model.dtype),
+            cache=_JoinedCache(caches, sizes),
+            use_cache=True,
+            logits_to_keep=wanted.nonzero()[:, 0].to(model.device),
+            return_dict=True,
+            blocks=(sizes, ends),
+        )
     return output.logits[0]
 
 
@@ -57,3 +61,35 @@ class _JoinedCache(Cache):  # type: ignore[misc]
         parts = zip(self._caches, keys.split(self._sizes, -2), values.split(self._sizes, -2), strict=True)
         keys, values = zip(*(cache.update(k, v, layer_idx) for cache, k, v in parts), strict=True)
         return torch.cat(keys, -2), torch.cat(values, -2)
+
+
+@contextmanager
+def _attending_in_blocks(config: Any) -> Iterator[None]:
+    """Attention over the whole row would give the same result, and double the time of a pass."""
+    if config._attn_implementation != "sdpa":
+        yield
+        return
+    try:
+        config._attn_implementation = _BLOCKWISE
+        yield
+    finally:
+        config._attn_implementation = "sdpa"
+
+
+def _attend(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[Any, None]:
+    """sdpa, on just the blocks that the mask leaves open. A call by the model's owner has no `blocks`."""
+    if "blocks" not in kwargs:
+        return _sdpa(module, query, key, value, attention_mask, **kwargs)
+    sizes, lengths = kwargs.pop("blocks")
+    rows = zip(attention_mask.split(sizes, -2), accumulate(lengths), lengths, strict=True)
+    masks = [mask[..., end - length : end] for mask, end, length in rows]
+    parts = zip(query.split(sizes, -2), key.split(lengths, -2), value.split(lengths, -2), masks, strict=True)
+    return torch.cat([_sdpa(module, *part, **kwargs)[0] for part in parts], dim=1), None
+
+
+_BLOCKWISE = "bytegate_sdpa"
+_sdpa: Callable[..., tuple[Any, None]] = AttentionInterface()["sdpa"]
+AttentionInterface.register(_BLOCKWISE, _attend)
+AttentionMaskInterface.register(_BLOCKWISE, AttentionMaskInterface()["sdpa"])
