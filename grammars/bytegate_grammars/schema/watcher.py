@@ -179,15 +179,15 @@ def _end(plan: Plan, value: _Value, text: _Text, end: int) -> _Value | None:
     parent = value.parent
     if parent is not None and _is_key(value):
         return _end_key(plan, parent, json.loads(_between(text, value.start, end)), value.start)
-    is_checked, is_member = _is_checked_whole(value), parent is not None and _is_set(parent)
-    if not (is_checked or is_member or (parent and parent.doubt)):
+    is_member = parent is not None and _is_set(parent)
+    is_deciding = parent is not None and bool(parent.doubt and parent.forms)
+    is_checked = is_deciding or _is_checked_whole(value)
+    if not (is_checked or is_member):
         return parent and _Value(*parent[:7], parent.count + 1, None, parent.seen)
     spelling = _between(text, value.start, end).decode()
     content = json.loads(spelling)
     terms = _terms(plan, parent)
-    fits = (
-        [plan.validator.satisfies(term, content) for term in terms] if is_checked or parent.doubt else [True]
-    )  # type: ignore[union-attr]
+    fits = [not is_checked or plan.validator.satisfies(term, content) for term in terms]
     if not any(fits):
         checks = {check for form in value.forms for check in form.deferred} or plan.deferred
         names = " or ".join(f"{keyword} at #{pointer}" for pointer, keyword in sorted(checks)[:4])
@@ -201,7 +201,7 @@ def _end(plan: Plan, value: _Value, text: _Text, end: int) -> _Value | None:
                 f"{excerpt(spelling)} is in the array already, which has uniqueItems.", value.start
             )
         seen = seen.adding(mark)
-    if parent.doubt:
+    if is_deciding:
         parent = _narrow(plan, parent, terms, fits)
     return _Value(*parent[:7], parent.count + 1, None, seen)
 
