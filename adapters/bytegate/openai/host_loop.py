@@ -1,0 +1,137 @@
+"""A constraint on llama-cpp-python's own loop, for calls that need what only that loop has."""
+
+import secrets
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from llama_cpp import Llama
+
+from bytegate.openai.completion import Json
+from bytegate.openai.llama_shapes import CALL_DELTA
+from bytegate.openai.parameters import invalid, read_bias, read_output, read_tools
+from bytegate.runtimes.known import vocabulary_of
+from bytegate.runtimes.processor_llama import LlamaProcessor
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import UsageError
+from bytegate_grammars.toolcalls.tools import Tool, as_tools
+
+Check = Callable[[str], object]
+
+
+def chat(create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any:
+    """Runs the original `create_chat_completion`, whose handler writes the prompt and passes `grammar` on."""
+    output, tool = read_output(arguments["response_format"], arguments["grammar"]), None
+    options = read_tools(arguments)
+    choice = options.get("tool_choice", "auto")
+    if isinstance(choice, Mapping):  # Its arguments are the whole reply, so no syntax for calls is needed.
+        tool = _named(options.get("tools"), choice)
+        output = tool.constraint
+    elif choice == "required" or (options.get("tools") and choice != "none"):
+        raise conflict(f"tool_choice={choice!r}", lacking)
+    if output is None:
+        return create(**arguments)
+
+    unset = dict.fromkeys(["response_format", "tool_choice", "function_call"])
+    reply = create(**arguments | unset | {"grammar": output})
+    # A user's own handler may drop the grammar, so its reply is checked.
+    if arguments["stream"]:
+        chunks = _checked_chunks(reply, output.parse)
+        return _as_call_chunks(chunks, tool) if tool else chunks
+    return _as_call(_checked(reply, output.parse), tool) if tool else _checked(reply, output.parse)
+
+
+def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Constraint[Any]) -> Any:
+    """Runs the original `create_completion`, with a logits processor in place of its grammar."""
+    processor: LlamaProcessor[Any] = LlamaProcessor(llm, vocabulary_of(llm), output)
+    steps = list(arguments["logits_processor"] or ())
+    if arguments["logit_bias"]:  # Given both a bias and processors, the host applies neither.
+        bias = np.zeros(llm.n_vocab(), np.float32)
+        for token, amount in read_bias(arguments["logit_bias"], len(bias)).items():
+            bias[token] = amount
+        steps.append(lambda _, scores: scores + bias)
+    ours = {"logits_processor": processor.extend(steps), "logit_bias": None, "grammar": None, "stop": []}
+    echoed = arguments["prompt"] if arguments["echo"] else ""
+
+    def run() -> Generator[Json, None, None]:
+        try:
+            with processor:
+                reply = create(**arguments | ours)
+                if arguments["stream"]:
+                    yield from _checked_chunks(reply, processor.parse)
+                else:
+                    yield _checked(reply, lambda text: processor.parse(text.removeprefix(echoed)))
+        finally:
+            llm._sampler = None  # With a processor in it, it points back at `llm`.
+
+    return run() if arguments["stream"] else [*run()].pop()
+
+
+def conflict(needing: str, lacking: list[str]) -> UsageError:
+    names = " and ".join(lacking)
+    fix = f"drop {names}"
+    if lacking[-1].startswith("chat_"):
+        fix += ", or pass a template to bytegate.load(llm, chat_template=...) and use openai_client()"
+    return UsageError(f"{needing} needs bytegate's own loop, which cannot honour {names}: {fix}.")
+
+
+def _named(tools: Any, choice: Mapping[str, Any]) -> Tool:
+    listed = {tool.name: tool for tool in as_tools(tools)}
+    match choice:
+        case {"function": {"name": str(name)}} if name in listed:
+            return listed[name]
+    raise invalid("tool_choice", choice, f"name one of the tools, which are {[*listed]}")
+
+
+def _as_call(response: Json, tool: Tool) -> Json:
+    for choice in response["choices"]:
+        text, choice["message"]["content"] = _text(choice), None
+        if choice["finish_reason"] != "length":
+            choice["message"] |= _call(f"call_{secrets.token_hex(12)}", tool.name, text)
+            choice["finish_reason"] = "tool_calls"
+    return response
+
+
+def _as_call_chunks(chunks: Iterable[Json], tool: Tool) -> Generator[Json, None, None]:
+    opening: tuple[str | None, str | None] = (f"call_{secrets.token_hex(12)}", tool.name)
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            text, choice["delta"] = _text(choice), CALL_DELTA | {"role": choice["delta"].get("role")}
+            if text:
+                choice["delta"] |= _call(*opening, text, index=0)
+                opening = (None, None)
+            if choice["finish_reason"] == "stop":
+                choice["finish_reason"] = "tool_calls"
+        yield chunk
+
+
+def _call(call_id: str | None, name: str | None, arguments: str, **more: int) -> Json:
+    function = {"name": name, "arguments": arguments}
+    call = {**more, "id": call_id, "type": "function", "function": function}
+    return {"function_call": dict(function), "tool_calls": [call]}
+
+
+def _checked(response: Json, check: Check) -> Json:
+    """The response, unless it claims to be finished and `check` refuses its text."""
+    for choice in response["choices"]:
+        if choice["finish_reason"] != "length":
+            check(_text(choice))
+    return response
+
+
+def _checked_chunks(chunks: Iterable[Json], check: Check) -> Generator[Json, None, None]:
+    texts, ended = [], False
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            texts.append(_text(choice))
+            ended = ended or choice["finish_reason"] is not None
+            if choice["finish_reason"] not in (None, "length"):
+                check("".join(texts))
+        yield chunk
+    if not ended:
+        check("".join(texts))
+
+
+def _text(choice: Json) -> str:
+    said = choice.get("message") or choice.get("delta") or {}
+    return choice.get("text") or said.get("content") or ""
