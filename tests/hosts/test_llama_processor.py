@@ -200,6 +200,16 @@ def test_deferred_checks_steer_the_host(llm):
         assert processor.constraint.deferred and re.fullmatch(pattern, text)
 
 
+def test_a_repeated_item_is_steered_around(llm):
+    prompt = '["red", "red"]\n' * 3
+    pair = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2}
+    with logits_processor(llm, pair) as processor:
+        assert json.loads(complete(llm, processor, prompt)) == ["red", "red"]
+    with logits_processor(llm, pair | {"uniqueItems": True}) as processor:
+        first, second = json.loads(complete(llm, processor, prompt))
+    assert first == "red" != second
+
+
 def test_a_dead_end_that_the_host_cannot_leave_is_reported(llm):
     processor = logits_processor(llm, bytegate.regex(r"([12])-(?!\1)1"))
     with pytest.raises(GenerationError, match="cannot go back") as raised, processor:
