@@ -44,14 +44,14 @@ def llama_data():
 def write_gguf(tmp_path):
     """Writes a GGUF file without weights. `tokens` are pairs of a spelling and a `gguf.TokenType` name."""
 
-    def write(model, tokens, merges=None, scores=None, name="tiny.gguf", **ids):
+    def write(model, tokens, merges=None, scores=None, name="tiny.gguf", pre="gpt-2", **ids):
         writer = gguf.GGUFWriter(tmp_path / name, "llama")
         writer.add_tokenizer_model(model)
         writer.add_token_list([spelling for spelling, _ in tokens])
         writer.add_token_types([gguf.TokenType[kind] for _, kind in tokens])
         writer.add_token_scores(scores or [-float(token) for token in range(len(tokens))])
         if merges:
-            writer.add_tokenizer_pre("gemma4" if model == "gemma4" else "gpt-2")
+            writer.add_tokenizer_pre("gemma4" if model == "gemma4" else pre)
             writer.add_token_merges(merges)
         for role, token in ids.items():
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)

@@ -64,7 +64,7 @@ def test_a_hub_id_brings_its_configuration():
     vocab = Vocabulary.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert (vocab.eos_ids, vocab.bos_id, vocab.pad_id, vocab.adds_bos) == ({2}, 1, 2, False)
     assert "<|im_start|>" in vocab.chat_template
-    assert len(Vocabulary.load("google-t5/t5-small:spiece.model")) == 32_000
+    assert len(Vocabulary.load("google-t5/t5-small:tokenizer.json")) == 32_100
 
 
 def test_added_tokens_are_markers_or_text(config):
@@ -153,6 +153,7 @@ def test_gaps_in_the_ids_are_unused(config, write_json):
         lambda config: config["model"].update(merges=["x y"]),
         lambda config: config["model"].update(continuing_subword_prefix="####"),
         lambda config: config["added_tokens"][0].update(id=300),
+        lambda config: config["added_tokens"][0].update(id=2**31),
         lambda config: config.update(normalizer={"type": "Precompiled", "precompiled_charsmap": "AAA="}),
     ],
 )

@@ -184,7 +184,7 @@ def test_a_number_that_is_no_pointer_is_refused(address):
         Vocabulary.load(address)
 
 
-def test_files_that_abort_llama_cpp_are_refused(write_gguf, sentencepiece_tokens):
+def test_files_that_abort_or_hang_llama_cpp_are_refused(write_gguf, sentencepiece_tokens):
     start = sentencepiece_tokens
     files = {
         "tokens 259 and 260 are both 'a'": write_gguf("llama", start + normal("a", "a"), name="1"),
@@ -192,6 +192,7 @@ def test_files_that_abort_llama_cpp_are_refused(write_gguf, sentencepiece_tokens
         "are both '[EMPTY_259]'": write_gguf("llama", start + normal("", "[EMPTY_259]"), name="3"),
         "without the byte token <0x00>": write_gguf("llama", start[:3] + normal("a"), name="4"),
         "byte token in a WordPiece": write_gguf("bert", start, name="5"),
+        "byte 0x00, and llama.cpp can hang": write_gguf("rwkv", normal("a", "雨雨"), name="9"),
         "holds no vocabulary": write_gguf("no_vocab", start, name="6"),
         "unknown tokenizer": write_gguf("other", start, name="7"),
         "merges": write_gguf("gpt2", start, name="8"),
@@ -208,6 +209,17 @@ def test_files_that_abort_llama_cpp_are_refused(write_gguf, sentencepiece_tokens
         files.items(), run_python(source, *files.values()).splitlines(), strict=True
     ):
         assert cause in line and str(path) in line
+
+
+def test_a_very_long_word_overflows_no_stack(write_gguf, byte_level_tokens):
+    path = write_gguf("gpt2", byte_level_tokens + normal("aa"), ["a a"], pre="deepseek-coder")
+    source = """
+        import sys, threading, bytegate
+        vocab = bytegate.Vocabulary.load(sys.argv[1])
+        threading.stack_size(512 * 1024)
+        threading.Thread(target=lambda: print([len(vocab.tokenize("a" * n)) for n in (198, 100_000)])).start()
+    """
+    assert run_python(source, path) == "[99, 50000]"
 
 
 def test_a_live_model_without_byte_tokens_is_refused(write_gguf, sentencepiece_tokens):

@@ -54,6 +54,16 @@ def test_a_fast_tokenizer_brings_its_roles_and_later_additions(hub):
     assert vocab.tokenize(text) == native.encode(text, add_special_tokens=False)
 
 
+@pytest.mark.parametrize(
+    "repo", ["google-t5/t5-small", "google-bert/bert-base-uncased", "openai/whisper-tiny"]
+)
+def test_a_live_tokenizer_agrees_with_its_folder(hub, repo):
+    native = transformers.AutoTokenizer.from_pretrained(hub(repo))
+    live, read = Vocabulary.load(native), Vocabulary.load(hub(repo), size=len(native))
+    assert (list(live), live.table.kinds, live.eos_ids) == (list(read), read.table.kinds, read.eos_ids)
+    assert live.tokenize("A ﬁne  day") == native.encode("A ﬁne  day", add_special_tokens=False)
+
+
 def test_sentencepiece_behind_a_wrapper(mistral_data):
     path = mistral_data / "tokenizer.model.v1"
     native = SentencePieceBackend(vocab_file=str(path), eos_token="</s>", bos_token="<s>", unk_token="<unk>")

@@ -13,7 +13,7 @@ import tokenizers
 from bytegate.vocab import notations
 from bytegate.vocab.files import File, refusing
 from bytegate.vocab.markers import Added, with_added
-from bytegate.vocab.table import Table, TokenKind, by_id
+from bytegate.vocab.table import Table, TokenKind, by_id, check_ids
 from bytegate_grammars.errors import VocabularyError
 
 _MARKER_SHAPE = re.compile(r"<\|\w.*\|>|</?[a-z_]+>|\[[A-Z_]{2,}\]")
@@ -48,9 +48,8 @@ def read_json(file: File) -> Table:
     with refusing(f"{file.name} is cut off or is not a valid tokenizer.json"):
         text = file.data.decode("utf-8-sig")
         table = _read(tokenizers.Tokenizer.from_str(text), file.name)
-        # The library renumbers added tokens without a word. Parsing only their list saves much time.
-        found = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)
-        listed = json.JSONDecoder().raw_decode(text, found.end())[0] if found else []
+        # The library renumbers added tokens without a word.
+        listed = _member(text, "added_tokens")
         assert isinstance(table.tokenizer, HuggingFaceTokenizer)
         for entry in listed:
             if (
@@ -69,43 +68,56 @@ def read_tokenizer(tokenizer: Any, name: str = "The Hugging Face tokenizer") -> 
         return _read(_private_copy(tokenizer), name)
 
 
+def _member(text: str, key: str) -> Any:
+    """One list or object from the text of a tokenizer.json. Parsing the merges too would take far longer."""
+    found = re.search(rf'"{key}"\s*:\s*(?=[\[{{])', text)
+    return json.JSONDecoder().raw_decode(text, found.end())[0] if found else []
+
+
 def _private_copy(tokenizer: Any) -> Any:
     if not isinstance(tokenizer, tokenizers.Tokenizer):  # A CompiledTokenizer.
         return tokenizers.Tokenizer.from_str(tokenizer.__reduce__()[1][0].decode())
     if hasattr(tokenizer, "compile"):
         return copy.copy(tokenizer)
-    # In 0.23 a copy goes through JSON, so share the model, which is nearly all of it.
+    # In 0.23 a copy goes through JSON, so share the parts instead.
     twin = tokenizers.Tokenizer(tokenizer.model)
     for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
-        setattr(twin, part, copy.copy(getattr(tokenizer, part)))
+        setattr(twin, part, getattr(tokenizer, part))
     added = tokenizer.get_added_tokens_decoder()
     twin.add_tokens([added[token] for token in sorted(added)])
     return twin if twin.get_added_tokens_decoder() == added else copy.copy(tokenizer)
 
 
-def _made_plain(tokenizer: Any) -> Any:
+def _prepared(tokenizer: Any, name: str) -> tuple[Any, dict[str, int]]:
+    """The tokenizer without padding, truncation and dropout, and the ids of its model's tokens."""
     if hasattr(tokenizer, "compile"):
         tokenizer.padding = tokenizer.truncation = None
-        has_dropout = re.search(r'"dropout":\s*[\d.]', tokenizer.to_str())
+        # Compiling hides a repeated id and aborts on a huge one, so take the ids from the text.
+        text = tokenizer.to_str()
+        check_ids([0, *(entry["id"] for entry in _member(text, "added_tokens"))], name)
+        ids = _member(text, "vocab")
+        if isinstance(ids, list):
+            ids = {spelling: token for token, (spelling, _) in enumerate(ids)}
+        has_dropout = re.search(r'"dropout":\s*(0\.|1\.)', text)
     else:
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        ids = tokenizer.get_vocab(with_added_tokens=False)
         has_dropout = getattr(tokenizer.model, "dropout", None)
-    if not has_dropout:
-        return tokenizer
-    config = json.loads(tokenizer.to_str())
-    config["model"]["dropout"] = None
-    return tokenizers.Tokenizer.from_str(json.dumps(config))
+    if has_dropout:
+        config = json.loads(tokenizer.to_str())
+        config["model"]["dropout"] = None
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(config))
+    return tokenizer, ids
 
 
 def _read(tokenizer: Any, name: str) -> Table:
-    tokenizer = _made_plain(tokenizer)
-    own = HuggingFaceTokenizer(name, tokenizer)
-    compiled = own.compiled
-    ids = compiled.get_vocab(with_added_tokens=False)
+    tokenizer, ids = _prepared(tokenizer, name)
     if not ids:
         raise VocabularyError(f"{name} has no tokens: train it first.")
     tokens = by_id(list(ids), list(ids.values()), "", name)
+    own = HuggingFaceTokenizer(name, tokenizer)
+    compiled = own.compiled
     notation = _notation(tokenizer, own, tokens, name)
     pieces, kinds = notation(tokens), bytearray(len(tokens))
 
@@ -118,7 +130,7 @@ def _read(tokenizer: Any, name: str) -> Table:
     added |= {token: Added(spelling, True) for spelling, token in unread.items()}
 
     unknown = {token for token, entry in added.items() if entry.content == "<unk>"}
-    unknown.add(ids.get(getattr(tokenizer.model, "unk_token", None), len(tokens)))
+    unknown.add(ids.get(getattr(tokenizer.model, "unk_token", None) or "", len(tokens)))
     unknown.update(own.split(_UNSEEN))
     for token in unknown:
         if token < len(pieces) and pieces[token].strip() not in _UNSEEN.encode():

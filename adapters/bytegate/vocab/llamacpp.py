@@ -17,6 +17,7 @@ from bytegate.vocab.gguf import check_byte_fallback
 from bytegate.vocab.gguf import check_gguf as check_gguf
 from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
 from bytegate.vocab.markers import is_padding, user_defined_kind, with_roles
+from bytegate.vocab.spelling import missing_byte
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars.errors import VocabularyError
 
@@ -86,6 +87,12 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
     stops = set(compress(ids, map(bare("llama_vocab_is_eog", ctypes.c_bool), repeat(handle), ids)))
     if family == llama_cpp.LLAMA_VOCAB_TYPE_SPM and attributes.count(_BYTE) < 256:
         check_byte_fallback({llama_cpp.llama_vocab_get_text(vocab, token) for token in ids}, name)
+
+    if family == llama_cpp.LLAMA_VOCAB_TYPE_RWKV and (byte := missing_byte(set(pieces))) is not None:
+        raise VocabularyError(
+            f"{name} is an RWKV vocabulary without a token for the byte 0x{byte:02X}, and llama.cpp can hang "
+            "on text that has it. Convert the model again."
+        )
 
     kinds = bytearray(len(pieces))
     for token, piece, attribute in zip(ids, pieces, attributes, strict=True):

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import repeat
@@ -15,12 +17,17 @@ from typing import Any
 import llama_cpp
 from llama_cpp._internals import LlamaModel
 
+from bytegate.vocab.files import refusing
 from bytegate.vocab.gguf import check_gguf
 from bytegate.vocab.llamacpp_log import quiet
 from bytegate.vocab.spelling import merge_by_id, text_ids
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars import limits
+from bytegate_grammars.engine import _STACK_SIZE_LOCK
 from bytegate_grammars.errors import VocabularyError
+
+_LONG_RUN = re.compile(rb"(?<!\S)\S{200,}|(?<!\s)\s{200,}")
+_BYTES_PER_STACK_MEGABYTE = 512  # DeepSeek's patterns use a megabyte for about 2,300.
 
 
 class Loan:
@@ -71,6 +78,27 @@ class LlamaTokenizer:
         return ids
 
     def _call(self, text: str, markers: bool) -> list[int] | None:
+        """Some of llama.cpp's patterns recurse once for each character of a word, so a long one gets room."""
+        longest = max(map(len, _LONG_RUN.findall(text.encode())), default=0)
+        if not longest:
+            return self._call_here(text, markers)
+        ids: Future[list[int] | None] = Future()
+
+        def work() -> None:
+            try:
+                ids.set_result(self._call_here(text, markers))
+            except BaseException as error:
+                ids.set_exception(error)
+
+        with _STACK_SIZE_LOCK, refusing(f"No memory to tokenize a word of {longest:,} bytes"):
+            usual = threading.stack_size((8 + longest // _BYTES_PER_STACK_MEGABYTE) * 2**20)
+            try:
+                threading.Thread(target=work).start()
+            finally:
+                threading.stack_size(usual)
+        return ids.result()
+
+    def _call_here(self, text: str, markers: bool) -> list[int] | None:
         if self._loan is not None:
             with self._loan.vocab() as vocab:
                 if vocab is not None:

@@ -121,7 +121,7 @@ def without_affixes(model: dict[str, Any], tokens: list[str]) -> list[str]:
 
     With the prefix `##`, the token `###` may be a later `#` or a first `###`. The merges tell.
     """
-    prefix, suffix = model["continuing_subword_prefix"] or "", model["end_of_word_suffix"] or ""
+    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
     letter = re.compile(f"(?:{re.escape(prefix)})?(.)(?:{re.escape(suffix)})?", re.DOTALL)
     bare = {token: match[1] for token in tokens if (match := letter.fullmatch(token))}
     for left, right in model["merges"]:

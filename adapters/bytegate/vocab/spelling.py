@@ -6,7 +6,7 @@ text, and the words where it is not are spelled from the table.
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 
 from bytegate_grammars.errors import VocabularyError
@@ -27,6 +27,11 @@ def utf8(text: str) -> bytes:
             f"The text has a lone surrogate, {text[error.start]!r}, at index {error.start}: "
             "no token can spell it, so remove or replace it."
         ) from None
+
+
+def missing_byte(pieces: Container[bytes]) -> int | None:
+    """The first byte that text may hold and that is no piece of its own."""
+    return next((byte for byte in UTF8_BYTES if bytes([byte]) not in pieces), None)
 
 
 def text_ids(pieces: list[bytes], kinds: bytes) -> dict[bytes, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import tiktoken
 
 from bytegate.vocab.files import File, refusing
-from bytegate.vocab.spelling import UTF8_BYTES, text_ids
+from bytegate.vocab.spelling import missing_byte, text_ids
 from bytegate.vocab.table import Table, TokenKind, by_id
 from bytegate_grammars.errors import VocabularyError
 
@@ -72,7 +72,7 @@ def read_encoding(encoding: tiktoken.Encoding) -> Table:
     table = _table(
         f"The tiktoken encoding {encoding.name!r}", ranks, ranks.values(), encoding._special_tokens
     )
-    if _missing_byte(ranks) is None:  # Otherwise tiktoken panics.
+    if missing_byte(ranks) is None:  # Otherwise tiktoken panics.
         table.tokenizer = RankTokenizer(table, encoding._pat_str, encoding)
     return table
 
@@ -99,7 +99,7 @@ def read_ranks(
     if not isinstance(special_tokens, Mapping):
         special_tokens = {name: token for token, name in enumerate(special_tokens, max(ranks.values()) + 1)}
     table = _table(file.name, ranks, ranks.values(), special_tokens)
-    if (byte := _missing_byte(ranks)) is not None:
+    if (byte := missing_byte(ranks)) is not None:
         raise VocabularyError(
             f"{file.name} is cut off or incomplete: it has no token for the byte 0x{byte:02X}, "
             "and a rank file needs one for each."
@@ -116,10 +116,6 @@ def write_ranks(table: Table, path: str | os.PathLike[str]) -> None:
     lines = (b"%s %d\n" % (base64.b64encode(table.pieces[rank]), rank) for rank in sorted(ranks.values()))
     with refusing(f"Cannot write {path}"), open(path, "wb") as file:
         file.writelines(lines)
-
-
-def _missing_byte(ranks: Mapping[bytes, int]) -> int | None:
-    return next((byte for byte in UTF8_BYTES if bytes([byte]) not in ranks), None)
 
 
 def _table(name: str, tokens: Iterable[bytes], ranks: Iterable[int], special: Mapping[str, int]) -> Table:
