@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
+from bytegate.options import check_counts
 from bytegate.runtimes.known import vocabulary_of
 from bytegate.runtimes.transformers_packing import can_pack, forward_packed
 from bytegate.vocabulary import Vocabulary
@@ -35,14 +36,7 @@ def open_transformers(
     **options: Any,
 ) -> tuple[Runtime, Vocabulary]:
     """Opens a folder or hub id, with `options` for `from_pretrained`, or borrows a live model."""
-    for name, value in {
-        "n_ctx": n_ctx,
-        "n_batch": n_batch,
-        "parallel": parallel,
-        "n_threads": n_threads,
-    }.items():
-        if value is not None and not (isinstance(value, int) and value > 0):
-            raise UsageError(f"{name}={value!r} is out of range: use a whole number from 1 up.")
+    check_counts(n_ctx=n_ctx, n_batch=n_batch, parallel=parallel, n_threads=n_threads)
     if isinstance(source, str | os.PathLike):
         model, tokenizer = _load(os.fspath(source), tokenizer, device, options)
     elif options or device is not None:
