@@ -145,8 +145,10 @@ class Probe:
         return style._replace(parallel=calls.again is not None, with_text=with_text)
 
     def _calls(self, style: CallStyle, *arguments: dict[str, Any]) -> str:
-        """What the model would write to make these calls, without reasoning or a stop token."""
-        calls = tuple(map(Call, IDS, (FIRST, SECOND), arguments))
+        return self.written(tuple(map(Call, IDS, (FIRST, SECOND), arguments)), style)
+
+    def written(self, calls: tuple[Call, ...], style: CallStyle) -> str:
+        """The template's own text for these calls, without reasoning or a stop token."""
         whole = self._tail([_ASK, Message("assistant", "", calls=calls)], style, tools=True)
         prompt, answered = self._with_tools
         text = derive.without_block(derive.reply_part(prompt, whole), self.frame.thinking)

@@ -9,7 +9,7 @@ from typing import Any
 
 from bytegate_grammars.constraint import Constraint, Deferred, Markers, Watcher
 from bytegate_grammars.quoting import literal
-from bytegate_grammars.schema import json_schema
+from bytegate_grammars.schema.intake import step
 from bytegate_grammars.toolcalls import wire
 from bytegate_grammars.toolcalls.checker import Checker
 from bytegate_grammars.toolcalls.collector import Collector
@@ -21,7 +21,7 @@ from bytegate_grammars.toolcalls.syntax import Calls, Thinking, lead_text, trigg
 from bytegate_grammars.toolcalls.tools import Tool
 
 _ANY_SPACE = r"/[ \t-\r]*/"
-_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|\S')
+_JSON_LEXEME = re.compile(r'"[^"]*"(?:: ?)?|, ?|\S')
 
 
 class ReplyConstraint(Constraint[Reply]):
@@ -32,7 +32,7 @@ class ReplyConstraint(Constraint[Reply]):
         self.shape = plan.output.shape if plan.output else None
         writer = _Writer(plan, vocab)
         self._grammar, self._token_ids = writer.grammar, writer.rules.token_ids
-        self._checked, self._as_json = writer.checked, writer.as_json
+        self._loose, self._is_watched = writer.loose, writer.is_watched or bool(writer.deferred)
         self.deferred = tuple(dict.fromkeys(writer.deferred))
 
     def grammar_for(self, vocab: Markers) -> str:
@@ -47,7 +47,7 @@ class ReplyConstraint(Constraint[Reply]):
         return self._collect(text).reply(complete=False)
 
     def watcher(self) -> Watcher | None:
-        return Checker(self.plan, self._checked, self._as_json.__getitem__) if self.deferred else None
+        return Checker(self.plan, self._loose) if self._is_watched else None
 
     def _collect(self, text: str) -> Collector:
         collector = Collector(self._spelled_plan, lambda index, written: written or secrets.token_hex(5)[:9])
@@ -64,8 +64,10 @@ class _Writer:
         self.plan = plan
         self.rules = rules = Rules(vocab, plan.calls.id_pattern if plan.calls else "")
         self.deferred = list(plan.output.deferred if plan.output else ())
-        self.checked: set[tuple[str, str | None]] = set()
-        self.as_json: dict[Tool, Constraint[Any]] = {}
+        self.loose: set[tuple[str, str | None]] = set()
+        self.is_watched = any(
+            each and each.watcher() for each in (plan.output, *(tool.json for tool in plan.tools))
+        )
         free = plan.output is None and not plan.required and not plan.frame.prefix
         self.space = _ANY_SPACE if free else SPACE  # Where text is free, all whitespace is the text's too.
         calls = [self._calls(plan.calls)] if plan.calls and plan.tools else []
@@ -99,7 +101,7 @@ class _Writer:
 
     def _answer(self, has_thought: bool) -> str:
         plan, rules = self.plan, self.rules
-        body = rules.nested(plan.output) if plan.output else rules.terminal(self._text())
+        body = rules.inline(plan.output.grammar_for(rules)) if plan.output else rules.terminal(self._text())
         if prefix := plan.frame.prefix:
             suffix = f"{rules.text(plan.frame.suffix)}?" if plan.frame.suffix else ""
             return f"{rules.through(SPACE, prefix) if has_thought else rules.text(prefix)} {body} {suffix}"
@@ -149,19 +151,19 @@ class _Writer:
         return {tool: self._arguments_of(tool) for tool in self.plan.tools}
 
     def _arguments_of(self, tool: Tool) -> str:
-        assert self.plan.calls
-        if syntax := self.plan.calls.fields:
-            fields = FieldsGrammar(tool, syntax, self.rules)
-            self.checked |= {(tool.name, key) for key, checks in fields.deferred.items() if checks}
-            checks, rule = (
-                [check for listed in fields.deferred.values() for check in listed],
-                fields.expression,
-            )
+        calls, checks = self.plan.calls, list(tool.json.deferred)
+        assert calls
+        if calls.fields:
+            fields = FieldsGrammar(tool, calls.fields, self.rules)
+            for key, keywords in fields.loose.items():
+                self.loose.update((tool.name, key) for _ in keywords)
+                checks += [
+                    Deferred("" if key is None else f"/properties{step(key)}", word) for word in keywords
+                ]
+            rule = fields.expression
         else:
-            constraint = self.as_json[tool] = json_schema(
-                tool.schema, self.plan.calls.whitespace, any_order=True
-            )
-            checks, rule = list(constraint.deferred), self.rules.nested(constraint)
+            spaced = tool.json if calls.whitespace == "spaced" else tool.json.at(whitespace=calls.whitespace)
+            rule = self.rules.inline(spaced.grammar)
         self.deferred += [Deferred(f"{tool.name}#{check.pointer}", check.keyword) for check in checks]
         return rule
 

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from bytegate_grammars.constraint import HEADER, Constraint, Markers
+from bytegate_grammars.constraint import HEADER, Markers
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.toolcalls import wire
@@ -31,7 +30,10 @@ class Rules:
         return self.token_ids[name]
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"{HEADER}start: {start}", *self._lines, ""])
+        return f"{HEADER}start: {start}\n{self.definitions()}"
+
+    def definitions(self) -> str:
+        return "".join(f"{line}\n" for line in self._lines)
 
     def reserve(self, letter: str = "r") -> str:
         """A name to `define` later, for a rule that may refer to itself."""
@@ -54,9 +56,9 @@ class Rules:
     def either(self, options: Sequence[str]) -> str:
         return self.rule(" | ".join(option or '""' for option in dict.fromkeys(options)))
 
-    def nested(self, constraint: Constraint[Any]) -> str:
+    def inline(self, grammar: str) -> str:
         """A whole grammar, whose names and options stay its own."""
-        return self.rule(f"%lark {{\n{constraint.grammar_for(self)}\n}}")
+        return self.rule(f"%lark {{\n{grammar}\n}}")
 
     def text(self, text: str) -> str:
         """Exactly this wire text."""

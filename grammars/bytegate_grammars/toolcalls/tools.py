@@ -13,13 +13,13 @@ from bytegate_grammars import limits
 from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, GenerationError, Problem
-from bytegate_grammars.schema import json_schema
+from bytegate_grammars.schema import JsonConstraint, json_schema
 
 _NAME = re.compile(r"[\w./-]{1,128}")
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 # With one of these, an object's keys are not simply its `properties`.
 _OPENING = {"additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"}
-COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
+_OPENING |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Tool:
     name: str
     description: str
     shown: dict[str, Any] = field(repr=False)  # The parameters as the model is shown them.
-    schema: dict[str, Any] = field(repr=False)  # And as they are enforced: an object, closed by default.
-    constraint: Constraint[Any] = field(repr=False)
+    json: JsonConstraint = field(repr=False)  # And as they are enforced: an object with keys in any order.
+    typed: Constraint[Any] | None = field(default=None, repr=False)  # For a Python function or model.
     function: Callable[..., Any] | None = None
 
     @property
@@ -40,10 +40,10 @@ class Tool:
     def arguments(self, text: str) -> dict[str, Any]:
         """The arguments that JSON `text` spells. Raises `GenerationError` unless they are valid."""
         try:
-            value = self.constraint.parse(text)
+            value = (self.typed or self.json).parse(text)
         except GenerationError as error:
             raise GenerationError(f"The call to {self.name!r} is not valid. {error}", text) from error
-        arguments: dict[str, Any] = value if self.function else json.loads(text)
+        arguments: dict[str, Any] = json.loads(text) if self.typed and not self.function else value
         return arguments
 
 
@@ -109,9 +109,8 @@ def _from_json(text: str) -> Tool:
     declared = json.loads(text)
     name = _checked(declared.get("name"))
     shown = next((declared[key] for key in _SCHEMA_KEYS if declared.get(key) is not None), {})
-    schema = _closed(shown)
-    constraint = json_schema(schema)
-    return Tool(name, str(declared.get("description") or ""), _as_object(shown), schema, constraint)
+    constraint = _enforced(shown)
+    return Tool(name, str(declared.get("description") or ""), _as_object(shown), constraint)
 
 
 @lru_cache(4 * limits.BRANCHES)
@@ -122,7 +121,7 @@ def _from_python(source: Callable[..., Any]) -> Tool:
     description = shown.pop("description", None) or ""
     shown.pop("title", None)
     function = None if inspect.isclass(source) else source
-    return Tool(name, description, _as_object(shown), _closed(shown), constraint, function)
+    return Tool(name, description, _as_object(shown), _enforced(shown), constraint, function)
 
 
 def _checked(name: Any) -> str:
@@ -138,14 +137,14 @@ def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _closed(schema: Any) -> dict[str, Any]:
+def _enforced(schema: Any) -> JsonConstraint:
     if not isinstance(schema, dict) or schema.get("type", "object") not in ("object", ["object"]):
         fix = "make each value a property of an object"
         raise _refusal("type", f"the parameters {reprlib.repr(schema)} are no object schema", fix)
     schema = schema | {"type": "object"}
-    if schema.get("properties") or schema.get("required") or (_OPENING | COMBINING) & schema.keys():
-        return schema
-    return schema | {"additionalProperties": False}
+    if not (schema.get("properties") or schema.get("required") or _OPENING & schema.keys()):
+        schema["additionalProperties"] = False
+    return json_schema(schema, any_order=True)
 
 
 def _refusal(keyword: str, message: str, fix: str) -> ConstraintError:

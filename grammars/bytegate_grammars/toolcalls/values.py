@@ -11,7 +11,6 @@ from bytegate_grammars.toolcalls import wire
 from bytegate_grammars.toolcalls.syntax import Notation
 
 KEY = r"""[^\s{}\[\](),:<>='"][^\n{}\[\](),:<>='"]*"""  # One that can stand without quotes.
-WORD_TYPES = ("boolean", "null")
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPED = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
@@ -26,12 +25,11 @@ def escaped(data: bytes) -> bytes:
     return dumps(data.translate(None, b"\xff\xfe").decode("latin-1"))[1:-1].encode("latin-1")
 
 
-def from_raw(text: str, notation: Notation, fault: Callable[[str], str | None]) -> str:
+def from_raw(text: str, notation: Notation, accepts: Callable[[str], bool]) -> str:
     """JSON for a value written without quotes. It is a string unless it reads as another valid value."""
-    string, other = dumps(wire.spelled(text)), translate(text, notation)
-    if other[:1].isspace() or other[-1:].isspace() or fault(other):
-        return string
-    return string if other.startswith('"') and not fault(string) else other
+    other = translate(text, notation)
+    is_other = other == other.strip() and not other.startswith('"') and accepts(other)
+    return other if is_other else dumps(wire.spelled(text))
 
 
 def translate(text: str, notation: Notation) -> str:

@@ -1,0 +1,169 @@
+"""Which chat templates give tool calls in their own syntax: the table in docs/agents.md.
+
+    python benchmarks/templates.py [FOLDER OF .jinja FILES]
+
+A template comes without its vocabulary, so each gets one of single bytes and its own tags.
+"""
+
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from timing import print_table
+
+import bytegate
+from bytegate.chat import ChatFormat
+from bytegate.chat.messages import Call
+
+FOLDER = Path(__file__).parents[2] / "shared" / "corpus" / "templates"
+MARKER_KINDS = ("control", "user_defined", "text")
+TAGS = re.compile(
+    r"""<\|[^\s<>|']+\|?>|<[a-z_]+\|>|<｜[^\s<>]+｜>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>"""
+    r"|</?(?:think|tool_call|arg_key|arg_value|tool_response)>"
+)
+STOPS = {
+    *(
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<｜end▁of▁sentence｜>",
+        "<|END_OF_TURN_TOKEN|>",
+        "<|return|>",
+    ),
+    *("<|call|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|assistant_end|>", "<|end|>"),
+}
+# Text tokens that straddle the parts of a call, as real ones do.
+WORDS = [
+    '{"',
+    '":',
+    '",',
+    '"}',
+    '"}}',
+    "}}",
+    ">\n",
+    "\n<",
+    "\n</",
+    "</",
+    "\n\n",
+    "\n</parameter>",
+    "]}",
+    '": "',
+    "</｜DSML｜parameter>",
+]
+
+PLACE = {
+    "type": "object",
+    "properties": {"lat": {"type": "number"}, "near": {"type": "string"}},
+    "required": ["lat"],
+}
+PROPERTIES = {
+    "city": {"type": "string", "description": "Where."},
+    "days": {"type": "integer", "minimum": 1, "maximum": 9, "description": "For how long."},
+    "unit": {"type": "string", "enum": ["C", "F"], "description": "Of temperature."},
+    "hourly": {"type": "boolean", "description": "Whether by the hour."},
+    "stops": {"type": "array", "items": PLACE, "maxItems": 2, "description": "On the way."},
+}
+FORECAST = {"type": "object", "properties": PROPERTIES, "required": ["city", "days"]}
+TOOLS = [{"name": "forecast", "description": "The weather.", "parameters": FORECAST}, {"name": "now"}]
+ARGUMENTS = {
+    "days": 3,
+    "stops": [{"lat": -1.5, "near": "a, b"}],
+    "hourly": False,
+    "city": 'São "P"\n雨',
+    "unit": "C",
+}
+
+
+def vocabulary_for(source, markers="control"):
+    tags = set(TAGS.findall(source))
+    stops = ["</s>", *sorted(tags & STOPS - ({"<|end|>"} if "<|call|>" in tags else set()))]
+    others = sorted(tags - set(stops))
+    tokens = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in stops + others + WORDS)]
+    return bytegate.Vocabulary.from_tokens(
+        tokens, eos=stops, **({} if markers == "text" else {markers: others})
+    )
+
+
+@cache
+def format_for(source, markers="control"):
+    return ChatFormat(source, vocabulary_for(source, markers))
+
+
+def rendered(chat, *calls):
+    """The tokens of these (name, arguments) calls as the template renders them, and a stop token."""
+    probe = chat._probe
+    text = probe.written(
+        tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), probe.native.style
+    )
+    return [*probe.template.encode(text), chat.vocab.eos_id]
+
+
+def accepts(chat, tokens, **options):
+    return chat.vocab.matcher(chat.constraint(**options)).count_allowed(tokens) == len(tokens)
+
+
+def random_reply(chat, seed, limit=3000, **options):
+    """Tokens picked from random logits that lean towards markers and closing text, or None if they go on."""
+    vocab, random = chat.vocab, np.random.default_rng(seed)
+    bias = np.where(np.arange(len(vocab)) > 255, 3.0, 0.0)
+    bias[list(b"\"'}]),>")] = 3
+    matcher = vocab.matcher(chat.constraint(**options))
+    while not matcher.stopped and len(matcher.tokens) < limit:
+        matcher.advance(matcher.pick((random.gumbel(size=len(vocab)) + bias).astype(np.float32)))
+    return matcher.tokens if matcher.stopped else None
+
+
+def faults(chat, walks):
+    """The names of the checks that a native format fails."""
+    import jsonschema_rs
+
+    options = {"tools": TOOLS, "thinking": False}
+    calls = [("forecast", ARGUMENTS), ("now", {})][: 1 + bool(chat._probe.calls.again)]
+    tokens = rendered(chat, *calls)
+    replies = [random_reply(chat, seed, tool_choice="required", **options) for seed in range(walks)]
+    drawn = [call for reply in replies if reply for call in chat.parse(reply, **options).tool_calls]
+    schemas = {"forecast": FORECAST | {"additionalProperties": False}, "now": {"const": {}}}
+    checks = {
+        "accepted": accepts(chat, tokens, **options),
+        "parsed": [(call.name, call.arguments) for call in chat.parse(tokens, **options).tool_calls] == calls,
+        "unknown name": not accepts(chat, rendered(chat, ("nowhere", {})), **options),
+        "wrong type": not accepts(
+            chat, rendered(chat, ("forecast", {"city": "Rome", "days": "x"})), **options
+        ),
+        "random": len(drawn) >= walks
+        and all(jsonschema_rs.is_valid(schemas[c.name], c.arguments) for c in drawn),
+    }
+    return [name for name, passed in checks.items() if not passed]
+
+
+def row(path, walks=10):
+    source = path.read_text()
+    chat = format_for(source)
+    reasoning = "yes" if chat.reasons else "no"
+    if chat.tool_format == "fallback":
+        return path.stem, "fallback", "JSON", "yes", reasoning
+    failed = {fault for kind in MARKER_KINDS for fault in faults(format_for(source, kind), walks)}
+    calls = chat._probe.calls
+    arguments = "JSON" if not calls.fields else "tags" if calls.fields.after else "own notation"
+    verdict = f"FAILS: {', '.join(sorted(failed))}" if failed else "native"
+    return path.stem, verdict, arguments, "yes" if calls.again else "no", reasoning
+
+
+def main():
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else FOLDER
+    paths = sorted(folder.glob("*.jinja"), key=lambda path: path.name.lower())
+    if not paths:
+        return print(f"There are no .jinja files in {folder}: pass a folder of chat templates.")
+    rows = [row(path) for path in paths if "tool_calls" in path.read_text()]
+    print_table(
+        "Templates that render calls", ["Template", "Format", "Arguments", "Parallel", "Reasoning"], rows
+    )
+    print(f"\n{sum(row[1] == 'native' for row in rows)} of {len(rows)} work natively.")
+    others = [path.stem for path in paths if "tool_calls" not in path.read_text()]
+    return print(f"These render no calls and use the fallback: {', '.join(others)}.")
+
+
+if __name__ == "__main__":
+    main()
