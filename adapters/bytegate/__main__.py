@@ -1,0 +1,5 @@
+"""`python -m bytegate`."""
+
+from bytegate.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,57 @@
+"""The `bytegate` command. Each subcommand imports the library only when it runs, so that help is quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from bytegate.cli import terminal
+from bytegate.cli.check import check
+from bytegate.cli.generate import generate
+from bytegate.cli.terminal import Status
+from bytegate.cli.vocab import vocab
+from bytegate_grammars.errors import BytegateError, GenerationError, Truncated
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (generate, check, vocab):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        terminal.write(f"bytegate {version('bytegate')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _bytegate(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Make a local language model write only what a schema or grammar allows."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    terminal.use_utf8()
+    try:
+        return int(app(arguments or ["--help"], prog_name="bytegate", standalone_mode=False) or Status.OK)
+    except typer.TyperException as error:
+        path = getattr(getattr(error, "ctx", None), "command_path", "bytegate")
+        terminal.complain(f"{error.format_message()} See '{path} --help'.")
+        return Status.BAD_INPUT
+    except BytegateError as error:
+        terminal.complain(terminal.explain(error))
+        if isinstance(error, Truncated):
+            return Status.TRUNCATED
+        return Status.FAILED if isinstance(error, GenerationError) else Status.BAD_INPUT

@@ -1,0 +1,129 @@
+"""`bytegate generate`: its options, checked before the model loads."""
+
+import sys
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import bytegate
+from bytegate.cli import constraints, files
+from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
+from bytegate.cli.files import STDIN, read_text
+from bytegate.cli.terminal import Status
+from bytegate_grammars.errors import UsageError
+
+
+def _option(metavar: str, text: str, **more: Any) -> Any:
+    return Option(metavar=metavar, help=text, show_default=False, **more)
+
+
+def generate(
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A GGUF file, org/repo:file.gguf, or a transformers folder or id."),
+    ],
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="The user's message. Without it, standard input is.")
+    ] = None,
+    schema: Annotated[str | None, _option("FILE", "A JSON Schema.")] = None,
+    regex: Regex = None,
+    grammar: Annotated[str | None, _option("FILE", "A Lark or GBNF grammar.")] = None,
+    choice: Choice = None,
+    stock: Stock = None,
+    tools: Annotated[
+        str | None, _option("FILE", "A JSON list of OpenAI or MCP tools. Implies --json.")
+    ] = None,
+    tool_choice: Annotated[str | None, _option("NAME", "auto, required, none, or a tool's name.")] = None,
+    input: Annotated[str | None, _option("FILE", "Run each prompt of a JSON Lines file; - is stdin.")] = None,
+    field: Annotated[str | None, _option("KEY", "The key of each line that holds its prompt.")] = None,
+    json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
+    trace: Annotated[bool, Option("--trace", help="Show each token: sampled, forced or refused.")] = False,
+    system: Annotated[str | None, _option("TEXT", "A system message, for every prompt.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the chat template.")] = False,
+    no_describe: Annotated[
+        bool, Option("--no-describe", help="Do not tell the model the shape of the output.")
+    ] = False,
+    thinking: Annotated[int | None, _option("N", "The most tokens of reasoning; 0 for none.", min=0)] = None,
+    whitespace: Annotated[
+        Literal["spaced", "compact", "flexible"], _option("STYLE", "Of JSON: spaced, compact or flexible.")
+    ] = "spaced",
+    extra_keys: ExtraKeys = False,
+    max_tokens: Annotated[int | None, _option("N", "By default, the room in the context.", min=1)] = None,
+    on_limit: Annotated[
+        Literal["raise", "close"], _option("raise|close", "Out of tokens: fail, or end the value validly.")
+    ] = "raise",
+    temperature: Annotated[float, _option("X", "By default 0, which takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, _option("N", "Draw from the N likeliest allowed tokens.")] = 0,
+    top_p: Annotated[float, _option("X", "Draw from the likeliest, up to this probability.")] = 1.0,
+    min_p: Annotated[float, _option("X", "Drop tokens below this share of the best one's odds.")] = 0.0,
+    repeat_penalty: Annotated[float, _option("X", "Above 1, discourages recent tokens.")] = 1.0,
+    seed: Annotated[int | None, _option("N", "Makes sampling repeatable.", min=0)] = None,
+    n_ctx: Annotated[int | None, _option("N", "Tokens of context, which a batch shares.", min=1)] = None,
+    parallel: Annotated[int | None, _option("N", "Prompts of a batch to run at once.", min=1)] = None,
+    n_threads: Annotated[int | None, _option("N", "CPU threads.", min=1)] = None,
+    n_gpu_layers: Annotated[int | None, _option("N", "Layers of a GGUF on the GPU; -1 for all.")] = None,
+) -> Status:
+    """Write an output that satisfies a constraint.
+
+    \b
+      bytegate generate model.gguf "Ana is 31." --schema person.json
+      bytegate generate model.gguf --choice spam --choice ham < mail.txt
+      bytegate generate model.gguf --schema person.json --input prompts.jsonl
+    """
+    from bytegate.cli import running
+    from bytegate.matching.sampling import Sampling
+
+    at_most_one(schema=schema, regex=regex, grammar=grammar, choice=choice or None, stock=stock)
+    at_most_one(PROMPT=prompt, input=input)
+    at_most_one(raw=raw or None, system=system)
+    _needs("--field", field, "--input", input)
+    _needs("--tool-choice", tool_choice, "--tools", tools)
+    _needs("--whitespace", whitespace != "spaced", "--schema", schema)
+    _needs("--extra-keys", extra_keys, "--schema", schema)
+    source = input or (STDIN if prompt in (None, STDIN) else None)
+    constraints.one_stdin(schema, grammar, tools, source)
+
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    options["repeat_penalty"] = repeat_penalty
+    Sampling(**options)
+    options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
+    options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
+    if schema is not None:
+        output = constraints.schema(schema, read_text(schema), whitespace=whitespace, extra_keys=extra_keys)
+    elif grammar is not None:
+        output = constraints.grammar(grammar, read_text(grammar))
+    else:
+        output = constraints.inline(regex, choice, stock)
+    if tools is not None:
+        options |= {"tools": constraints.tools(tools), "tool_choice": _tool_choice(tool_choice or "auto")}
+
+    total = None if input is None else files.count_rows(input, field)
+    text = _prompt(prompt, raw) if input is None else ""
+    runtime = {"n_ctx": n_ctx, "parallel": parallel, "n_threads": n_threads, "n_gpu_layers": n_gpu_layers}
+    with bytegate.load(
+        model, **{key: value for key, value in runtime.items() if value is not None}
+    ) as loaded:
+        run = running.Run(loaded, output, options, system, trace)
+        if input is not None:
+            return run.batch(files.read_rows(input, field), total)
+        return run.whole(text) if json or tools is not None else run.stream(text)
+
+
+def _needs(option: str, value: object, other: str, other_value: object) -> None:
+    if value and other_value is None:
+        raise UsageError(f"{option} does nothing without {other}: add that, or leave it out.")
+
+
+def _tool_choice(name: str) -> object:
+    return name if name in ("auto", "required", "none") else {"type": "function", "function": {"name": name}}
+
+
+def _prompt(given: str | None, raw: bool) -> str:
+    if given not in (None, STDIN):
+        return str(given)
+    if given is None and sys.stdin and sys.stdin.isatty():
+        raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
+    text = read_text(STDIN).removesuffix("\n")  # So that `echo` and an argument give the same prompt.
+    if not text.strip() and not raw:
+        raise UsageError("Standard input is empty: pipe a prompt in, or give it after MODEL.")
+    return text

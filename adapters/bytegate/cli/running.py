@@ -1,0 +1,170 @@
+"""Running a loaded model for `generate`: a stream of text, one result as JSON, or a batch of them."""
+
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bytegate.cli.files import Row
+from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
+from bytegate.decoding.job import Step
+from bytegate.model import Model
+from bytegate.results import Result
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import ConstraintError, UsageError
+
+_COLOURS = {"forced": "cyan", "closing": "magenta"}
+
+
+@dataclass
+class Run:
+    model: Model
+    output: Constraint[Any] | None
+    options: dict[str, Any]
+    system: str | None
+    trace: bool
+
+    def stream(self, prompt: str) -> Status:
+        """The text as it comes, and then a newline if it has none. Reasoning is a message."""
+        held = self.trace and sys.stdout.isatty()  # Text and trace would run into each other.
+        texts: list[str] = []
+        steps: list[Step] = []
+        reasoning = False
+        try:
+            for chunk in self.model.stream(self._messages(prompt), self.output, **self.options):
+                if self.trace:
+                    steps += chunk.steps
+                    for step in chunk.steps:
+                        self._show(step)
+                elif chunk.reasoning:
+                    say(chunk.reasoning, end="", dim=True)
+                    reasoning = True
+                if reasoning and (chunk.text or chunk.result):
+                    say("")
+                    reasoning = False
+                if chunk.text:
+                    texts.append(chunk.text)
+                    write("" if held else chunk.text)
+        finally:
+            if self.trace and steps:
+                say(_tally(steps))
+            text = "".join(texts)
+            write((text if held else "") + ("\n" if text and not text.endswith("\n") else ""))
+        if chunk.result and chunk.result.finish_reason == "closed":
+            say("The tokens ran out, so the output was closed early.")
+        return Status.OK
+
+    def whole(self, prompt: str) -> Status:
+        chunks = self.model.start(self._messages(prompt), self.output, **self.options)
+        result = next(chunk.result for chunk in chunks if chunk.result)
+        write_json(self._record(result))
+        if result.error:
+            raise result.error
+        return Status.OK
+
+    def batch(self, rows: Iterable[Row], total: int | None) -> Status:
+        """A line for each row, in order. A bad row from a pipe ends the batch after those before it."""
+        waiting: deque[dict[str, Any]] = deque()
+        refusals: list[UsageError] = []
+
+        def prompts() -> Iterator[Any]:
+            try:
+                for row in rows:
+                    waiting.append(row.labels)
+                    yield self._messages(row.prompt)
+            except UsageError as refusal:
+                refusals.append(refusal)
+
+        done, failed, start = 0, 0, time.perf_counter()
+        results = self.model.iter_batch(prompts(), self.output, **self.options)
+        try:
+            with closing(_with_bar(results, total)) as shown:
+                for result in shown:
+                    if isinstance(result.error, ConstraintError):  # No row could succeed.
+                        raise result.error
+                    write_json(waiting.popleft() | self._record(result))
+                    done, failed = done + 1, failed + (result.error is not None)
+        except KeyboardInterrupt:
+            rest = f" Line {waiting[0]['line']} is the first without one." if waiting else ""
+            say(f"Interrupted after {count(done, 'result')}.{rest}")
+            raise
+        if refusals:
+            raise refusals[0]
+        if failed or sys.stderr.isatty():
+            faults = f'; {failed:,} failed, and have an "error"' if failed else ""
+            say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults}.")
+        return Status.FAILED if failed else Status.OK
+
+    def _messages(self, prompt: str | list[Any]) -> str | list[Any]:
+        if self.system is None:
+            return prompt
+        rest = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [{"role": "system", "content": self.system}, *rest]
+
+    def _record(self, result: Result[Any]) -> dict[str, Any]:
+        """It has a "value" only if that is valid, so that a failure cannot pass for a null."""
+        record: dict[str, Any]
+        if result.error:
+            record = {"error": explain(result.error), "text": result.text}
+        elif self.output is None or result.tool_calls:
+            record = {"text": result.text}
+        else:
+            record = {"value": result.value}
+        if result.reasoning:
+            record["reasoning"] = result.reasoning
+        if "tools" in self.options:
+            calls = result.tool_calls
+            record["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in calls]
+        record |= {"finish_reason": result.finish_reason, "usage": asdict(result.usage)}
+        if self.trace:
+            record["trace"] = [
+                {
+                    **self._token(token),
+                    "source": source,
+                    "refused": None if best is None else self._token(best),
+                }
+                for token, source, best in result.steps
+            ]
+        return record
+
+    def _token(self, token: int) -> dict[str, Any]:
+        return {"id": token, "text": self.model.vocab[token].decode(errors="backslashreplace")}
+
+    def _show(self, step: Step) -> None:
+        vocab = self.model.vocab
+        line = f"{step.source:<8}{step.token:>7}  {spell(vocab[step.token])}"
+        if step.refused is not None:
+            say(f"{line:<38}  refused {spell(vocab[step.refused])}", fg="yellow")
+        else:
+            say(line, fg=_COLOURS.get(step.source))
+
+
+def _tally(steps: list[Step]) -> str:
+    sources = ", ".join(f"{number} {source}" for source, number in Counter(s.source for s in steps).items())
+    refused = count(sum(step.refused is not None for step in steps), "time")
+    return f"{count(len(steps), 'token')}: {sources}. The model's first choice was refused {refused}."
+
+
+def _with_bar(results: Iterator[Result[Any]], total: int | None) -> Generator[Result[Any]]:
+    """The results, under a bar that steps aside while each is written, as stdout may be the same screen."""
+    if not sys.stderr.isatty():
+        yield from results
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()]
+    columns += [progress.TimeRemainingColumn()] if total else []
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("", total=total)
+        for result in results:
+            bar.advance(task)
+            if sys.stdout.isatty():
+                bar.stop()
+            yield result
+            bar.start()

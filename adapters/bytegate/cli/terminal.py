@@ -1,0 +1,100 @@
+"""Data to stdout, messages to stderr, and nothing from a file or a model that a terminal would obey."""
+
+import io
+import json
+import os
+import re
+import sys
+from enum import IntEnum
+from itertools import groupby
+from typing import Any
+
+import typer
+
+from bytegate_grammars.errors import Truncated, UsageError
+
+# Control characters but tab and newline, those that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_KEYWORD = re.compile(
+    r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""  # Quoted text is the user's, and stays as it is.
+    r"|(?<!\S)(max_tokens|on_limit|n_ctx|n_threads|(?:raw|parallel|eos|tools|thinking|tool_choice)(?==))"
+    r"(?:=(?:True|'?(\w+)'?)?)?(?![\w/-]|\.\w)"
+)
+
+
+class Status(IntEnum):
+    OK = 0
+    FAILED = 1  # An output failed, a sample does not match, or two vocabularies differ.
+    BAD_INPUT = 2
+    TRUNCATED = 3
+    CLOSED_PIPE = 141  # As a shell reports a death by SIGPIPE.
+
+
+def use_utf8() -> None:
+    """The output's bytes must not depend on the locale or the system's line endings."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def escape(text: str) -> str:
+    """In JSON's notation, so that JSON stays valid and means the same."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def write(text: str) -> None:
+    """Data, at once: escaped on a terminal, and exact anywhere else."""
+    try:
+        sys.stdout.write(escape(text) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(Status.CLOSED_PIPE) from None
+        raise UsageError(f"Cannot write the output: {error.strerror}.") from None
+
+
+def write_json(value: Any) -> None:
+    write(escape(json.dumps(value, ensure_ascii=False)) + "\n")
+
+
+def report(*lines: str) -> None:
+    """Data for people to read, who may well pipe it to a pager."""
+    write("".join(f"{escape(line)}\n" for line in lines))
+
+
+def say(text: str, *, end: str = "\n", **style: Any) -> None:
+    """A message. `style` is `typer.style`'s, and shows on a terminal only."""
+    styled = style and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(
+        typer.style(escape(text), **style) if styled else escape(text), end=end, file=sys.stderr, flush=True
+    )
+
+
+def complain(message: str) -> None:
+    say(f"bytegate: {message}")
+
+
+def explain(error: Exception) -> str:
+    """The error's message, with our options in place of the library's keywords of the same names."""
+
+    def option(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')} {found[2] or ''}".strip() if found[1] else found[0]
+
+    return _KEYWORD.sub(option, str(error)) if isinstance(error, UsageError | Truncated) else str(error)
+
+
+def spell(piece: bytes) -> str:
+    """A token's bytes, quoted: as text, unless they hold part of a character."""
+    try:
+        return repr(piece.decode())
+    except UnicodeDecodeError:
+        return repr(piece)
+
+
+def ranges(values: list[int]) -> list[list[int]]:
+    """Runs of consecutive numbers."""
+    return [[value for _, value in run] for _, run in groupby(enumerate(values), lambda at: at[1] - at[0])]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
