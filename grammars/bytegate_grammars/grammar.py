@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Markers
 from bytegate_grammars.errors import ConstraintError, Problem
-from bytegate_grammars.quoting import excerpt, literal, require_unicode
+from bytegate_grammars.quoting import excerpt, literal, place, require_unicode
 from bytegate_grammars.recognizer import FIRST_MARKER, Recognizer
+
+MOST_ITEMS = limits.GRAMMAR_BYTES // 16
+MOST_REPEATS = limits.PATTERN_LENGTH // 2  # In one rule. The engine's memory grows as their square.
 
 # An id tells nothing of its token's spelling, so in finished text anything shaped like a marker may be it.
 _ANY_MARKER = rb"<[^<>\s]+>|\[[^\[\]\s]+\]"
@@ -20,7 +23,8 @@ class Marker(NamedTuple):
     """A token that a grammar gives by its spelling or by its id, and where it does so."""
 
     token: str | int
-    place: str
+    source: str
+    offset: int
 
 
 Pieces = Sequence[str | Marker]
@@ -93,6 +97,7 @@ def _id_of(marker: Marker, vocab: Markers) -> int:
         message = f"the vocabulary has no control or user-defined token {excerpt(marker.token)}"
         fix = f"name one of vocab.markers, or write {literal(marker.token)} to match it as text"
         raise ConstraintError(
-            "The grammar does not fit this model.", [Problem(marker.place, "token", message, fix)]
+            "The grammar does not fit this model.",
+            [Problem(place(marker.source, marker.offset), "token", message, fix)],
         )
     return found

@@ -8,7 +8,7 @@ from functools import cache
 from llguidance import LLMatcher, LLTokenizer
 
 from bytegate_grammars.engine import compile_grammar, make_tokenizer
-from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.quoting import excerpt, place
 
 _STOP = 256
@@ -53,7 +53,12 @@ class Recognizer:
         )
 
     def _compile(self) -> LLMatcher:
-        return compile_grammar(self.grammar, _tokenizer(len(self.markers)) if self.markers else None)
+        try:
+            return compile_grammar(self.grammar, _tokenizer(len(self.markers)) if self.markers else None)
+        except ConstraintError as error:
+            if "NoExtension" not in str(error):
+                raise
+        raise ConstraintError(f"Nothing can be written, as {self.subject} matches no text: loosen it.")
 
     def _readings(self, data: bytes) -> Iterator[tuple[LLMatcher, int]]:
         """How far each reading gets. A marker's spelling may be the marker or mere text, in that order."""

@@ -28,7 +28,7 @@ from bytegate_grammars.regexes.tree import (
     sequence,
 )
 
-_STEPS = 300_000
+_STEPS = 50_000
 _AFTER_A_TOKEN = object()
 
 
@@ -38,13 +38,13 @@ class _OutOfSteps(Exception):
 
 def split_into_lexemes(rules: dict[str, Node]) -> dict[str, Node]:
     """The rules that the top one needs, with a `Lexeme`, a `Rule` or a `Token` at each leaf."""
+    lexer = _Lexer(_STEPS + 3 * sum(body.size for body in rules.values()))
     rules = with_regular_rules_named(rules)
-    lexer = _Lexer()
     cuts: dict[Node, int] = {}
     try:
         while True:
             split = _Split(rules, cuts)
-            lexer.spend(len(split.lexemes) + len(split.rules))
+            lexer.spend(4 * (len(split.lexemes) + len(split.rules)))
             more = dict(lexer.cuts_needed(_Order(split, lexer)))
             if not more:
                 return split.rules
@@ -96,7 +96,7 @@ class _Order:
 
     def __init__(self, split: _Split, lexer: "_Lexer") -> None:
         self.lexemes = split.lexemes
-        self.may_be_empty = lexer.may_be_empty
+        self.lexer = lexer
         # A graph whose nodes are the lexemes' numbers, the ends of rules, and points between items.
         self.edges: defaultdict[object, list[object]] = defaultdict(list)
         for name, body in split.rules.items():
@@ -106,7 +106,7 @@ class _Order:
     def _link(self, tree: Node, before: object, after: object) -> None:
         match tree:
             case Lexeme(body, number):
-                self.edges[before] += [number, after] if self.may_be_empty(body) else [number]
+                self.edges[before] += [number, after] if self.lexer.may_be_empty(body) else [number]
                 self.edges[number].append(after)
             case Token():
                 self.edges[_AFTER_A_TOKEN].append(after)
@@ -134,14 +134,15 @@ class _Order:
             fresh = [target for target in self.edges[point] if target not in seen]
             seen.update(fresh)
             pending += (target for target in fresh if not isinstance(target, int))
+        self.lexer.spend(len(seen) // 8)
         return frozenset(point for point in seen if isinstance(point, int))
 
 
 class _Lexer:
     """Runs two lexemes over the same text. It takes any count for a loop, so it may see clashes that are none."""
 
-    def __init__(self) -> None:
-        self.steps_left = _STEPS
+    def __init__(self, steps: int) -> None:
+        self.steps_left = steps
         self.may_be_empty = cache(self._may_be_empty)
         self.moves = cache(self._moves)
         self.leads = cache(self._leads)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.gbnf.rules import TOP, Rule, Token
-from bytegate_grammars.grammar import Marker
+from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker
 from bytegate_grammars.quoting import excerpt, place
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.tree import (
@@ -39,6 +39,7 @@ _STRAYS = {
     ")": ("this ) closes nothing", "remove it"),
 }
 _DEEPEST = 10  # A deeper group becomes a rule, as the engine limits the nesting of parentheses.
+_WIDEST = 100  # So does a wider one, which each group around it would copy.
 
 
 def read_rules(text: str, root: str) -> dict[str, Node]:
@@ -51,6 +52,7 @@ class _Reader:
         self.rules: dict[str, Node] = {}
         self.uses: dict[str, int] = {}
         self.name = ""
+        self.items = 0
         # For the rule and each open group in it: where it starts, and the items of each option so far.
         self.open: list[tuple[int, list[list[Node]]]] = []
 
@@ -90,10 +92,18 @@ class _Reader:
             self.rules[self.name] = self._close_group()
 
     def _close_group(self) -> Node:
-        return either(*(sequence(*items) for items in self.open.pop()[1]))
+        start, options = self.open.pop()
+        if any(sum(isinstance(item, Repeat) for item in items) > MOST_REPEATS for items in options):
+            self.fail(
+                start, f"this has over {MOST_REPEATS:,} repeats in a row", "use a count such as {0,100}"
+            )
+        return either(*(sequence(*items) for items in options))
 
     def _add(self, word: re.Match[str]) -> None:
         start, items = word.start(), self.open[-1][1][-1]
+        self.items += len(word[0]) if word.lastgroup in ("text", "set") else 1
+        if self.items > 2 * MOST_ITEMS:
+            self.fail(start, f"there are over {2 * MOST_ITEMS:,} characters and items", "shorten the grammar")
         match word.lastgroup, word[0]:
             case "name", name:
                 self.uses.setdefault(name, start)
@@ -123,7 +133,7 @@ class _Reader:
                 )
 
     def _shallow(self, tree: Node) -> Node:
-        if tree.depth < _DEEPEST:
+        if tree.depth < _DEEPEST and len(tree.children) < _WIDEST:
             return tree
         if len(self.rules) > limits.LARK_RULES:
             self.fail(self.open[-1][0], "groups nest too deeply", "use a count such as {0,100}")
@@ -178,7 +188,7 @@ class _Reader:
                 self.fail(word.start(), "any one token could be a control token", "follow it with * or +")
             return ANY
         number = re.fullmatch(r"<\[([0-9]{1,9})\]>", word[0])
-        return Token(Marker(int(number[1]) if number else word[0], place(self.text, word.start())))
+        return Token(Marker(int(number[1]) if number else word[0], self.text, word.start()))
 
 
 @lru_cache(maxsize=4096)

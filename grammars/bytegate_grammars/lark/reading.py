@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, Problem
-from bytegate_grammars.grammar import Marker, with_stand_ins
+from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
 from bytegate_grammars.quoting import excerpt, place
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
@@ -39,7 +39,7 @@ class LarkReader:
         self.schemas: dict[str, Embedded] = {}  # By the name under which the engine captures their values.
         self._origins: list[int] = []
         self._open: list[tuple[str, int]] = []  # Brackets, and each ~ that still lacks its operand.
-        self._definitions = 0
+        self._definitions = self._repeats = self._options = 0
         imports = " ".join(re.findall(r"^[ \t]*%import.*", text, re.MULTILINE))
         defined = re.findall(r"(?:^|\{)[ \t]*([\w-]+)(?:\.-?\d+)?[ \t]*:", text, re.MULTILINE)
         self._names = {*defined, *re.findall(r"[\w-]+", imports)}
@@ -74,6 +74,10 @@ class LarkReader:
             self.fail(
                 offset, f"there is no rule or terminal {unknown[1]!r}", "define it, or quote it as text"
             )
+        if "fuel" in found[3] or "too big" in found[3]:
+            self.fail(
+                offset, "this is too large for the engine", "lower its counts, or make terminals into rules"
+            )
         message = "".join(filter(str.isprintable, " ".join(found[3].split())))[:300]
         self.fail(offset, message, "correct the syntax; terminals are UPPERCASE and text is in double quotes")
 
@@ -86,9 +90,9 @@ class LarkReader:
         kind, text, start, end = word.lastgroup, word[0], word.start(), word.end()
         piece: str | Marker = text
         if kind == "bracketed" and text[1:-1] not in self._names:  # Else it is an optional terminal.
-            piece = Marker(text, place(self.text, start))
+            piece = Marker(text, self.text, start)
         elif kind in ("quoted", "token"):
-            piece = Marker(self._token(word), place(self.text, start))
+            piece = Marker(self._token(word), self.text, start)
         elif kind == "regex":
             self._check_regex(word)
         elif text in ("%json", "%llguidance", "%regex"):
@@ -97,10 +101,8 @@ class LarkReader:
         elif text in _REFUSED_ATTRIBUTES and self.text[end : end + 99].lstrip(" \t").startswith("="):
             message, fix = _REFUSED_ATTRIBUTES[text]
             self.fail(start, f"{text}= {message}", fix)
-        elif text == ":":
-            self._definitions += 1
-            if self._definitions > limits.LARK_RULES:
-                self.fail(start, f"there are over {limits.LARK_RULES:,} rules and terminals", "merge some")
+        elif text in ('"', "/"):
+            self.fail(start, f"this {text} is never closed", f"add a {text}")
         elif text == "~" and not re.match(r"[ \t]*[0-9]", self.text[end : end + 99]):
             # A bare negation matches any bytes, and so any control token. This one matches only UTF-8.
             piece = "~(~/(?s:.*)/ | "
@@ -109,11 +111,27 @@ class LarkReader:
             self._push(text, start)
         elif text in _CLOSERS.values() and not (self._open and _CLOSERS.get(self._open.pop()[0]) == text):
             self.fail(start, f"this {text} closes nothing", "remove it")
+        self._count(text, start)
         self._emit(piece, start)
         if kind != "blank" and text not in ("~", *_CLOSERS):
             while self._open and self._open[-1][0] == "~":
                 self._emit(")", self._open.pop()[1])
         return end
+
+    def _count(self, text: str, start: int) -> None:
+        if text == ":":
+            self._definitions += 1
+            self._repeats = self._options = 0
+            if self._definitions > limits.LARK_RULES:
+                self.fail(start, f"there are over {limits.LARK_RULES:,} rules and terminals", "merge some")
+        self._repeats += text in ("?", "*", "[", "{")
+        self._options += text == "|"
+        if self._repeats > MOST_REPEATS:
+            self.fail(start, f"this rule has over {MOST_REPEATS:,} repeats", "use a count such as {0,100}")
+        if self._options >= limits.OPTIONS:
+            self.fail(start, f"this rule has over {limits.OPTIONS:,} options", "write them as one /a|b|c/")
+        if len(self.pieces) > MOST_ITEMS:
+            self.fail(start, f"there are over {MOST_ITEMS:,} words and blanks", "shorten the grammar")
 
     def _push(self, mark: str, start: int) -> None:
         self._open.append((mark, start))

@@ -75,7 +75,10 @@ class Translated:
     @cached_property
     def _parts(self) -> list[tuple[Node, bool]]:
         trees = conjuncts(self._tree)
-        return [self._whole] if len(trees) == 1 else [*map(lower, trees)]
+        if len(trees) == 1:
+            return [self._whole]
+        parts = [*map(lower, trees)]
+        return parts if all(exact for _, exact in parts) or not self.exact else [self._whole]
 
     @cached_property
     def _backtracking(self) -> Any:

@@ -71,6 +71,8 @@ def matched_by(module: ModuleType, atom: str) -> Charset:
 def ignoring_case(module: ModuleType, atom: str, charset: Charset) -> Charset:
     """What the case-insensitive `atom` matches, given that it matches `charset` when case counts."""
     letters, cased = _cased()
+    if len(charset) == 2 and charset[1] - charset[0] == 1 and not holds(cased, charset[0]):
+        return charset
     return union([without(charset, cased), of("".join(module.findall(atom, letters)))])
 
 

@@ -33,7 +33,7 @@ from bytegate_grammars.regexes.tree import (
 # By the demand left open, the text that leads to it. A demand is a tree that reads nothing; EMPTY is none.
 Paths = dict[Node, Node]
 
-_STEPS = 12_000
+_STEPS = 20_000
 _DEMANDS_IN_A_LOOP = 48
 _GROWTH = 4_000
 
@@ -54,7 +54,7 @@ def without_lookaround(tree: Node) -> Node:
 
 class _Threader:
     def __init__(self, size: int) -> None:
-        self.steps_left = _STEPS + 8 * size
+        self.steps_left = _STEPS + size // 4
         self.largest = _GROWTH + 8 * size
         self.thread: Callable[[Node, Node], Paths] = cache(self._thread)
         self.after: Callable[[Node, int], Node] = cache(self._after)
@@ -64,7 +64,7 @@ class _Threader:
         return self._checked(reduce(_merge, (paths[key] for key in paths if _met_at_end(key)), NEVER))
 
     def _checked(self, tree: Node) -> Node:
-        self.steps_left -= 1 + len(tree.children) // 16
+        self.steps_left -= 1 + len(tree.children) // 32
         if self.steps_left < 0 or tree.size > self.largest or tree.depth > 300:
             raise TooComplex
         return tree

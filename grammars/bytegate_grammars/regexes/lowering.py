@@ -42,7 +42,7 @@ def lower(tree: Node) -> tuple[Node, bool]:
             exact = attempt == 0 and not tree.features & CAPTURES
             groups = [part for part in walk([tree]) if isinstance(part, Capture)] if not exact else []
             plain = without_lookaround(_without_atomic(tree) if exact else _loosened(keeps, groups, tree))
-            if plain.depth <= DEEPEST:
+            if plain.depth <= DEEPEST and plain.size <= 10_000 + 8 * tree.size:
                 return plain, exact
     return ANYTHING, False
 
@@ -88,7 +88,11 @@ def _loosened(keeps: Callable[[Look], bool], groups: list[Capture], tree: Node) 
             return either(*map(loosen, items))
         case Reference(group, ignore_case):
             bodies = [capture.body for capture in groups if capture.group == group]
-            if ignore_case or not bodies or any(body.features & CAPTURES for body in bodies):
+            if (
+                ignore_case
+                or not bodies
+                or any(body.features & CAPTURES or body.size > 200 for body in bodies)
+            ):
                 return ANYTHING
             return _loosened(_nothing, [], either(*bodies))
     return rebuilt(tree, loosen) if tree.features else tree

@@ -29,6 +29,7 @@ from bytegate_grammars.regexes.tree import (
 )
 
 _COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_MOST_RANGES = 300_000  # Each is written out for the engine, and `\w` has over 700.
 _CONTROLS = {"a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 
 
@@ -59,7 +60,8 @@ class Reader(ABC):
         return tree
 
     def _read_once(self) -> Node:
-        self.at = self.groups = self.depth = 0
+        self.at = self.groups = self.ranges = 0
+        self.inside: list[int] = []  # The number of each open group, or 0 if it has none.
         self.flags = self.initial_flags
         tree = either(*self._options())
         if self.at < len(self.pattern):
@@ -173,7 +175,7 @@ class Reader(ABC):
 
     def _group(self, start: int) -> Node:
         if found := self.take(r"\?P=([^)]+)\)"):
-            return Reference(self._refer(found[1], start), "i" in self.flags)
+            return self._reference(found[1], start)
         outer_flags, group = self.flags, 0
         opening = self.take(r"\?(?:<?[=!]|>|\((?P<if>\w+)\)|P?<(?P<name>[^>]+)>)")
         if not opening and (found := self.take(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")):
@@ -186,20 +188,26 @@ class Reader(ABC):
             self.groups = group = self.groups + 1
             if opening and self.names.setdefault(opening["name"], group) != group:
                 self.fail(f"two groups are named {opening['name']!r}", "rename one", start)
-        self.depth += 1
-        if self.depth > limits.PATTERN_NESTING:
+        self.inside.append(group)
+        if len(self.inside) > limits.PATTERN_NESTING:
             self.fail(f"groups nest over {limits.PATTERN_NESTING} deep", "flatten them", start)
         options = self._options()
         if not self.take(r"\)"):
             self.fail("this ( is never closed", r"add a ), or write \( for the character", start)
-        self.depth -= 1
+        self.inside.pop()
         self.flags = outer_flags
         body = either(*options)
         if group or not opening:
             return Capture(body, group) if group in self.referenced else body
         if opening["if"]:
-            return Conditional((options[0], [*options, EMPTY][1]), self._refer(opening["if"], start))
+            if (group := self._refer(opening["if"], start)) and group in self.inside:
+                self.fail("this condition asks about a group that is still open", "move it after that", start)
+            return Conditional((options[0], [*options, EMPTY][1]), group)
         return Atomic(body) if opening[0] == "?>" else Look(body, "<" in opening[0], "!" in opening[0])
+
+    def _reference(self, name: str, start: int) -> Node:
+        group = self._refer(name, start)
+        return EMPTY if group in self.inside else Reference(group, "i" in self.flags)
 
     def _refer(self, name: str, start: int) -> int:
         self.looks_back = True
@@ -215,19 +223,19 @@ class Reader(ABC):
         if found := self.take(r"[AZz]"):
             return START if found[0] == "A" else END
         if found := self.take(r"[bB]"):
-            word = Chars(self.named_class(r"\w"))
+            word = Chars(self._counted(self.named_class(r"\w")))
             after, not_after = Look(word, behind=True), Look(word, behind=True, negated=True)
             before, not_before = Look(word), Look(word, negated=True)
             if found[0] == "b":
                 return either(sequence(after, not_before), sequence(not_after, before))
             return self.not_boundary(either(sequence(after, before), sequence(not_after, not_before)))
         if name := found[1] if (found := self.take(r"[kg]<([^>]+)>")) else self.numbered_reference():
-            return Reference(self._refer(name, start), "i" in self.flags)
+            return self._reference(name, start)
         return self._chars(start, self._escaped_member())
 
     def _escaped_member(self) -> int | Charset:
         if found := self.take(r"[dDsSwW]|[pP](?:\{[^}]*\}|[A-Z])"):
-            return self.named_class("\\" + found[0])
+            return self._counted(self.named_class("\\" + found[0]))
         if (point := self.escaped_point()) is not None:
             return point
         if found := self.take(r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"):
@@ -267,8 +275,16 @@ class Reader(ABC):
     def _chars(self, start: int, member: int | Charset, negated: bool = False) -> Node:
         listed = _as_charset(member)
         if "i" in self.flags:
-            return chars(self.ignoring_case(self.pattern[start : self.at], listed, negated))
-        return chars(charsets.inverse(listed) if negated else listed)
+            listed = self.ignoring_case(self.pattern[start : self.at], listed, negated)
+        elif negated:
+            listed = charsets.inverse(listed)
+        return chars(self._counted(listed))
+
+    def _counted(self, charset: Charset) -> Charset:
+        self.ranges += len(charset) // 2
+        if self.ranges > _MOST_RANGES:
+            self.fail("there are too many Unicode classes", r"use a count, as in \w{50}, or ASCII classes")
+        return charset
 
 
 def _as_charset(member: int | Charset) -> Charset:

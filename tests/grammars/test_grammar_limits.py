@@ -1,0 +1,62 @@
+import json
+
+from support import run_python
+
+# Each would crash, hang or exhaust memory in a dependency. None: it must work. Else, words of the refusal.
+CASES = {
+    "regex('a?' * 9_000)": "limit is 16,384",
+    r"regex(r'\w' * 8_000)": "too many Unicode classes",
+    "regex('(' * 200 + 'a' + ')' * 200).parse('a')": None,
+    "regex('(' * 5_000 + 'a' + ')' * 5_000)": "nest over 200",
+    "regex('(a|b' * 150 + ')*' * 150)": "nest over 120",
+    "regex('((a{1000}){1000}){1000}')": "minimum counts",
+    r"regex(r'(?:\w+\b.{0,50}){1,500}')": None,
+    r"regex('(a' + 'b?' * 3_000 + ')' + r'\1' * 4_000)": None,
+    "from_ecma('(' * 5_000)": "nest over 200",
+    "from_ecma('a{99999999999999}')": "count is over",
+    r"from_ecma(r'^(a|aa)+\1$').matches('a' * 80 + '!')": "backtracks for over 1 s",
+    "lark('start: r0\\n' + chain('r{}: \"a\" r{}', 4_990) + 'r4990: \"b\"')": None,
+    "lark('start: T0\\n' + chain('T{}: \"a\" T{}', 4_990) + 'T4990: \"b\"').parse('a' * 4_990 + 'b')": None,
+    "lark(chain('r{}: r{}', 9_000))": "over 5,000 rules",
+    "lark('start: T0\\n' + chain('T{0}: T{1} T{1}', 60) + 'T60: /[ab]/')": "too large for the engine",
+    "lark('start: ' + '(' * 28 + '\"a\"' + ')' * 28)": None,
+    "lark('start: ' + '~' * 100_000)": "nest over 28",
+    "lark('start: /' + 'a?' * 100_000 + '/')": "over 16,384 characters",
+    "lark('start: T\\nT: ' + '\"a\"? ' * 100_000)": "over 8,192 repeats",
+    "lark('start: ' + '\"a\" | ' * 100_000)": "over 20,000 options",
+    "lark('start: %json ' + '[' * 100_000)": "nests too deeply",
+    "lark(' ' * 5_000_000)": "limit is 4,000,000",
+    "gbnf('root ::= r0\\n' + chain('r{} ::= \"a\" r{}', 1_990) + 'r1990 ::= \"b\"').parse('a' * 1_990 + 'b')": None,
+    "gbnf(chain('r{} ::= r{}', 3_000))": "over 2,000 rules",
+    "gbnf('root ::= ' + '(\"a\" ' * 5_000 + ')?' * 5_000).parse('a' * 5_000)": None,
+    "gbnf('root ::= ' + '(\"a\" | \"b\" ' * 300 + ')' * 300).parse('bba')": None,
+    "gbnf('root ::= \"a\"' + '*' * 100_000)": "nest too deeply",
+    "gbnf('root ::= ' + '\"a\"? ' * 10_000)": "over 8,192 repeats",
+    "gbnf('root ::= \"' + 'a' * 3_000_000 + '\"')": "over 500,000 characters",
+}
+
+SCRIPT = """
+    import json, sys, threading
+    from bytegate import BytegateError, gbnf, lark, regex
+    from bytegate_grammars.regexes import from_ecma
+
+    def chain(line, count):
+        return "".join(line.format(number, number + 1) + "\\n" for number in range(count))
+
+    def run():
+        for case in json.loads(sys.argv[1]):
+            try:
+                eval(case)
+                print("null")
+            except BytegateError as error:
+                print(json.dumps(str(error)))
+
+    threading.stack_size(512 * 1024)
+    threading.Thread(target=run).start()
+"""
+
+
+def test_oversized_input_works_or_is_refused_on_a_small_stack():
+    outcomes = map(json.loads, run_python(SCRIPT, json.dumps(list(CASES))).splitlines())
+    for (case, expected), outcome in zip(CASES.items(), outcomes, strict=True):
+        assert outcome is None if expected is None else expected in (outcome or ""), (case, outcome)

@@ -1,0 +1,181 @@
+import json
+import os
+import pickle
+import random
+
+import llguidance
+import pytest
+
+import bytegate
+from bytegate import ConstraintError, GenerationError
+from bytegate_grammars.grammar import Grammar
+from support import STOP, accepts, byte_vocab, random_walk
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
+MARKERS = ["[TOOL_CALLS]", "[/INST]", "<think>", "<two words>"]
+
+
+@pytest.fixture(scope="module")
+def marked():
+    """Bytes, a stop token, and MARKERS from id 257 on."""
+    pieces = [*(bytes([i]) for i in range(256)), b"<stop>", *(name.encode() for name in MARKERS)]
+    return bytegate.Vocabulary.from_tokens(pieces, eos=STOP, control=MARKERS[:2], user_defined=MARKERS[2:])
+
+
+def test_everyday_lark():
+    constraint = bytegate.lark("""
+        // A comment with <think>, ~ and %json in it.
+        ?start: item ("," item)~0..2 [END] -> items
+        item: WORD | "<b>" | /<[0-9]~>/ | "x".."z" INT
+        END: "."
+        %import common (WORD, INT)
+        %ignore " "
+    """)
+    assert accepts(constraint, "ab, <b> ,<1~>.") and not accepts(constraint, "a,b,c,d")
+    assert constraint.parse("ab,c") == "ab,c"
+    with pytest.raises(GenerationError, match="ends early"):
+        constraint.parse("ab,")
+
+
+@pytest.mark.parametrize(
+    ("written", "token"),
+    [
+        ("[TOOL_CALLS]", 257),
+        ("<[TOOL_CALLS]>", 257),
+        ("[/INST]", 258),
+        ("<think>", 259),
+        ('<"<two words>">', 260),
+    ],
+)
+def test_a_named_token_is_that_token_and_not_its_text(marked, written, token):
+    constraint = bytegate.lark(f'start: {written} "x"')
+    assert marked.matcher(constraint).mask().nonzero()[0].tolist() == [token]
+    assert f"<[{token}]>" in constraint.grammar_for(marked)
+    assert constraint.parse(marked[token].decode() + "x")
+    with pytest.raises(GenerationError):
+        constraint.parse("x")
+    with pytest.raises(ConstraintError, match="grammar_for"):
+        constraint.grammar  # noqa: B018
+    with pytest.raises(ConstraintError, match=r"line 1, column 8.*no control or user-defined token"):
+        byte_vocab().matcher(constraint)
+
+
+def test_a_spelling_in_finished_text_may_be_the_token_or_text():
+    constraint = bytegate.lark("start: /[a-z<>]*/ <think> /[0-9]+/")
+    assert constraint.parse("a<think>b<think>1")
+    with pytest.raises(GenerationError):
+        constraint.parse("a<think>1<think>1")
+
+
+def test_a_named_stop_token_ends_the_grammar(model):
+    assert model("Say yes.", bytegate.lark('start: "yes" <|im_end|>')) == "yes"
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: ~"a"',
+        "start: T\nT: ~/a/+",
+        'start: T\nT: ~~~("a" | U) & ~ U\nU: "b"',
+        'start: ~["a"] | ~"a".."c"',
+    ],
+)
+def test_negation_lets_no_control_token_in(marked, grammar):
+    matcher = marked.matcher(bytegate.lark(grammar))
+    for _ in range(2):
+        assert not matcher.mask()[257:].any() and not matcher.mask()[0x80]
+        matcher.advance(ord("z"))
+
+
+def test_negation_keeps_its_meaning():
+    constraint = bytegate.lark('start: T\nT: /[a-z]+/ & ~"if" & ~("x" ~"y")')
+    assert [accepts(constraint, text) for text in ["if", "iff", "xa", "xy"]] == [False, True, False, True]
+
+
+def test_an_embedded_schema_is_read_like_any_other():
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    constraint = bytegate.lark(f'start: ("=" %json {json.dumps(schema, indent=1)})+')
+    assert accepts(constraint, '={"n": 1}={"n": 2}') and not accepts(constraint, '={"n": 1, "z": 2}')
+    compact = json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
+    assert accepts(bytegate.lark(f"start: %json {compact}"), '{"n":1}')
+
+
+@pytest.mark.parametrize("ending", ["", ";"])
+def test_an_embedded_schema_keeps_its_deferred_checks(ending):
+    schema = json.dumps({"type": "array", "items": {"type": "integer"}, "uniqueItems": True})
+    constraint = bytegate.lark(f'start: "x" %json {schema} "{ending}"')
+    assert [check.keyword for check in constraint.deferred] == ["uniqueItems"]
+    assert accepts(constraint, f"x[1, 2]{ending}") and not accepts(constraint, f"x[1, 1]{ending}")
+    with pytest.raises(GenerationError, match="schema at line 1, column 12"):
+        constraint.parse(f"x[1, 1]{ending}")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "message"),
+    [
+        ('start: "é" item', "line 1, column 12.*no rule or terminal 'item'"),
+        ('start: %json {"type": "null"} <think> ~"a"\n\nx: "é" : "b"', "line 3, column 8"),
+        ('start: ("a"', "column 8.*never closed"),
+        ('start: "a")', "column 11.*closes nothing"),
+        ("start: /(?=a)/", "column 8.*look-around"),
+        ('main: "a"', "no rule 'start'"),
+        ('start: %json {"type": }', "column 23.*not JSON"),
+        ('start: %json {"type": "string", "pattern": "("}', "schema at line 1, column 8"),
+        ('start: %json {"x-guidance": {"lenient": true}}', "x-guidance"),
+        ('%llguidance {"allow_invalid_utf8": true}\nstart: /.*/', "allow_invalid_utf8"),
+        ("start: <[*]>", "control tokens"),
+        ("start: <[^5]>", "control tokens"),
+        ('start[stop="x"]: /.*/', "suffix="),
+        ("start[max_tokens=3]: /.*/", "bound the length"),
+        ("start: start", "matches no text"),
+    ],
+)
+def test_errors_give_line_and_column(grammar, message):
+    with pytest.raises(ConstraintError, match=message):
+        bytegate.lark(grammar)
+
+
+def test_garbage_is_refused_or_lets_no_control_token_in(marked):
+    rng, read = random.Random(0), 0
+    bits = [
+        *'()[]{}|*+?"/~~~&<>#\n:2',
+        '"a"',
+        '"a"',
+        "/[^a]/",
+        "T",
+        "T",
+        "\nT: ",
+        "%lark {start: ",
+        "..",
+        "%json ",
+    ]
+    for _ in range(1500 * ROUNDS):
+        text = "start: " + " ".join(rng.choices(bits, k=rng.randint(1, 6))) + '\nT: "b"'
+        try:
+            matcher = marked.matcher(bytegate.lark(text))
+        except ConstraintError:
+            continue
+        assert not matcher.mask()[257:].any(), text
+        read += 1
+    assert read > 20
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        lambda: bytegate.regex(r"(?=.*a)[a}{/]{0,3}"),
+        lambda: bytegate.regex(r"a?"),
+        lambda: bytegate.choice(["}", "", "a", "ab"]),
+        lambda: bytegate.lark('start: "}" %json {"type": "boolean"} // no line break after this'),
+        lambda: bytegate.gbnf('root ::= "{" root? "}"'),
+        lambda: bytegate.stock("arithmetic"),
+    ],
+)
+def test_each_kind_pickles_and_nests_in_another_grammar(constraint):
+    inner = pickle.loads(pickle.dumps(constraint()))
+    assert inner is constraint()
+    outer = Grammar([f'start: "<" %lark {{\n{inner.grammar}}} ">"'], remake=None)
+    assert llguidance.grammar_from("ebnf", inner.grammar) == llguidance.grammar_from("lark", inner.grammar)
+    walks = [random_walk(byte_vocab().matcher(outer), 257, seed) for seed in range(10)]
+    texts = [bytes(tokens[1:-2]).decode() for tokens in walks if tokens]
+    assert texts and [*map(inner.parse, texts)] == texts
