@@ -9,7 +9,9 @@ NUMBERS = st.sampled_from([-7, -1, 0, 1, 2, 3, 6, 10, -2.5, 0.25, 0.5, 1.5])
 STRINGS = st.sampled_from(["", "a", "b", "aa", "ab", "abc", "ba", "7", 'q"\\', "é", "\n", "2024-02-29"])
 SCALARS = st.none() | st.booleans() | NUMBERS | STRINGS
 VALUES = st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=5
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
 )
 PATTERNS = st.sampled_from(["^a", "b", "^[a-c]{1,3}$", "^[0-9]{1,4}$", '^["\\\\q]{2,3}$', "^(?!ab)[ab]{2}$"])
 COUNTS = st.integers(0, 3)
@@ -28,8 +30,12 @@ def _leaves():
         _having({"type": st.sampled_from(["boolean", "null", ["integer", "null"]])}),
         _having(_type("string") | {"maxLength": st.integers(0, 6)}, minLength=COUNTS, pattern=PATTERNS),
         _having(_type("string") | {"format": st.sampled_from(["date", "ipv4"])}),
-        _having(_type("integer"), minimum=NUMBERS, exclusiveMaximum=NUMBERS, multipleOf=st.sampled_from([2, 3])),
-        _having(_type("number"), exclusiveMinimum=NUMBERS, maximum=NUMBERS, multipleOf=st.sampled_from([0.5, 1.5])),
+        _having(
+            _type("integer"), minimum=NUMBERS, exclusiveMaximum=NUMBERS, multipleOf=st.sampled_from([2, 3])
+        ),
+        _having(
+            _type("number"), exclusiveMinimum=NUMBERS, maximum=NUMBERS, multipleOf=st.sampled_from([0.5, 1.5])
+        ),
         _having({"enum": st.lists(VALUES, min_size=1, max_size=4)}),
         _having({"const": SCALARS}),
     )
@@ -39,7 +45,9 @@ def _simple(inner):
     properties = st.dictionaries(KEYS, inner, min_size=1, max_size=3)
     return st.one_of(
         _having(_type("array") | {"items": inner, "maxItems": COUNTS}, minItems=COUNTS),
-        _having(_type("array") | {"prefixItems": st.lists(inner, min_size=1, max_size=2), "items": st.just(False)}),
+        _having(
+            _type("array") | {"prefixItems": st.lists(inner, min_size=1, max_size=2), "items": st.just(False)}
+        ),
         properties.flatmap(
             lambda listed: _having(
                 _type("object") | {"properties": st.just(listed)},

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import threading
 from functools import partial
 from typing import Annotated, Any, NotRequired, get_type_hints
 
@@ -22,6 +23,7 @@ from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.intake import printable, step, to_text
 from bytegate_grammars.schema.pydantic_hints import WritableSchema
 
+_PATCHING = threading.Lock()
 _SECTION = re.compile(
     r"^(?:Args|Arguments|Parameters|Returns|Raises|Yields|Examples?):?$|^:\w+.*:", re.MULTILINE
 )
@@ -32,16 +34,16 @@ class TypeConstraint(JsonConstraint):
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        name = getattr(source, "__name__", None) or repr(source)
+        name = self._name = (
+            source.__name__ if inspect.isroutine(source) or isinstance(source, type) else repr(source)
+        )
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(
-                _arguments(source) if is_function(source) else source
-            )
+            self._adapter = _adapter(_arguments(source) if _is_function(source) else source)
             schema = self._adapter.json_schema(schema_generator=WritableSchema)
         except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = str(error).partition("\n")[0].removesuffix(".")
             fix = "Use types that JSON can hold, and define every name that they refer to."
-            raise ConstraintError(f"{name} cannot be written as JSON: {reason} {fix}") from error
+            raise ConstraintError(f"{name} cannot be written as JSON: {reason}. {fix}") from error
         except RecursionError:
             raise ConstraintError(f"{name} nests too many types for Pydantic: flatten it.") from None
         try:
@@ -60,10 +62,24 @@ class TypeConstraint(JsonConstraint):
             reasons = "; ".join(
                 f"at {''.join(map(step, e['loc'])) or 'the root'}, {e['msg']}" for e in error.errors()
             )
-            raise GenerationError(printable(f"{error.title} refuses the output: {reasons}."), text) from error
+            raise GenerationError(printable(f"{self._name} refuses the output: {reasons}."), text) from error
 
 
-def is_function(source: Any) -> bool:
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(annotation)
+    except PydanticUserError as error:
+        if error.code != "typed-dict-version":
+            raise
+    # On Python 3.11 Pydantic refuses typing's own TypedDict, which only lacks the bases that it searches
+    # for configuration. The class may be nested anywhere, so it cannot be swapped for another.
+    from unittest.mock import patch
+
+    with _PATCHING, patch("pydantic._internal._generate_schema._SUPPORTS_TYPEDDICT", True):
+        return TypeAdapter(annotation)
+
+
+def _is_function(source: Any) -> bool:
     return inspect.isroutine(source) or isinstance(source, partial)
 
 

@@ -20,11 +20,12 @@ def json_schema(
     whitespace: Literal["spaced", "compact", "flexible"] = "spaced",
     extra_keys: bool = False,
     *,
-    any_order: bool = False,
+    any_order: bool | None = None,
 ) -> JsonConstraint:
     """JSON that satisfies `schema`, which may be JSON text or stand in OpenAI's envelope.
 
     An object that lists its properties gets no others unless `extra_keys`, and has them in the schema's
-    order unless `any_order`. Raises `ConstraintError`, which lists every problem.
+    order unless `any_order`. That follows `extra_keys` by default: in an open object, a fixed order turns
+    a key that comes late into a misspelled one. Raises `ConstraintError`, which lists every problem.
     """
-    return _from_text(to_text(schema), whitespace, extra_keys, any_order)
+    return _from_text(to_text(schema), whitespace, extra_keys, extra_keys if any_order is None else any_order)

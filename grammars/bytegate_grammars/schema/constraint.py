@@ -37,14 +37,14 @@ class JsonConstraint(Constraint[Any]):
         self._text, self._pointer = text, pointer
         self._document = from_text(text) if document is None else document
         self._root = read(self._document, pointer)
-        self._plan = Plan(self._root, extra_keys)
-        self.deferred = self._plan.deferred
+        self.plan = Plan(self._root, extra_keys)
+        self.deferred = self.plan.deferred
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JsonConstraint, (self._text, self.whitespace, self.extra_keys, self.any_order, self._pointer)
 
     def __repr__(self) -> str:
-        return f"<JSON constraint {excerpt(self.shape, 100)[1:].removesuffix(chr(39))}>"
+        return f"JsonConstraint({excerpt(self.shape, 100)})"
 
     @cached_property
     def schema(self) -> Any:
@@ -57,7 +57,7 @@ class JsonConstraint(Constraint[Any]):
 
     @cached_property
     def grammar(self) -> str:
-        return write_grammar(self._plan, self.whitespace, self.any_order)
+        return write_grammar(self.plan, self.whitespace, self.any_order)
 
     def grammar_for(self, vocab: Markers) -> str:
         return self.grammar
@@ -74,7 +74,7 @@ class JsonConstraint(Constraint[Any]):
         return JsonConstraint(self._text, *options, self._pointer + pointer, self._document)
 
     def watcher(self) -> Watcher | None:
-        return JsonWatcher(self._plan) if self.deferred or self._plan.has_free_keys else None
+        return JsonWatcher(self.plan) if self.deferred or self.plan.has_free_keys else None
 
     def parse(self, text: str) -> Any:
         try:
@@ -85,8 +85,8 @@ class JsonConstraint(Constraint[Any]):
                 _check_nesting(value)
         except (ValueError, RecursionError) as error:
             raise GenerationError(f"The output is not valid JSON: {error}.", text) from None
-        if not self._plan.validator.accepts(self._root, value):
-            reason = self._plan.validator.explain(self._root, value)
+        if not self.plan.validator.accepts(self._root, value):
+            reason = self.plan.validator.explain(self._root, value)
             raise GenerationError(f"The output does not satisfy the schema: {reason}.", text)
         return value
 

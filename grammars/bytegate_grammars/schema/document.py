@@ -230,7 +230,8 @@ _READERS: dict[str, Callable[[_Reader, Any, str, str], Any]] = {
         _Reader.required: "required",
         _Reader.options: "enum",
         _Reader.number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-        _Reader.count: "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties",
+        _Reader.count: "minLength maxLength minItems maxItems minContains maxContains "
+        "minProperties maxProperties",
         _Reader.flag: "uniqueItems",
         _Reader.anything: "const format nullable",
     }.items()

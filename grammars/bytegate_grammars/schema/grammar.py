@@ -39,10 +39,10 @@ WHITESPACE = {
 
 
 def write_grammar(plan: Plan, whitespace: str, any_order: bool) -> str:
-    return _Writer(plan, WHITESPACE[whitespace], any_order).write()
+    return Writer(plan, WHITESPACE[whitespace], any_order).write()
 
 
-class _Writer:
+class Writer:
     def __init__(self, plan: Plan, punctuation: Punctuation, any_order: bool) -> None:
         self.plan = plan
         self.any_order = any_order
@@ -189,10 +189,11 @@ class _Writer:
         listed = sorted(listed, key=lambda member: not member[1])
         name = f"shuffled{len(self.lines)}"
         options = [f"{m} {name}_rest::set_bit({i}) %if bit_clear({i})" for i, (m, _) in enumerate(listed)]
-        options += [f"{extra} {name}_rest::_"] * bool(extra)
-        more = "" if extra else f" %if not(is_ones([0:{len(listed)}]))"
         count = sum(is_required for _, is_required in listed)
         done = f" %if is_ones([0:{count}])" if count else ""
+        # Unlisted keys wait for the required ones, or a model could put those off for ever.
+        options += [f"{extra} {name}_rest::_{done}"] * bool(extra)
+        more = "" if extra else f" %if not(is_ones([0:{len(listed)}]))"
         self.lines.append(f"{name}::_: " + "\n  | ".join(options))
         self.lines.append(f'{name}_rest::_: {self.comma} {name}::_{more}\n  | ""{done}')
         return f"{name}::0x0"

@@ -43,21 +43,20 @@ def write_number(shape: Number) -> Written | None:
     if step == 1 and shape.whole:
         return Written(f"/{_signed(low, high, 0)}/")
     places = next(places for places in range(400) if (step * 10**places).denominator == 1)
-    units = step * 10**places
+    units = int(step * 10**places)
     reach = Fraction(10**_FLOAT_DIGITS - 1, 10**places) // step * step
     low, high = max(low, -reach), min(high, reach)
     if low <= high and shape.whole is not False and places < _FLOAT_DIGITS:
-        if units == 1:
-            return Written(
-                f"/{_signed(low, high, places) if places else f'(?:{_signed(low, high, 0)})' + _ZERO}/"
-            )
+        if units == 1 and places:
+            return Written(f"/{_signed(low, high, places)}/")
+        if step.numerator == 1 and step.denominator <= 100:
+            digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
+            endings = "|".join(["0", *digits])
+            return Written(rf"/{_signed(low, high, places + 1)}/ & /-?[0-9]+(?:\.(?:{endings})0*)?/")
         if units <= limits.MULTIPLE_OF:
             return Written(_engine_multiples(low, high, step, shape.whole))
     wider = write_number(shape._replace(step=None))
     return wider and Written(wider.text, exact=False)
-
-
-_ZERO = r"(?:\.0)?"
 
 
 def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str:
@@ -154,7 +153,7 @@ def _log(number: Fraction) -> float:
 def _integers(low: int, high: int) -> str:
     options = [] if low else ["0"]
     lengths = []
-    for prefix, first, last, free in _blocks(max(low, 1), high):
+    for prefix, first, last, free in digit_runs(max(low, 1), high):
         if (prefix, first, last) == (0, 1, 9):
             lengths.append(free)
         else:
@@ -167,7 +166,7 @@ def _integers(low: int, high: int) -> str:
 def _fractions(low: int, high: int, places: int) -> str:
     """The digits after the point, which read as `places` digits once zeros are added."""
     options = []
-    for prefix, first, last, free in _blocks(10**places + low, 10**places + high):
+    for prefix, first, last, free in digit_runs(10**places + low, 10**places + high):
         digits = str(prefix)[1:]
         options.append(f"{digits}[{first}-{last}][0-9]{{0,{free}}}")
         if first == 0 and digits:
@@ -176,7 +175,7 @@ def _fractions(low: int, high: int, places: int) -> str:
     return "|".join(options)
 
 
-def _blocks(low: int, high: int) -> Iterator[tuple[int, int, int, int]]:
+def digit_runs(low: int, high: int) -> Iterator[tuple[int, int, int, int]]:
     """Splits a range into runs: a prefix, one digit from first to last, and so many free digits."""
     while low <= high:
         free, size = 0, 1

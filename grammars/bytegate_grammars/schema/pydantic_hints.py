@@ -1,5 +1,6 @@
 """Pydantic's JSON Schema, tightened where Pydantic would refuse what its own schema allows."""
 
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -7,13 +8,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
 from bytegate_grammars.schema.formats import CLOCK, DATE, IPV4, IPV6, OFFSET
+from bytegate_grammars.schema.numbers import digit_runs, write_number
+from bytegate_grammars.schema.shapes import Number
 
 _INTEGER = "-?[1-9][0-9]{0,18}|0"
-_KEY_PATTERNS = {
-    "integer": _INTEGER,
-    "number": r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?",
-    "boolean": "true|false",
-}
+_NUMBER = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?"
 _HOST = r"(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?::[1-9][0-9]{0,3})?"
 _BASE64 = "(?:{0}{{4}})*(?:{0}[AQgw]==|{0}{{2}}[AEIMQUYcgkosw048]=)?"
 _FORMAT_PATTERNS = {
@@ -22,7 +21,6 @@ _FORMAT_PATTERNS = {
     "ipv4network": f"{IPV4}(?:/(?:[12]?[0-9]|3[0-2]))?",
     "base64": _BASE64.format("[A-Za-z0-9+/]"),
     "base64url": _BASE64.format("[A-Za-z0-9_-]"),
-    "fraction": f"(?:{_INTEGER})(?:/[1-9][0-9]{{0,18}})?",
     "duration": "P(?:[0-9]{1,4}[YMWD])*(?:T(?:[0-9]{1,4}[HMS])+)?",
 }
 
@@ -52,8 +50,24 @@ class WritableSchema(GenerateJsonSchema):
 
     def datetime_schema(self, schema: core.DatetimeSchema) -> JsonSchemaValue:
         if schema.get("tz_constraint") == "naive":
-            return _matching(f"{DATE}T{CLOCK}")
-        return super().datetime_schema(schema)
+            return _matching(f"{DATE}T{CLOCK}") | {
+                "allOf": [_days(schema, slack=1)],
+                "description": "ISO 8601",
+            }
+        return super().datetime_schema(schema) | _days(schema, slack=1)
+
+    def date_schema(self, schema: core.DateSchema) -> JsonSchemaValue:
+        return super().date_schema(schema) | _days(schema, slack=0)
+
+    def fraction_schema(self, schema: Any) -> JsonSchemaValue:
+        return _matching(f"(?:{_INTEGER})(?:/[1-9][0-9]{{0,18}})?")
+
+    def tagged_union_schema(self, schema: core.TaggedUnionSchema) -> JsonSchemaValue:
+        """Pydantic needs the tag to choose a model, even if the model gives it a default."""
+        result = super().tagged_union_schema(schema)
+        if tag := result.get("discriminator", {}).get("propertyName"):
+            result["required"] = [tag]
+        return result
 
     def time_schema(self, schema: core.TimeSchema) -> JsonSchemaValue:
         zone = {None: OFFSET + "?", "naive": ""}.get(schema.get("tz_constraint"), OFFSET)  # type: ignore[arg-type]
@@ -85,30 +99,50 @@ class WritableSchema(GenerateJsonSchema):
         host = "" if schemes == "file" else _HOST
         return super().url_schema(schema) | _matching(f"(?:{schemes})://{host}(?:[/?#].*)?")
 
+    def multi_host_url_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.url_schema(schema)
+
     def dict_schema(self, schema: core.DictSchema) -> JsonSchemaValue:
         """Pydantic says nothing of keys that are not strings, and lets others pass beside a pattern."""
         result = super().dict_schema(schema)
         if "patternProperties" in result:
             result.setdefault("additionalProperties", False)
-        if "keys_schema" in schema:
-            keys = self.resolve_ref_schema(self.generate_inner(schema["keys_schema"]))
-            if options := keys.get("enum", [keys["const"]] if "const" in keys else None):
-                result["propertyNames"] = {"enum": [_key(option) for option in options]}
-            elif keys.get("type") == "integer":
-                result["propertyNames"] = _integer_keys(keys)
-            elif pattern := _KEY_PATTERNS.get(str(keys.get("type"))):
-                result["propertyNames"] = _matching(pattern)
+        if "keys_schema" not in schema:
+            return result
+        inner = schema["keys_schema"]
+        keys = self.resolve_ref_schema(self.generate_inner(inner))
+        options = keys.get("enum", [keys["const"]] if "const" in keys else None)
+        if options and not all(isinstance(option, str) for option in options):
+            if inner["type"] == "literal" or (inner["type"] == "enum" and "sub_type" not in inner):
+                raise TypeError(f"Pydantic cannot read the keys {options} from JSON, whose keys are strings.")
+            result["propertyNames"] = {"enum": [*map(str, options)]}
+        elif keys.get("type") == "boolean":
+            result["propertyNames"] = {"enum": ["true", "false"]}
+        elif keys.get("type") in ("integer", "number"):
+            result["propertyNames"] = _integer_keys(keys) if keys["type"] == "integer" else _matching(_NUMBER)
         return result
 
 
-def _key(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _days(schema: Any, slack: int) -> JsonSchemaValue:
+    """A pattern for the days within a date's or datetime's limits. A time zone can move one by a day."""
+    now = {{"past": "lt", "future": "gt"}.get(schema.get("now_op"), ""): date.today()}
+    limits = {
+        name: day.toordinal() for name, day in (schema | now).items() if name in ("ge", "gt", "le", "lt")
+    }
+    if not limits:
+        return {}
+    first = max(limits.get("ge", 0) - slack, limits.get("gt", 0) + 1 - 2 * slack, 1)
+    end = date.max.toordinal()
+    last = min(limits.get("le", end) + slack, limits.get("lt", end + 1) - 1 + 2 * slack, end)
+    low, high = (10**8 + int(date.fromordinal(day).isoformat().replace("-", "")) for day in (first, last))
+    options = []
+    for prefix, least, most, free in digit_runs(low, high):
+        digits = [*str(prefix)[1:], f"[{least}-{most}]", *["[0-9]"] * free]
+        options.append("{}{}{}{}-{}{}-{}{}".format(*digits))
+    return {"pattern": f"^(?:{'|'.join(options) or '[]'})"}
 
 
 def _integer_keys(keys: JsonSchemaValue) -> JsonSchemaValue:
-    from bytegate_grammars.schema.numbers import write_number
-    from bytegate_grammars.schema.shapes import Number
-
     low = max((keys.get("minimum", -(10**19)), 0), (keys.get("exclusiveMinimum", -(10**19)), 1))
     high = min((keys.get("maximum", 10**19), 0), (keys.get("exclusiveMaximum", 10**19), -1))
     written = write_number(Number(low, high, whole=True))

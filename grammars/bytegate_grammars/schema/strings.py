@@ -5,6 +5,7 @@ A string that is compared with anything (a key, a pattern, a list) has one spell
 """
 
 import json
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from bytegate_grammars.schema.formats import FORMATS
 from bytegate_grammars.schema.shapes import UNBOUNDED, String, translated
 
 _LONGEST_COUNTED = 65_536  # The engine spends a state on each character that it counts.
+_UNREACHABLE = 2**24  # No context holds a string this long, so only `parse` checks such a limit.
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 _CONTROLS = r"[bfnrt]|u00(?:0[0-7bef]|1[0-9a-f])"
 _CHARACTER = rf'(?:{_UNESCAPED}|\\(?:["\\]|{_CONTROLS}))'
@@ -26,6 +28,7 @@ _ANY_SPELLING = (
     rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}))"
 )
 _NO_CHARACTER = r"[^\x00-\U0010FFFF]"
+_COUNTED_GROUP = re.compile(r"[*+].*\)\{[0-9]+,[0-9]{2,}\}")
 _QUOTE = r'"\""'
 
 
@@ -36,22 +39,23 @@ class Written(NamedTuple):
     deferred: tuple[tuple[str, Any], ...] = ()
 
 
-def spelled(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+spelled = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @lru_cache(maxsize=1024)
-def write_string(shape: String, is_key: bool = False, probe: bool = True) -> Written | None:
-    """None if no string fits. Without `probe`, the caller can bear a terminal that matches nothing."""
+def write_string(shape: String, is_key: bool = False) -> Written | None:
+    """None if no string fits."""
     deferred: list[tuple[str, Any]] = []
     least, most = shape.least, shape.most
     if _LONGEST_COUNTED < most < UNBOUNDED:
+        deferred += [("maxLength", None)] * (most < _UNREACHABLE)
         most = UNBOUNDED
-        deferred.append(("maxLength", None))
     if least > _LONGEST_COUNTED:
         least = _LONGEST_COUNTED
         deferred.append(("minLength", None))
     count = f"{{{least},{most if most < UNBOUNDED else ''}}}" if least or most < UNBOUNDED else "*"
+    if count != "*" and any(_COUNTED_GROUP.search(pattern) for pattern, _ in shape.patterns):
+        return _simpler(shape, is_key)  # Counting two things at once takes the engine 100 ms a token.
     wanted, unwanted = [], []
     for pattern, is_wanted in shape.patterns:
         parts, exact = _pattern(pattern)
@@ -72,7 +76,7 @@ def write_string(shape: String, is_key: bool = False, probe: bool = True) -> Wri
     if count != "*" or not wanted:
         wanted.append(f"/{_CHARACTER}{count}/")
     text = f"{_QUOTE} ({' & '.join(wanted + unwanted)}) {_QUOTE}"
-    if probe and _may_be_empty(shape, text):
+    if _may_be_empty(shape, text):
         try:
             compile_grammar(f"{HEADER}start: STRING\nSTRING: {text}\n")
         except ConstraintError as error:
@@ -94,15 +98,14 @@ def _may_be_empty(shape: String, text: str) -> bool:
 
 def _simpler(shape: String, is_key: bool) -> Written | None:
     """For a combination that the engine gives up on: drops the lengths, or else all."""
+    dropped: list[tuple[str, Any]]
     if shape.least or shape.most < UNBOUNDED:
         wider = write_string(shape._replace(least=0, most=UNBOUNDED), is_key)
         dropped = [("maxLength" if shape.most < UNBOUNDED else "minLength", None)]
     else:
         wider = write_string(String(), is_key)
-        dropped = [
-            *(("pattern", p) for p, _ in shape.patterns),
-            *(("format", name) for name in shape.formats),
-        ]  # type: ignore[misc]
+        dropped = [("pattern", pattern) for pattern, _ in shape.patterns]
+        dropped += [("format", name) for name in shape.formats]
     return wider and Written(wider.text, (*wider.deferred, *dropped))
 
 

@@ -79,4 +79,4 @@ def fingerprint(value: Any) -> Hashable:
         return tuple(map(fingerprint, value))
     if isinstance(value, dict):
         return frozenset((key, fingerprint(item)) for key, item in value.items())
-    return (bool, value) if isinstance(value, bool) else value  # type: ignore[no-any-return]
+    return (bool, value) if isinstance(value, bool) else value
