@@ -7,7 +7,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import repeat
@@ -23,8 +22,8 @@ from bytegate.vocab.llamacpp_log import quiet
 from bytegate.vocab.spelling import merge_by_id, text_ids
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars import limits
-from bytegate_grammars.engine import _STACK_SIZE_LOCK
 from bytegate_grammars.errors import VocabularyError
+from bytegate_grammars.stack import with_stack
 
 _LONG_RUN = re.compile(rb"(?<!\S)\S{200,}|(?<!\s)\s{200,}")
 _BYTES_PER_STACK_MEGABYTE = 512  # DeepSeek's patterns use a megabyte for about 2,300.
@@ -82,21 +81,9 @@ class LlamaTokenizer:
         longest = max(map(len, _LONG_RUN.findall(text.encode())), default=0)
         if not longest:
             return self._call_here(text, markers)
-        ids: Future[list[int] | None] = Future()
-
-        def work() -> None:
-            try:
-                ids.set_result(self._call_here(text, markers))
-            except BaseException as error:
-                ids.set_exception(error)
-
-        with _STACK_SIZE_LOCK, refusing(f"No memory to tokenize a word of {longest:,} bytes"):
-            usual = threading.stack_size((8 + longest // _BYTES_PER_STACK_MEGABYTE) * 2**20)
-            try:
-                threading.Thread(target=work).start()
-            finally:
-                threading.stack_size(usual)
-        return ids.result()
+        size = (1 + longest // _BYTES_PER_STACK_MEGABYTE) * 2**20
+        with refusing(f"No memory to tokenize a word of {longest:,} bytes"):
+            return with_stack(size, lambda: self._call_here(text, markers))
 
     def _call_here(self, text: str, markers: bool) -> list[int] | None:
         if self._loan is not None:
