@@ -100,7 +100,7 @@ def main():
             for peer in list(runs)[1:]
         ]
         if not runs["llguidance"]():
-            peers[0] = "refuses the text"
+            peers[0] = "fails at its default limits"
         rows.append([name, f"{first[0] * 1e3:.3g} ms", spread(seconds["bytegate"]), *peers])
     header = ["Constraint", "bytegate, first use", "bytegate", "llguidance", "llama.cpp"]
     print_table("Compiling a text constraint and masking each token", header, rows)

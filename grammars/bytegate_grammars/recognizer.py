@@ -17,7 +17,7 @@ _GUESSES = 10_000
 
 
 class Recognizer:
-    """`markers` has a pattern for the spelling of each token that the grammar calls `<[FIRST_MARKER + i]>`."""
+    """`markers[i]` matches the spelling of the token that the grammar calls `<[FIRST_MARKER + i]>`."""
 
     def __init__(self, grammar: str, subject: str, markers: Sequence[bytes] = ()) -> None:
         self.grammar = grammar

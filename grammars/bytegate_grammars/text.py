@@ -22,13 +22,13 @@ _LONGEST_SHAPE = 400
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Constraint[str]:
-    """Text that `re.fullmatch(pattern, text, flags)` accepts. Takes a compiled `re` or `regex` pattern too."""
+    """Text that `re.fullmatch(pattern, text, flags)` accepts. Takes a compiled pattern too."""
     module = "re"
     if type(pattern).__name__ == "Pattern" and not isinstance(pattern, str):
         if flags:
             raise ConstraintError("A compiled pattern has its flags already: give them to compile().")
         module = "re" if isinstance(pattern, re.Pattern) else "regex"
-        pattern, flags = pattern.pattern, pattern.flags
+        flags, pattern = pattern.flags, pattern.pattern
     if not isinstance(pattern, str):
         raise ConstraintError(f"A pattern is a str, plain or compiled, and not {type(pattern).__name__}.")
     return _regex(pattern, int(flags), module)
@@ -88,7 +88,7 @@ class _PatternWatcher(NamedTuple):
     meaning: Translated
     text: str = ""
     unfinished: bytes = b""  # The start of a character.
-    settled: int = 0  # type: ignore[assignment]
+    settled: int = 0
 
     def after(self, piece: bytes, marker: bool = False) -> Watcher:
         more, used = codecs.utf_8_decode(data := self.unfinished + piece)

@@ -237,7 +237,18 @@ def test_errors_give_line_and_column(grammar, message):
 
 def test_garbage_is_read_or_refused():
     rng, read = random.Random(0), 0
-    bits = [*'()[]{}|*+?"\\-^.,#<>!\n 12', "root", '"a"', "[a-z]", "x", "\nx ::= ", "\\x", "\\U", "{2}", " "]
+    bits = [
+        *'()[]{}|*+?"\\-^.,#<>!\n 12',
+        "root?",
+        '"a"',
+        "[a-z]",
+        "x?",
+        "\nx ::= ",
+        "\\x",
+        "\\U",
+        "{2}",
+        " ",
+    ]
     for _ in range(1500 * ROUNDS):
         try:
             constraint = bytegate.gbnf("root ::= " + "".join(rng.choices(bits, k=rng.randint(0, 6))))

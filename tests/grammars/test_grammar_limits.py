@@ -26,7 +26,7 @@ CASES = {
     "lark('start: ' + '\"a\" | ' * 100_000)": "over 20,000 options",
     "lark('start: %json ' + '[' * 100_000)": "nests too deeply",
     "lark(' ' * 5_000_000)": "limit is 4,000,000",
-    "gbnf('root ::= r0\\n' + chain('r{} ::= \"a\" r{}', 1_990) + 'r1990 ::= \"b\"').parse('a' * 1_990 + 'b')": None,
+    "gbnf('root ::= r0\\n' + chain('r{} ::= \"a\" r{}', 1_990) + 'r1990 ::= ').parse('a' * 1_990)": None,
     "gbnf(chain('r{} ::= r{}', 3_000))": "over 2,000 rules",
     "gbnf('root ::= ' + '(\"a\" ' * 5_000 + ')?' * 5_000).parse('a' * 5_000)": None,
     "gbnf('root ::= ' + '(\"a\" | \"b\" ' * 300 + ')' * 300).parse('bba')": None,

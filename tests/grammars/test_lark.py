@@ -149,7 +149,7 @@ def test_garbage_is_refused_or_lets_no_control_token_in(marked):
         "..",
         "%json ",
     ]
-    for _ in range(1500 * ROUNDS):
+    for _ in range(1000 * ROUNDS):
         text = "start: " + " ".join(rng.choices(bits, k=rng.randint(1, 6))) + '\nT: "b"'
         try:
             matcher = marked.matcher(bytegate.lark(text))

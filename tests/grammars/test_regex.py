@@ -79,7 +79,7 @@ def test_random_patterns_mean_what_they_mean_to_javascript():
     patterns = [random_pattern(rng, python=False, depth=2) for _ in range(300 * ROUNDS)]
     script = """const [patterns, texts] = JSON.parse(require("fs").readFileSync(0));
         console.log(JSON.stringify(patterns.map(pattern => {
-            try { const found = new RegExp(pattern, "u"); return texts.map(text => found.test(text)) } catch {}
+            try { return texts.map(text => new RegExp(pattern, "u").test(text)) } catch {}
         })))"""
     answers = json.loads(
         subprocess.check_output(["node", "-e", script], input=json.dumps([patterns, TEXTS]), text=True)
@@ -193,6 +193,9 @@ def test_parsing_takes_linear_time_where_backtracking_would_not_end():
         (b"a", "not bytes"),
         (regex_module.compile(r"(?:ab){e<=1}"), "fuzzy"),
         (regex_module.compile(r"(a(?R)?)"), "not supported"),
+        (regex_module.compile(r"a|(?i)b"), "after the start"),
+        (regex_module.compile(r"(?x)a{1, 2}"), "blanks"),
+        (r"(a(?(1)b))+", "still open"),
         (regex_module.compile(r"\X"), "not supported"),
         (regex_module.compile(r"(?V1)[\w--a]"), "not supported"),
     ],

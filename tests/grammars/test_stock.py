@@ -59,7 +59,7 @@ def test_a_real_parser_reads_whatever_is_written(name):
         ("json", '"größe"', '"\\ud800"'),
         ("jsonl", '{"a": 1}\n[true,false]\n', '{"a":\n1}'),
         ("csv", 'name,note\r\nAna,"a ""b"",\nc"\r\nBo,\r\n', "a,b\n1,2,3"),
-        ("csv", "name\nAna", "a,b\n1"),
+        ("csv", "a,b\n1,2", "Any prose"),
         ("arithmetic", "-(2 + 3.5) ** 2 / 7-1", "2 +"),
         (
             "sqlite",

@@ -12,7 +12,7 @@ from bytegate_grammars.gbnf.writing import write_lark
 from bytegate_grammars.grammar import Grammar, source_text
 
 if TYPE_CHECKING:
-    from llama_cpp import LlamaGrammar
+    from llama_cpp.llama_grammar import LlamaGrammar
 
 
 def gbnf(grammar: "str | os.PathLike[str] | LlamaGrammar", root: str = "root") -> Constraint[str]:

@@ -54,7 +54,7 @@ def split_into_lexemes(rules: dict[str, Node]) -> dict[str, Node]:
 
 
 class _Split:
-    """The rules with lexemes as long as `cuts` lets them be. With None they are characters, which is always safe."""
+    """The rules with lexemes as long as `cuts` lets them be. None makes them all characters."""
 
     def __init__(self, rules: dict[str, Node], cuts: dict[Node, int] | None) -> None:
         self.cuts = cuts
@@ -73,7 +73,7 @@ class _Split:
             self.lexemes.append(tree)
             return Lexeme(tree, len(self.lexemes) - 1)
         match tree:
-            case Named(name=name) | Rule(name):
+            case Named(_, name) | Rule(name):
                 self.pending.append(name)
                 return Rule(name)
             case Repeat(body, least, most):
@@ -86,13 +86,14 @@ class _Split:
                 join = sequence if isinstance(tree, Sequence) else either
                 parts: list[Node] = []
                 for apart, run in groupby(items, lambda item: bool(item.features & IRREGULAR)):
-                    parts += run if apart or cuts is None or tree in cuts else [join(*run)]
+                    members = list(run)
+                    parts += members if apart or cuts is None or tree in cuts else [join(*members)]
                 return join(*map(self._split, parts))
         return tree
 
 
 class _Order:
-    """Which lexemes may come first, and which after each. It forgets who called a rule, so it may list more."""
+    """Which lexemes may come first, and which after each. It may list too many: it keeps no stack."""
 
     def __init__(self, split: _Split, lexer: "_Lexer") -> None:
         self.lexemes = split.lexemes
@@ -139,7 +140,7 @@ class _Order:
 
 
 class _Lexer:
-    """Runs two lexemes over the same text. It takes any count for a loop, so it may see clashes that are none."""
+    """Runs two lexemes over the same text. It takes counts for loops, so it may see false clashes."""
 
     def __init__(self, steps: int) -> None:
         self.steps_left = steps
@@ -154,12 +155,13 @@ class _Lexer:
             raise _OutOfSteps
 
     def cuts_needed(self, order: _Order) -> Iterator[tuple[Node, int]]:
-        """Each lexeme that could read on past the end of one that began with it, and the item to cut it at."""
+        """Each lexeme that could read on past the end of one that began with it, and where to cut it."""
         lexemes = order.lexemes
         leads = [*map(self.leads, lexemes)]
         next_leads = cache(lambda number: _joined(leads[other] for other in order.following(number)))
         rows = [(row, row) for row in map(order.reach, [(TOP, "start"), _AFTER_A_TOKEN])]
-        seen_rows, seen_pairs = set(rows), set()
+        seen_rows = set(rows)
+        seen_pairs: set[tuple[int, int]] = set()
         for left, right in rows:
             self.spend(1 + len(left) * len(right) // 16)
             pairs = {
@@ -241,7 +243,7 @@ def _joined(masks: Iterator[int]) -> int:
 
 @lru_cache(maxsize=4096)
 def _lead_bytes(charset: Charset) -> int:
-    """One bit for each byte that a member may start with. The lexer reads bytes: to it `é` starts like `è`."""
+    """One bit for each byte that a member may start with. To the lexer, `é` starts like `è`."""
     ends = ((chr(start).encode()[0], chr(stop - 1).encode()[0]) for start, stop in charsets.spans(charset))
     return _joined((2 << last) - (1 << first) for first, last in ends)
 

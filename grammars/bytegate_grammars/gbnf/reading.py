@@ -24,11 +24,12 @@ from bytegate_grammars.regexes.tree import (
 _WORD = re.compile(
     r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)
     | "(?P<text>(?:[^"\\]|\\.)*+)" | \[(?P<set>(?:[^\]\\]|\\.)*+)\] | (?P<token>!?<[^>]+>)
-    | (?P<count>[*+?] | \{\s*(?P<least>\d{1,9})\s*(?:(?P<comma>,)\s*(?P<most>\d{1,9})?\s*)?\}) | (?P<mark>.)""",
+    | (?P<count>[*+?] | \{\s*(?P<least>\d{1,9})\s*(?:(?P<comma>,)\s*(?P<most>\d{1,9})?\s*)?\})
+    | (?P<mark>.)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _CHARACTER = re.compile(
-    r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:10|0[0-9a-fA-F])[0-9a-fA-F]{4}|[trn\\"\[\]-])|(\\.)|.""",
+    r"""\\(?:x[0-9a-fA-F]{2}|(?:u|U0010|U000[0-9a-fA-F])[0-9a-fA-F]{4}|[trn\\"\[\]-])|(\\.)|.""",
     re.DOTALL,
 )
 _COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from bytegate_grammars.grammar import Marker
@@ -14,7 +15,6 @@ from bytegate_grammars.regexes.tree import (
     Sequence,
     Wrapper,
     either,
-    node,
     rebuilt,
     repeat,
     sequence,
@@ -29,19 +29,19 @@ _DEEPEST_TERMINAL = 60
 _LARGEST_TERMINAL = 200_000
 
 
-@node
+@dataclass(eq=False)
 class Rule(Node):
     name: str
     own_features = IRREGULAR
 
 
-@node
+@dataclass(eq=False)
 class Token(Node):
     marker: Marker
     own_features = IRREGULAR
 
 
-@node
+@dataclass(eq=False)
 class Named(Wrapper):
     """A rule that leads to no recursion and no token, so that it can be part of a lexeme."""
 
@@ -49,7 +49,7 @@ class Named(Wrapper):
     own_features = NAMED
 
 
-@node
+@dataclass(eq=False)
 class Lexeme(Wrapper):
     """One place where the engine's lexer reads `body` in one go."""
 

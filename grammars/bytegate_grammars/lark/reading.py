@@ -1,10 +1,10 @@
-"""A user's Lark as Lark that is safe to compile. This reads only words; the engine finds the syntax errors."""
+"""A user's Lark as Lark that is safe to compile. This reads only words; the engine checks the syntax."""
 
 import json
 import re
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
@@ -16,7 +16,8 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _WORD = re.compile(
     rf"""(?P<blank>[ \t\r]+|(?:\#|//)[^\n]*) | (?P<string>{_STRING}i?(?:[ \t]*\.\.[ \t]*{_STRING})?)
     | <(?P<quoted>{_STRING})> | (?P<bracketed>\[/?[A-Z][A-Z0-9_]*\]) | (?P<regex>/(?:[^/\\]|\\.)++/[imslux]*)
-    | (?P<token><[^<>\s]+>) | (?P<directive>%\w+) | (?P<name>_?[A-Za-z][\w-]*) | (?P<number>[0-9]+) | ::|(?s:.)""",
+    | (?P<token><[^<>\s]+>) | (?P<directive>%\w+) | (?P<name>_?[A-Za-z][\w-]*)
+    | (?P<number>[0-9]+) | ::|(?s:.)""",
     re.VERBOSE,
 )
 _REFUSED_ATTRIBUTES = {
@@ -176,7 +177,8 @@ class LarkReader:
     def _schema(self, value: Any, start: int) -> str:
         from bytegate_grammars.schema import json_schema
 
-        here, whitespace = place(self.text, start), "spaced"
+        here = place(self.text, start)
+        whitespace: Literal["spaced", "compact", "flexible"] = "spaced"
         if isinstance(value, dict) and (options := value.pop("x-guidance", None)):
             if options not in ({"whitespace_flexible": True}, {"whitespace_flexible": False}):
                 self.fail(start, "x-guidance may set only whitespace_flexible", "remove the rest")

@@ -83,6 +83,16 @@ class RegexModuleReader(PythonReader):
     def read(self) -> Node:
         if fuzzy := re.search(r"(?<![\\pPN])\{[0-9<=+,]*[eids][0-9<=+,eids]*[:}]", self.pattern):
             self.fail("fuzzy matching is not supported", r"write \{ for the character", fuzzy.start())
+        # The module applies some of these to what came before them.
+        leading = re.match(r"(?:\(\?[a-z]+\)(?![*+?{]))*", self.pattern)
+        if late := re.compile(r"(?<!\\)\(\?[aimsux-]+\)").search(
+            self.pattern, leading.end() if leading else 0
+        ):
+            self.fail("flags are set after the start", "write a group such as (?i:...)", late.start())
+        if "x" in self.initial_flags and (
+            spaced := re.search(r"(?<!\\)\{[0-9,]*\s[0-9,\s]*\}", self.pattern)
+        ):
+            self.fail("this count has blanks in it", "remove them", spaced.start())
         return super().read()
 
     def posix_class(self) -> Charset | None:

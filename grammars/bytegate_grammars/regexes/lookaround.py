@@ -124,7 +124,7 @@ class _Threader:
         return longer
 
     def _loop(self, body: Node, first: Node) -> Paths:
-        """Any number of rounds: the demands are the states of an automaton, which are taken out one by one."""
+        """Any number of rounds: the demands are the states of an automaton, taken out one by one."""
         demands = [first]
         for demand in demands:
             demands += [left for left in self.thread(body, demand) if left not in demands]
@@ -164,7 +164,8 @@ class _Threader:
 
     def _rest(self, tree: Node, point: int) -> Node:
         """What is left of `tree` once it has read `point`."""
-        match self._checked(tree):
+        self._checked(tree)
+        match tree:
             case Chars(charset) if charsets.holds(charset, point):
                 return EMPTY
             case Either(items):

@@ -36,7 +36,7 @@ DEEPEST = 120
 
 
 def lower(tree: Node) -> tuple[Node, bool]:
-    """A plain tree that matches at least the whole strings that `tree` does, and whether it matches no more."""
+    """A plain tree that matches at least the whole strings that `tree` does, and whether no others."""
     for attempt, keeps in enumerate([_needs_no_captures, _sees_one_character, _nothing]):
         with suppress(TooComplex, RecursionError):
             exact = attempt == 0 and not tree.features & CAPTURES
@@ -48,7 +48,7 @@ def lower(tree: Node) -> tuple[Node, bool]:
 
 
 def conjuncts(tree: Node) -> list[Node]:
-    """Trees that a string must all match. Look-aheads at the start are far smaller apart than multiplied out."""
+    """Trees that a string must all match. Leading look-aheads are far smaller apart than combined."""
     items = list(items_of(tree))
     if items[:2] == [ANYTHING, START]:
         del items[0]
@@ -109,7 +109,7 @@ def _without_atomic(tree: Node) -> Node:
 
 
 def _first_match(tree: Node, then: Node) -> Node:
-    """The way of matching `tree` that backtracking finds first, if `then` has to follow: `a*` is `a*(?!a)`."""
+    """The match of `tree` that backtracking finds first, if `then` has to follow: `a*` is `a*(?!a)`."""
     if then.size > 1_000:
         raise TooComplex
     match tree:

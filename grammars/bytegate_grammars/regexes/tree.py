@@ -13,8 +13,6 @@ from bytegate_grammars.regexes.charsets import Charset
 # What a tree holds beyond plain regular syntax, as bits.
 AHEAD, BEHIND, ATOMIC, CAPTURES = 1, 2, 4, 8
 
-node = dataclass(eq=False, repr=False)
-
 
 class Node:
     """Never changed once made. Trees share subtrees, so whatever needs a walk is worked out once, here."""
@@ -44,7 +42,7 @@ class Node:
         return self is other or (self.hash == other.hash and self.key == other.key)
 
 
-@node
+@dataclass(eq=False)
 class Chars(Node):
     charset: Charset
 
@@ -53,7 +51,7 @@ class Chars(Node):
         self.size += len(self.charset) // 16
 
 
-@node
+@dataclass(eq=False)
 class Branch(Node):
     items: tuple[Node, ...]
 
@@ -68,7 +66,7 @@ class Sequence(Branch): ...
 class Either(Branch): ...
 
 
-@node
+@dataclass(eq=False)
 class Wrapper(Node):
     body: Node
 
@@ -77,14 +75,14 @@ class Wrapper(Node):
         return (self.body,)
 
 
-@node
+@dataclass(eq=False)
 class Repeat(Wrapper):
     least: int
     most: int | None
     lazy: bool = False
 
 
-@node
+@dataclass(eq=False)
 class Look(Wrapper):
     behind: bool = False
     negated: bool = False
@@ -98,7 +96,7 @@ class Atomic(Wrapper):
     own_features = ATOMIC
 
 
-@node
+@dataclass(eq=False)
 class Capture(Wrapper):
     """A group that something refers to. Other groups leave no node."""
 
@@ -106,14 +104,14 @@ class Capture(Wrapper):
     own_features = CAPTURES
 
 
-@node
+@dataclass(eq=False)
 class Reference(Node):
     group: int
     ignore_case: bool
     own_features = CAPTURES
 
 
-@node
+@dataclass(eq=False)
 class Conditional(Branch):
     """The first of two items if the group has matched, and else the second."""
 
@@ -121,8 +119,8 @@ class Conditional(Branch):
     own_features = CAPTURES
 
 
-EMPTY = Sequence(())
-NEVER = Chars(())
+EMPTY: Node = Sequence(())
+NEVER: Node = Chars(())
 ANY = Chars(charsets.ANY)
 ANYTHING = Repeat(ANY, 0, None)
 START = Look(ANY, behind=True, negated=True)

@@ -1,4 +1,4 @@
-"""A tree as pattern text. Plain trees suit both the engine and the `regex` module; the rest only the module."""
+"""A tree as pattern text. The `regex` module reads any; the engine reads those of plain trees."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial

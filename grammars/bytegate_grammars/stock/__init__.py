@@ -8,8 +8,8 @@ from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.lark import Lark
 
 _SHAPES = {
-    "arithmetic": "an arithmetic expression, such as (2 + 3) * 4",
-    "csv": "CSV, with the same number of fields in each row",
+    "arithmetic": "an arithmetic expression",
+    "csv": "CSV rows and nothing else",
     "json": "JSON",
     "jsonl": "JSON Lines, one value on each line",
     "sqlite": "one SQLite SELECT statement",
