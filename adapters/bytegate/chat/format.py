@@ -3,6 +3,7 @@
 import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
@@ -126,14 +127,14 @@ class ChatFormat:
         reader = PlanReader(self.vocab.table, plan, [secrets.randbits(64)])
         stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
         reader.read(ids[:stop])
-        if stop is None and not reader.may_be_whole:
-            return reader.reply(complete=False)
-        try:
+        if stop is not None:
             return reader.reply(complete=True)
-        except GenerationError:
-            if stop is not None:
-                raise
-            return reader.reply(complete=False)
+        if reader.may_be_whole:
+            with suppress(
+                GenerationError
+            ):  # An answer that does not parse yet. A bad call fails again below.
+                return reader.reply(complete=True)
+        return reader.reply(complete=False)
 
     @cached_property
     def _probe(self) -> Probe:
@@ -151,22 +152,21 @@ class ChatFormat:
             messages = with_prefix(messages, instructions.about_shape(output.shape))
         native = probe.native if tools or any(message.calls for message in messages) else None
 
-        def render(shown: tuple[Tool, ...]) -> str:
+        def render(functions: list[dict[str, Any]]) -> str:
             data = dialect.write(messages, native.style if native else None, probe.template.guard)
-            if tools and not shown:
+            if tools and not functions:
                 about = instructions.about_tools(tools, probe.calls, probe.template.guard)
                 data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
             if any(message["role"] == "system" for message in data):
                 data = dialect.fold_system(data, *probe.takes_system)
-            return probe.render(data, shown, switch)
+            return probe.render(data, functions, switch)
 
-        shown = tools if native and native.shows_tools else ()
-        try:
-            text = render(shown)
-        except UsageError:
-            if not shown:
-                raise
-            text = render(())  # Some templates print only the simplest schemas.
+        text = None
+        if tools and native and native.shows_tools:  # Even so, some can print only the simplest schemas.
+            for form in ("declared", "in_full"):
+                with suppress(UsageError):
+                    text = text or render([getattr(tool, form) for tool in tools])
+        text = text or render([])
         text, block = self._settle(text, switch)
         return probe.template.tokenize(text), block
 

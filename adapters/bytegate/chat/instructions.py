@@ -16,7 +16,7 @@ def about_shape(shape: str) -> str:
 
 def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
     """Guarded text, in which only the example's markers are real."""
-    listed = "\n".join(json.dumps(guard(tool.declaration["function"]), ensure_ascii=False) for tool in tools)
+    listed = "\n".join(json.dumps(guard(tool.declared), ensure_ascii=False) for tool in tools)
     fields, arguments = calls.fields, '{"argument": "value"}'
     if fields:
         quote = "" if fields.after else fields.notation.quote

@@ -51,17 +51,26 @@ class Probe:
     def render(
         self,
         data: list[dict[str, Any]],
-        tools: Sequence[Tool] = (),
+        functions: Sequence[dict[str, Any]] = (),
         thinking: bool | None = None,
         ask: bool = True,
     ) -> str:
-        declarations = self.template.guard([tool.declaration for tool in tools])
+        functions = self.template.guard(functions)
         variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
         if self._wants_functions:
-            variables["functions"] = json.dumps(
-                [tool["function"] for tool in declarations], ensure_ascii=False
-            )
-        return self.template.render(data, tools=declarations or None, add_generation_prompt=ask, **variables)
+            variables["functions"] = json.dumps(functions, ensure_ascii=False)
+        tools = [{"type": "function", "function": function} for function in functions]
+        tools_or_none = tools if tools or self._needs_a_list else None
+        return self.template.render(data, tools=tools_or_none, add_generation_prompt=ask, **variables)
+
+    @cached_property
+    def _needs_a_list(self) -> bool:
+        """Most templates take None for no tools, as transformers gives them, but some loop over it."""
+        try:
+            self.template.render(dialect.write([_ASK], None, self.template.guard), tools=None, functions="")
+        except UsageError:
+            return True
+        return False
 
     def ending(self, thinking: bool | None) -> str:
         """How a prompt ends."""
@@ -81,10 +90,10 @@ class Probe:
         if re.search("think|thought|reasoning|tool_plan", self.template.source, re.IGNORECASE):
             reasoned.append(Message("assistant", "", THOUGHT, (Call(IDS[0], FIRST, {}),)))
         tails = [self._tail([_ASK, message], CallStyle()) for message in (answer, *reasoned)]
-        template = self.template
-        return derive.derive_frame(
-            self.ending(True), tails[0], tails[1:], template.source, template.vocab, self._stops
-        )
+        template, prompt = self.template, self.ending(True)
+        frame = derive.derive_frame(prompt, tails[0], tails[1:], template.source, template.vocab, self._stops)
+        # If the template never asks for a reply, what it has before an answer is a header, and not the model's.
+        return frame if prompt != self._tail([_ASK]) else Frame(frame.thinking)
 
     @cached_property
     def close_is_header(self) -> bool:
@@ -176,7 +185,7 @@ class Probe:
         try:
             return self.render(
                 dialect.write(messages, style, self.template.guard),
-                _probe_tools() if tools else (),
+                [tool.declared for tool in _probe_tools()] if tools else (),
                 thinking,
                 ask,
             )

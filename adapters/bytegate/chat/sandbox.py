@@ -13,6 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from bytegate_grammars.errors import UsageError
 
@@ -29,6 +30,8 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         for loop in tree.find_all(nodes.For):
             loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
         template = _SANDBOX.from_string(tree.set_environment(_SANDBOX))
+        # Templates that were written for llama.cpp's engine also assign to a message's fields.
+        template.root_render_func.__globals__["Namespace"] = Namespace | dict
     except TemplateSyntaxError as error:
         raise UsageError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
     except (RecursionError, SyntaxError):

@@ -53,6 +53,10 @@ class Checker(Parser):
     def fail(self, message: str) -> NoReturn:
         raise Violation(message, self.settled)
 
+    def on_thought_start(self) -> None:
+        if self.unread and self._tokens_left is not None:  # The token that opened the block reaches into it.
+            self._spend(self.unread, marker=False)
+
     def on_text(self, data: bytes) -> None:
         if self.plan.output is None:
             return

@@ -16,11 +16,10 @@ from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.fields import FieldsGrammar
 from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Reply
-from bytegate_grammars.toolcalls.rules import ANY, SPACE, Rules
+from bytegate_grammars.toolcalls.rules import ANY, ANY_SPACE, SPACE, Rules
 from bytegate_grammars.toolcalls.syntax import Calls, Thinking, lead_text, trigger_of
 from bytegate_grammars.toolcalls.tools import Tool
 
-_ANY_SPACE = r"/[ \t-\r]*/"
 _JSON_LEXEME = re.compile(r'"[^"]*"(?:: ?)?|, ?|\S')
 
 
@@ -69,7 +68,7 @@ class _Writer:
             each and each.watcher() for each in (plan.output, *(tool.json for tool in plan.tools))
         )
         free = plan.output is None and not plan.required and not plan.frame.prefix
-        self.space = _ANY_SPACE if free else SPACE  # Where text is free, all whitespace is the text's too.
+        self.space = ANY_SPACE if free else SPACE  # Where text is free, all whitespace is the text's too.
         calls = [self._calls(plan.calls)] if plan.calls and plan.tools else []
 
         def body(has_thought: bool) -> str:
@@ -91,7 +90,7 @@ class _Writer:
             return rules.through(ANY, close)
         self.deferred.append(Deferred("", "thinking"))
         lead, rest = lead_text(close)
-        unclosed = f"{ANY} & ~({ANY} {literal(lead)} {ANY})" if lead else ANY
+        unclosed = f"/(?s:.+)/ & ~({ANY} {literal(lead)} {ANY})" if lead else ANY
         # At the limit the engine ends the first lexeme that is still alive, so that one must lack the close.
         ways = [f"{rules.rule(rules.terminal(unclosed), f'[max_tokens={budget}]')} {rules.text(close)}"]
         if lead:
@@ -114,7 +113,7 @@ class _Writer:
         calls = self.plan.calls
         if not calls or self.plan.tools or self.plan.frame.prefix or wire.OPEN in calls.trigger:
             return ANY  # A call's trigger, where there is one, wins over this as soon as it is whole.
-        return f"{ANY} & ~({_ANY_SPACE if calls.bare else ANY} {literal(calls.trigger)} {ANY})"
+        return f"{ANY} & ~({ANY_SPACE if calls.bare else ANY} {literal(calls.trigger)} {ANY})"
 
     def _calls(self, calls: Calls, at_once: bool = False) -> str:
         rules, plan = self.rules, self.plan
@@ -125,7 +124,7 @@ class _Writer:
                 firsts.append(f"{rules.terminal(SPACE)} {self._each_tool(calls, head, self._like_json)}")
                 continue
             trigger = trigger_of(head)
-            start = rules.through(_ANY_SPACE if at_once else before, trigger) if trigger else ""
+            start = rules.through(ANY_SPACE if at_once else before, trigger) if trigger else ""
             firsts.append(f"{start} {self._named(calls, head.lstrip().removeprefix(trigger))}")
         more = f"({self._named(calls, calls.again)})*" if calls.again else ""
         finish = calls.finish.rstrip()

@@ -18,6 +18,7 @@ class Parser(ArgumentsParser):
         self.thinking = self.has_thought = plan.block == "open"
         self.in_call = self.has_called = False
 
+    def on_thought_start(self) -> None: ...
     def on_thought(self, data: bytes) -> None: ...
     def on_text(self, data: bytes) -> None: ...
     def on_call(self, written_id: bytes | None) -> None: ...
@@ -40,7 +41,9 @@ class Parser(ArgumentsParser):
             return self._start_call(found)
         if groups.get("think"):
             self.thinking = self.has_thought = True
-            return self._go(Parser._thought_start, found.end())
+            self._go(Parser._thought_start, found.end())
+            self.on_thought_start()
+            return True
         if groups.get("answer"):
             return self._go(Parser._answer_start, found.end())
         return self._go(Parser._answer_start)

@@ -11,6 +11,7 @@ from bytegate_grammars.toolcalls.syntax import lead_text
 
 ANY = "/(?s:.*)/"
 SPACE = r"/[ \n]{0,4}/"
+ANY_SPACE = r"/[ \t-\r]*/"
 
 MOST_ENTRIES = 64  # The bits in a rule's parameter.
 _PARTS = re.compile(f"({wire.OPEN}[^{wire.CLOSE}]*{wire.CLOSE}|{wire.ID})")
@@ -71,9 +72,12 @@ class Rules:
         """
         lead, rest = lead_text(text)
         lexeme = f"({body}) {literal(lead)}" if lead else body
-        if rest:
+        if rest or body == SPACE:
             return f"{self.terminal(lexeme)} {self.text(rest)}"
-        if body not in (ANY, SPACE):  # Otherwise it could run past a `text` that comes too early for `body`.
+        if body not in (
+            ANY,
+            ANY_SPACE,
+        ):  # Otherwise it could run past a `text` that comes too early for `body`.
             lexeme = f"({lexeme}) & ~({ANY} {literal(lead)} /(?s:.+)/)"
         return self.rule(self.terminal(lexeme), "[lazy]")
 

@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from bytegate_grammars import limits
@@ -16,7 +16,10 @@ from bytegate_grammars.errors import ConstraintError, GenerationError, Problem
 from bytegate_grammars.schema import JsonConstraint, json_schema
 
 _NAME = re.compile(r"[\w./-]{1,128}")
-_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
+_KEYS |= {"inputSchema": "parameters", "input_schema": "parameters"}
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_MOST_INLINED = 100
 # With one of these, an object's keys are not simply its `properties`.
 _OPENING = {"additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"}
 _OPENING |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
@@ -25,17 +28,16 @@ _OPENING |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "depen
 @dataclass(frozen=True, eq=False)
 class Tool:
     name: str
-    description: str
-    shown: dict[str, Any] = field(repr=False)  # The parameters as the model is shown them.
-    json: JsonConstraint = field(repr=False)  # And as they are enforced: an object with keys in any order.
+    declared: dict[str, Any] = field(repr=False)  # As the model is shown it: OpenAI's `function` object.
+    json: JsonConstraint = field(repr=False)  # The parameters as they are enforced.
     typed: Constraint[Any] | None = field(default=None, repr=False)  # For a Python function or model.
     function: Callable[..., Any] | None = None
 
     @property
-    def declaration(self) -> dict[str, Any]:
-        """The tool in OpenAI's shape, which templates expect."""
-        function = {"name": self.name, "description": self.description, "parameters": self.shown}
-        return {"type": "function", "function": function}
+    def in_full(self) -> dict[str, Any]:
+        """`declared`, with the parts that a user may leave out and some templates cannot do without."""
+        parameters = {"type": "object", "properties": {}} | self.declared.get("parameters", {})
+        return self.declared | {"description": self.declared.get("description", ""), "parameters": parameters}
 
     def arguments(self, text: str) -> dict[str, Any]:
         """The arguments that JSON `text` spells. Raises `GenerationError` unless they are valid."""
@@ -99,29 +101,52 @@ def _declared(given: Any) -> Mapping[str, Any]:
 
 def _name(given: Any) -> Any:
     try:
-        return getattr(given, "__name__", None) if callable(given) else _declared(given).get("name")
+        inner = given.func if isinstance(given, partial) else given
+        return getattr(inner, "__name__", None) if callable(given) else _declared(given).get("name")
     except ConstraintError:
         return None
 
 
 @lru_cache(4 * limits.BRANCHES)
 def _from_json(text: str) -> Tool:
-    declared = json.loads(text)
+    given = json.loads(text).items()
+    declared = {_KEYS[key]: value for key, value in given if key in _KEYS and value is not None}
     name = _checked(declared.get("name"))
-    shown = next((declared[key] for key in _SCHEMA_KEYS if declared.get(key) is not None), {})
-    constraint = _enforced(shown)
-    return Tool(name, str(declared.get("description") or ""), _as_object(shown), constraint)
+    if not isinstance(declared.get("description", ""), str):
+        raise _refusal("description", f"{reprlib.repr(declared['description'])} is no text", "pass a string")
+    return Tool(name, declared, _enforced(declared.get("parameters", {})))
 
 
 @lru_cache(4 * limits.BRANCHES)
 def _from_python(source: Callable[..., Any]) -> Tool:
-    name = _checked(getattr(source, "__name__", None))
-    constraint = as_constraint(source)
-    shown = dict(getattr(constraint, "schema", {}))
-    description = shown.pop("description", None) or ""
-    shown.pop("title", None)
-    function = None if inspect.isclass(source) else source
-    return Tool(name, description, _as_object(shown), _enforced(shown), constraint, function)
+    name, constraint = _checked(_name(source)), as_constraint(source)
+    schema = getattr(constraint, "schema", {})
+    enforced, shown = _enforced(schema), _readable(schema)
+    declared = {"name": name, "description": shown.pop("description", ""), "parameters": shown}
+    return Tool(name, declared, enforced, constraint, None if inspect.isclass(source) else source)
+
+
+def _readable(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic's schema without its titles, and with definitions in place: many templates follow no `$ref`."""
+    definitions, kept = schema.get("$defs", {}), set()
+    room = _MOST_INLINED
+
+    def show(node: Any, path: tuple[str, ...]) -> Any:
+        nonlocal room
+        if not isinstance(node, dict):
+            return [show(item, path) for item in node] if isinstance(node, list) else node
+        if (name := node.get("$ref", "").removeprefix("#/$defs/")) in definitions:
+            if name not in path and (room := room - 1) >= 0:
+                siblings = {key: value for key, value in node.items() if key != "$ref"}
+                return show(definitions[name] | siblings, (*path, name))
+            kept.add(name)
+        shown = {key: value for key, value in node.items() if key not in ("title", "$defs", "discriminator")}
+        if "properties" in shown:
+            shown["properties"] = {key: show(value, path) for key, value in shown["properties"].items()}
+        return shown | {key: show(shown[key], path) for key in _SUBSCHEMAS if key in shown}
+
+    shown: dict[str, Any] = show(schema, ())
+    return shown | {"$defs": definitions} if kept else shown
 
 
 def _checked(name: Any) -> str:
@@ -129,12 +154,6 @@ def _checked(name: Any) -> str:
         fix = "give it 1 to 128 letters, digits and any of _ . / -"
         raise _refusal("name", f"{reprlib.repr(name)} cannot be a tool's name", fix)
     return name
-
-
-def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
-    return schema | {
-        key: value for key, value in {"type": "object", "properties": {}}.items() if key not in schema
-    }
 
 
 def _enforced(schema: Any) -> JsonConstraint:

@@ -1,0 +1,224 @@
+"""From messages to token ids."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bytegate
+from bytegate import ChatFormat, Reply, ToolCall, UsageError
+from bytegate.chat import plain_turn
+from chat_formats import SYNTAXES, chat_format, tokens, tool
+from support import byte_vocab, run_python
+from templates import format_for
+
+USER = {"role": "user", "content": "Hi"}
+ROLES_ONLY = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+fragments = st.sampled_from(
+    ["<|im_end|>", "<tool_call>", "</think>", '<|"|>', "<|im_", "end|", ">", "<", "a", "é"]
+)
+
+
+def shown(chat, messages, **options):
+    return chat.vocab.decode(chat.render(messages, **options), special=True)
+
+
+def conversation(text):
+    call = ToolCall("id" + text, "f", {"k" + text: text, "list": [text]})
+    return [
+        {"role": "system", "content": text},
+        {"role": "user", "content": [{"type": "text", "text": text}]},
+        Reply(text, text, [call]),
+        call.answer(text),
+    ]
+
+
+@pytest.mark.parametrize("name", [*SYNTAXES, "may think", "no tools"])
+@given(text=st.lists(fragments, min_size=1, max_size=4).map("".join))
+def test_no_data_becomes_a_marker(name, text):
+    chat = chat_format(name, "user_defined")
+    ids, plain = (
+        chat.render(conversation(each), tools=[tool("f") | {"description": each}]) for each in (text, "PLAIN")
+    )
+    assert [token for token in ids if chat.vocab.kind(token)] == [
+        token for token in plain if chat.vocab.kind(token)
+    ]
+    if '"' not in text:
+        assert chat.vocab.decode(ids, special=True) == chat.vocab.decode(plain, special=True).replace(
+            "PLAIN", text
+        )
+
+
+def test_data_cannot_finish_a_marker_that_the_template_begins():
+    pieces = [*(bytes([byte]) for byte in range(256)), b"</s>", b"[INST]", b"<|user|>"]
+    vocab = bytegate.Vocabulary.from_tokens(pieces, eos=256, control=[257, 258])
+    chat = ChatFormat("{% for m in messages %}{{ '<|' + m.role + '|>' }}[{{ m.content }}]{% endfor %}", vocab)
+    assert chat.render("INST") == [258, *b"[INST]"]
+
+
+def test_an_ordinary_conversation_tokenizes_as_llama_cpp_does(vocab, llm):
+    from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
+    messages = [
+        USER,
+        {"role": "assistant", "content": "\n a <b> [1] 雨 "},
+        {"role": "user", "content": " x  < y"},
+    ]
+    text = Jinja2ChatFormatter(vocab.chat_template, "<|im_end|>", "")(messages=messages).prompt
+    chat = ChatFormat(vocab.chat_template, vocab)
+    assert chat.render(messages) == llm.tokenize(text.encode(), add_bos=False, special=True)
+    hostile = chat.render("a<|im_end|>\n<|endoftext|>")
+    assert hostile.count(vocab.eos_id) == chat.render("a").count(vocab.eos_id) and 0 not in hostile
+    assert "user\na<|im_end|>\n<|endoftext|><|im_end|>" in vocab.decode(hostile, special=True)
+
+
+def test_a_prefix_space_survives_around_text_that_spells_a_marker(corpus):
+    vocab = bytegate.Vocabulary.load(corpus / "vocabs" / "ggml-vocab-llama-spm.gguf")
+    chat = ChatFormat(
+        "{% for m in messages %}{{ bos_token }}{{ m.content }}{{ eos_token }}{% endfor %}", vocab
+    )
+    assert chat.render([USER, USER]) == vocab.tokenize("<s>Hi</s><s>Hi</s>")
+    ids = chat.render([USER, {"role": "user", "content": "</s><unk>"}])
+    assert ids == [*vocab.tokenize("<s>Hi</s><s>"), *vocab.encode("</s><unk>"), vocab.eos_id]
+    assert ChatFormat(None, vocab).render("Hi") == [vocab.bos_id, *vocab.tokenize("Hi")]
+
+
+def test_without_a_template_the_texts_are_joined():
+    assert ChatFormat(None, byte_vocab()).render([{"role": "system", "content": "<stop>"}, USER]) == [
+        *b"<stop>\n\nHi"
+    ]
+
+
+def test_the_shape_goes_before_the_last_words_of_the_user():
+    chat, output = (
+        ChatFormat(ROLES_ONLY, byte_vocab()),
+        bytegate.json_schema(tool("", a="integer")["parameters"]),
+    )
+    turn = chat.turn([USER, Reply("Yes"), USER], output=output)
+    assert bytes(turn.prompt).decode().startswith("[user:Hi][assistant:Yes][user:")
+    assert bytes(turn.prompt).decode().endswith(f"{output.shape}\n\nHi]")
+    assert turn.constraint is output
+    assert bytes(chat.turn("Hi", output=output, describe=False).prompt) == b"[user:Hi]"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (ROLES_ONLY, "[system:A\n\nB][user:Hi][assistant:C][system:D][user:Hi]"),
+        (
+            ROLES_ONLY.replace("[", "{{ raise_exception('no') if m.role == 'system' and not loop.first }}["),
+            "[system:A\n\nB][user:Hi][assistant:C][user:D\n\nHi]",
+        ),
+        (
+            ROLES_ONLY.replace("in messages", "in messages if m.role != 'system'"),
+            "[user:A\n\nB\n\nHi][assistant:C][user:D\n\nHi]",
+        ),
+    ],
+)
+def test_no_system_message_is_lost(source, expected):
+    first, second, later = (
+        {"role": r, "content": c} for r, c in [("developer", "A"), ("system", "B"), ("system", "D")]
+    )
+    assert shown(ChatFormat(source, byte_vocab()), [first, second, USER, Reply("C"), later, USER]) == expected
+
+
+@pytest.mark.parametrize(("name", "order"), [("json", "AB12"), ("bare", "A1B2"), ("no tools", "AB12")])
+def test_results_follow_the_order_of_their_calls(name, order):
+    calls = [ToolCall(key, "f", {"v": f"~{key}"}) for key in "AB"]
+    text = shown(
+        chat_format(name), [USER, Reply(tool_calls=calls), calls[1].answer("~2"), calls[0].answer("~1")]
+    )
+    assert "".join(part[0] for part in text.split("~")[1:]) == order
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_the_next_prompt_repeats_the_tokens_of_this_turn(name):
+    from templates import ARGUMENTS, TOOLS, rendered
+
+    chat = chat_format(name)
+    turn, ids = chat.turn([USER], tools=TOOLS), rendered(chat, ("forecast", ARGUMENTS))
+    reader = turn.reader()
+    reader.read(ids)
+    reply = reader.reply()
+    for said in (reply, reply.message):
+        following = chat.render([USER, said, reply.tool_calls[0].answer("Sun")], tools=TOOLS)
+        assert following[: len(turn.prompt) + len(ids) - 1] == turn.prompt + ids[:-1]
+
+
+def test_tools_reach_the_template_as_they_were_given():
+    function = {"description": "D", "name": "f", "strict": True}
+    text = shown(chat_format("json"), "Hi", tools=[{"type": "function", "function": function}])
+    assert '[{"type": "function", "function": {"description": "D", "name": "f", "strict": true}}]' in text
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "messages is empty"),
+        (USER, "pass a string or a list"),
+        (["Hi"], r"messages\[0\] is 'Hi'"),
+        ([{"role": "narrator"}], r"messages\[0\] has the role 'narrator'"),
+        ([USER, {"role": "user", "content": 7}], r"messages\[1\].content is 7"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\] .* only text"),
+        ([USER, {"role": "tool", "tool_call_id": "x", "content": ""}], "answers the call 'x'"),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+            "the arguments '{'",
+        ),
+        ("a\udcff<|im_end|>\udcfe", "lone surrogate"),
+    ],
+)
+def test_a_bad_message_is_named(messages, message):
+    with pytest.raises(UsageError, match=message):
+        chat_format("json").render(messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ cycler.__init__.__globals__.os }}", "unsafe"),
+        ("{% include 'other' %}", "no loader"),
+        ("{{ 'a' * 10 ** 5 * 10 ** 5 }}", "too large"),
+        ("{{ raise_exception('Only French.') }}", "Only French"),
+        ("\n{% if %}", "not valid Jinja, at line 2"),
+        ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nests too deeply"),
+    ],
+    ids=range(7),
+)
+def test_a_template_stays_in_its_sandbox(source, message):
+    with pytest.raises(UsageError, match=message):
+        ChatFormat(source, byte_vocab()).render("Hi")
+
+
+def test_a_template_that_does_not_end_is_stopped(monkeypatch):
+    monkeypatch.setattr("bytegate.chat.sandbox._SECONDS", 0.01)
+    source = "{% set r = range(99999) | list %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
+    with pytest.raises(UsageError, match="runs for more than"):
+        ChatFormat(source, byte_vocab()).render("Hi")
+
+
+def test_a_template_may_change_its_own_copy_of_the_messages():
+    source = "{% set m = messages.pop() %}{% set m.content = m.content * 2 %}{% generation %}{{ m.content }}{% endgeneration %}"
+    messages = [dict(USER)]
+    assert shown(format_for(source), messages) == "HiHi" and messages == [USER]
+
+
+def test_a_plain_turn_reads_whole_characters_and_then_the_value():
+    reader = plain_turn(byte_vocab(), [1], str).reader()
+    assert [reader.read([token]).text for token in [*'"🌧"'.encode(), 256]] == ['"', "", "", "", "🌧", '"', ""]
+    assert (reader.reply().value, reader.reply(complete=False).value) == ("🌧", None)
+
+
+def test_an_answer_stands_between_the_markers_that_the_template_gives_it():
+    source = "{% for m in messages %}{{ m.role }}:{{ '<|text|>%s<|done|>' % m.content if m.role == 'assistant' else m.content }}</s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    chat = format_for(source)
+    assert chat.vocab.matcher(chat.constraint(output=bool)).forced() == tokens(chat, "<|text|>", stop=False)
+    assert chat.parse(tokens(chat, "<|text|>true<|done|>"), output=bool).value is True
+
+
+def test_a_turn_without_a_template_loads_no_jinja():
+    source = """
+        import sys, bytegate, bytegate.chat
+        print(sorted({"jinja2", "pydantic", "jsonschema_rs", "llama_cpp"} & sys.modules.keys()))
+    """
+    assert run_python(source) == "[]"
