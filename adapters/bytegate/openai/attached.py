@@ -8,8 +8,8 @@ import inspect
 import random
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import cache, wraps
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
 from llama_cpp import LLAMA_DEFAULT_SEED, Llama
 from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
@@ -99,7 +99,6 @@ class AttachedLlama(Llama):
         return _blank, (vars(type(self)).get("_plain_class", type(self)),), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-@cache
 def attached_class(plain: type[Llama]) -> Any:
     """A subclass's own methods come first, and reach ours through `super()`."""
     if issubclass(plain, AttachedLlama):
@@ -161,7 +160,7 @@ def _model(llm: Llama, template: str | None) -> Model:
     template = template or llm.metadata.get("tokenizer.chat_template")
     models: dict[str | None, Model] = vars(llm).setdefault("_bytegate_models", {})
     return models.get(template) or models.setdefault(
-        template, Model(BorrowedRuntime(weakref.proxy(llm)), vocabulary_of(llm), template)
+        template, Model(BorrowedRuntime(cast(Llama, weakref.proxy(llm))), vocabulary_of(llm), template)
     )
 
 

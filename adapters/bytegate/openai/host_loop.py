@@ -26,7 +26,7 @@ def chat(create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any
     choice = options.get("tool_choice", "auto")
     if isinstance(choice, Mapping):  # Its arguments are the whole reply, so no syntax for calls is needed.
         tool = _named(options.get("tools"), choice)
-        output = tool.constraint
+        output = tool.json
     elif choice == "required" or (options.get("tools") and choice != "none"):
         raise conflict(f"tool_choice={choice!r}", lacking)
     if output is None:
@@ -44,7 +44,13 @@ def chat(create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any
 def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Constraint[Any]) -> Any:
     """Runs the original `create_completion`, with a logits processor in place of its grammar."""
     processor: LlamaProcessor[Any] = LlamaProcessor(llm, vocabulary_of(llm), output)
-    steps = list(arguments["logits_processor"] or ())
+    samplers: set[Any] = set()
+
+    def note_sampler(_: object, scores: Any) -> Any:
+        samplers.add(llm._sampler)
+        return scores
+
+    steps = [note_sampler, *(arguments["logits_processor"] or ())]
     if arguments["logit_bias"]:  # Given both a bias and processors, the host applies neither.
         bias = np.zeros(llm.n_vocab(), np.float32)
         for token, amount in read_bias(arguments["logit_bias"], len(bias)).items():
@@ -61,8 +67,10 @@ def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Co
                     yield from _checked_chunks(reply, processor.parse)
                 else:
                     yield _checked(reply, lambda text: processor.parse(text.removeprefix(echoed)))
-        finally:
-            llm._sampler = None  # With a processor in it, it points back at `llm`.
+        finally:  # The host keeps its sampler, whose callback points back at `llm`.
+            for sampler in samplers:
+                for _, custom in sampler.custom_samplers:
+                    custom.apply_func = lambda _: None
 
     return run() if arguments["stream"] else [*run()].pop()
 

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -124,9 +125,10 @@ def read_output(response_format: Any, grammar: Any) -> Constraint[Any] | None:
         return output
     if output is not None:
         raise ParameterError("grammar", "grammar and response_format both constrain the answer: drop one.")
-    if isinstance(grammar, str) or hasattr(grammar, "_grammar"):
-        return gbnf(grammar, getattr(grammar, "_root", "root"))
-    return as_constraint(grammar)
+    llama_cpp = sys.modules.get("llama_cpp")  # Nobody has a LlamaGrammar before that is imported.
+    if llama_cpp is not None and isinstance(grammar, llama_cpp.LlamaGrammar):
+        return gbnf(grammar, grammar._root)
+    return gbnf(grammar) if isinstance(grammar, str) else as_constraint(grammar)
 
 
 def read_bias(bias: Mapping[Any, Any], n_vocab: int) -> dict[int, float]:

@@ -1,0 +1,461 @@
+import asyncio
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+import bytegate
+from bytegate.openai.stops import Stops
+from scripted import scripted_model
+from wire_support import (
+    ADD,
+    ASK,
+    BOOLEAN,
+    CALL_ADD,
+    CALL_NOW,
+    NAMED_ADD,
+    NOW,
+    TEMPLATE,
+    chat_vocab,
+    joined,
+    said,
+    schema_format,
+    speaker,
+)
+
+openai = pytest.importorskip("openai")
+
+ADDED = ("add", '{"a": 12}')
+
+
+def create(model, messages=ASK, **request):
+    """The SDK checks each response against OpenAI's types."""
+    client = bytegate.openai_client(model)
+    client._strict_response_validation = True
+    return client.chat.completions.create(model="local", messages=messages, **request)
+
+
+def both(model, **request):
+    """What the model says, which must be the same streamed and whole."""
+    whole = said(create(model, **request).to_dict())
+    assert joined([chunk.to_dict() for chunk in create(model, stream=True, **request)]) == whole
+    return whole
+
+
+def prompt_of(model):
+    return model.vocab.decode(model.runtime.passes[0][0].tokens, special=True)
+
+
+def endless(step=lambda ids: None, **options):
+    """Writes letters at random and never stops. `step` runs before each token of the reply."""
+    logits = np.full(len(chat_vocab()), -100.0)
+    logits[ord("a") : ord("z") + 1] = 0
+    return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)
+
+
+def test_parse_gives_the_real_models_answer_as_an_object(model):
+    class Person(BaseModel):
+        name: str
+        age: int
+
+    completion = bytegate.openai_client(model).chat.completions.parse(
+        model="local", messages=[{"role": "user", "content": "Ana is 31."}], response_format=Person
+    )
+    assert completion.choices[0].message.parsed == Person(name="Ana", age=31)
+    assert completion.model == "local"
+
+
+def test_the_real_model_runs_a_tool_loop_and_reuses_its_cache(model):
+    class Weather(BaseModel):
+        city: Literal["Oslo", "Lima"]
+
+    completions = bytegate.openai_client(model).chat.completions
+    request = {"model": "local", "tools": [openai.pydantic_function_tool(Weather)]}
+    messages = [{"role": "user", "content": "How warm is it in Oslo?"}]
+    with completions.stream(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **request
+    ) as stream:
+        message = stream.get_final_completion().choices[0].message
+    [call] = message.tool_calls
+    assert call.function.parsed_arguments == Weather(city="Oslo")
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "4 degrees"}]
+    second = completions.create(messages=messages, tool_choice="none", response_format=BOOLEAN, **request)
+    assert second.choices[0].message.content in ("true", "false")
+    assert second.usage.prompt_tokens_details.cached_tokens > second.usage.prompt_tokens / 3
+
+
+def test_the_json_schema_envelope_is_enforced():
+    assert both(speaker("Sure!"), response_format=BOOLEAN)[0] in ("true", "false")
+
+
+def test_json_object_is_any_object_and_leaves_the_prompt_alone():
+    model = speaker('{"x": [1, {"y": null}]}')
+    assert json.loads(both(model, response_format={"type": "json_object"})[0]) == {"x": [1, {"y": None}]}
+    assert prompt_of(model).startswith("<|turn|>user\nIs the sky blue?<stop>")
+    request = {"response_format": {"type": "json_object"}, "max_tokens": 1, "reasoning_effort": "none"}
+    assert both(speaker("[1]"), **request) == ("{", "", [], "length")
+
+
+def test_text_is_free_and_a_grammar_is_gbnf():
+    assert both(speaker("Sure 🌧"), response_format={"type": "text"}) == ("Sure 🌧", "", [], "stop")
+    assert both(speaker("Sure"), extra_body={"grammar": 'root ::= "no"', "thinking": False})[0] == "no"
+
+
+def test_a_sentence_and_a_call_stream_as_text_then_name_then_arguments():
+    model = speaker(f"Adding.\n{CALL_ADD}")
+    assert both(model, tools=[ADD, NOW]) == ("Adding.", "", [ADDED], "tool_calls")
+    deltas = [chunk.choices[0].delta for chunk in create(model, tools=[ADD, NOW], stream=True)]
+    kinds = "".join(
+        "t" if d.content else "-" if not d.tool_calls else "n" if d.tool_calls[0].function.name else "a"
+        for d in deltas
+    )
+    assert kinds.replace("t", "").replace("a", "") == "-n-"
+    assert kinds.rindex("t") < kinds.index("n") < kinds.index("a") < kinds.rindex("a")
+
+
+@pytest.mark.parametrize(
+    ("request_", "names"),
+    [
+        ({}, ["add", "now"]),
+        ({"parallel_tool_calls": False}, ["add"]),
+        ({"tool_choice": {"type": "function", "function": {"name": "now"}}}, ["now"]),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "required", "tools": [NOW]},
+                },
+                "parallel_tool_calls": False,
+            },
+            ["now"],
+        ),
+    ],
+)
+def test_the_choice_of_tools_is_enforced(request_, names):
+    _, _, calls, reason = both(speaker(f"{CALL_ADD}\n{CALL_NOW}"), tools=[ADD, NOW], **request_)
+    assert ([name for name, _ in calls], reason) == (names, "tool_calls")
+
+
+def test_the_older_functions_form_goes_both_ways():
+    choice = create(speaker(f"{CALL_ADD}\n{CALL_ADD}"), functions=[ADD["function"]]).choices[0]
+    assert (choice.message.function_call.name, choice.message.function_call.arguments) == ADDED
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    chunks = create(
+        speaker(CALL_ADD), functions=[ADD["function"]], function_call={"name": "add"}, stream=True
+    )
+    calls = [call for chunk in chunks if (call := chunk.choices[0].delta.function_call)]
+    assert (calls[0].name, "".join(call.arguments for call in calls)) == ADDED
+
+    model = speaker("24")
+    create(model, [*ASK, choice.message, {"role": "function", "name": "add", "content": "It is 24."}])
+    assert f"{CALL_ADD}<stop><|turn|>tool\nIt is 24." in prompt_of(model)
+
+
+def test_a_call_that_is_cut_off_is_not_returned():
+    response = create(speaker(CALL_ADD), tools=[ADD], max_completion_tokens=36)
+    assert said(response.to_dict()) == ("", "", [], "length")
+    assert response.usage.completion_tokens == 36
+
+
+def test_a_value_that_is_cut_off_is_the_sdks_length_error_unless_it_may_be_closed():
+    class Note(BaseModel):
+        text: str
+
+    request = {"model": "local", "messages": ASK, "response_format": Note, "max_tokens": 20}
+    completions = bytegate.openai_client(endless()).chat.completions
+    with pytest.raises(openai.LengthFinishReasonError):
+        completions.parse(**request)
+    assert completions.parse(**request, extra_body={"on_limit": "close"}).choices[0].message.parsed.text
+
+
+def test_reasoning_comes_apart_and_its_effort_is_a_budget():
+    assert both(speaker("<think>hm, so</think>true"), response_format=BOOLEAN) == (
+        "true",
+        "hm, so",
+        [],
+        "stop",
+    )
+    assert both(speaker("<think>hm</think>true"), response_format=BOOLEAN, reasoning_effort="none")[1] == ""
+    long = " ".join(map(str, range(100)))
+    reply = create(speaker(f"<think>{long}</think>true"), response_format=BOOLEAN, reasoning_effort="minimal")
+    assert 120 <= len(said(reply.to_dict())[1]) <= 128
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("two", "one "), (["ee", ", "], "one two"), (["two!", "three!"], "one two, three"), ("o", "")],
+)
+def test_a_stop_string_ends_free_text(stop, text):
+    assert both(speaker("one two, three"), stop=stop) == (text, "", [], "stop")
+
+
+def test_a_stop_string_ends_the_work_too():
+    model = endless()
+    assert create(model, stop="aaa").usage.completion_tokens == len(model.runtime.passes) == 3
+
+
+def test_a_stop_string_never_cuts_a_value_a_call_or_reasoning():
+    assert both(speaker(""), response_format=schema_format({"const": "a, b"}), stop=",")[0] == '"a, b"'
+    assert both(speaker(f"So\n{CALL_ADD}"), tools=[ADD], stop=["1", "o!"]) == (
+        "So",
+        "",
+        [ADDED],
+        "tool_calls",
+    )
+    assert both(speaker(f"So\n{CALL_ADD}"), tools=[ADD], tool_choice=NAMED_ADD, stop="S")[2] == [ADDED]
+    assert both(speaker("<think>a, b</think>c, d"), stop=",") == ("c", "a, b", [], "stop")
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_where_text_stops_does_not_depend_on_how_it_is_split(pieces, strings):
+    text, stops, passed = "".join(pieces), Stops(strings), ""
+    for piece in pieces:
+        passed += "" if stops.hit else stops.feed(piece)
+    cuts = (
+        text[:end].removesuffix(max(ends, key=len))
+        for end in range(len(text) + 1)
+        if (ends := [s for s in strings if text[:end].endswith(s)])
+    )
+    assert passed + stops.release() == next(cuts, text)
+
+
+def test_usage_counts_tokens_and_ends_a_stream_when_asked():
+    model = speaker("Hello")
+    usage = create(model).usage
+    prompt = len(model.chat_format.render(ASK))
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 5, prompt + 5)
+    *rest, last = create(model, stream=True, stream_options={"include_usage": True})
+    assert (last.choices, last.usage.total_tokens) == ([], prompt + 5)
+    assert last.usage.prompt_tokens_details.cached_tokens >= prompt - 1
+    assert not any(chunk.usage for chunk in rest)
+
+
+def test_content_may_be_parts_and_stays_text():
+    model = speaker("ok")
+    parts = [{"type": "text", "text": "a<stop>"}, {"type": "text", "text": "b"}]
+    create(model, [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}])
+    assert "system\nBe brief.<stop><|turn|>user\na<stop>\nb<stop>" in prompt_of(model)
+    assert model.runtime.passes[0][0].tokens.count(256) == 2
+
+
+def test_choices_differ_share_passes_and_repeat_with_a_seed():
+    model, request = endless(), {"n": 3, "temperature": 1, "seed": -7, "max_tokens": 20}
+    response = create(model, **request).to_dict()
+    assert len({said(response, index)[0] for index in range(3)}) == 3
+    assert response["usage"]["completion_tokens"] == 60
+    assert len(model.runtime.passes) < 30
+    chunks = [chunk.to_dict() for chunk in create(endless(n_slots=1), stream=True, **request)]
+    assert [joined(chunks, index) for index in range(3)] == [said(response, index) for index in range(3)]
+
+
+def test_sampling_parameters_reach_the_sampler():
+    assert both(endless(), logit_bias={str(ord("q")): 5}, max_tokens=3)[0] == "qqq"
+    assert both(endless(), presence_penalty=1, max_tokens=3)[0] == "abc"
+    assert len({*both(endless(), temperature=1, seed=1, max_tokens=30, extra_body={"top_k": 2})[0]}) == 2
+
+
+def test_parameters_that_ask_for_nothing_are_accepted():
+    idle = {"user": "u", "metadata": {"a": "b"}, "store": False, "logprobs": False, "n": 1, "seed": None}
+    assert both(speaker("ok"), **idle, modalities=["text"], tools=[], stop=None)[0] == "ok"
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BAD_PATTERN = {"type": "string", "pattern": "("}
+BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"p": BAD_PATTERN}}}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        ({"logprobs": True}, "logprobs", "lacks"),
+        ({"store": True}, "store", "lacks"),
+        ({"audio": {"voice": "alloy"}}, "audio", "lacks"),
+        ({"temprature": 1}, "temprature", "use temperature"),
+        ({"temperature": -1}, "temperature", "from 0"),
+        ({"temperature": "hot"}, "temperature", "a number"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", "1 or more"),
+        ({"max_completion_tokens": 5, "max_tokens": 6}, "max_tokens", "same thing"),
+        ({"n": 10**9}, "n", "1 to 128"),
+        ({"stop": [""]}, "stop", "not empty"),
+        ({"logit_bias": {"999999": 1}}, "logit_bias", "token ids"),
+        ({"reasoning_effort": "vast"}, "reasoning_effort", "minimal"),
+        ({"response_format": {"type": "yaml"}}, "response_format", "json_schema"),
+        ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format.schema", "json_schema"),
+        ({"response_format": schema_format(None)}, "response_format.json_schema.schema", "JSON Schema"),
+        (
+            {"response_format": schema_format(BOOLEAN["json_schema"])},
+            "response_format.json_schema.schema",
+            "wrapper",
+        ),
+        ({"response_format": schema_format(BAD_PATTERN)}, "response_format", "pattern"),
+        ({"response_format": BOOLEAN, "grammar": 'root ::= "a"'}, "grammar", "drop one"),
+        ({"response_format": BOOLEAN, "tools": [BAD_TOOL]}, "tools", "f#/properties/p"),
+        ({"grammar": "root ::= missing"}, "grammar", "missing"),
+        ({"tool_choice": "required"}, "tool_choice", "pass tools"),
+        ({"tool_choice": NAMED_ADD, "tools": [NOW]}, "tool_choice", "now"),
+        ({"messages": []}, "messages", "one or more"),
+        ({"messages": [1, 2]}, "messages", "role"),
+        ({"messages": IMAGE}, "messages", "only text"),
+    ],
+)
+def test_a_bad_request_is_a_400_before_any_token(body, param, words, stream):
+    model = speaker("ok")
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
+        create(model, stream=stream, extra_body=body)
+    assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
+    assert not model.runtime.passes
+
+
+def test_a_long_prompt_has_the_code_that_frameworks_look_for():
+    with pytest.raises(openai.BadRequestError) as caught:
+        create(speaker("ok", n_ctx=16))
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_no_json_in_any_parameter_is_a_server_error():
+    from bytegate.openai.parameters import _KINDS, _LACKING
+
+    inner = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
+    shapes = [
+        *inner,
+        *(
+            {"type": kind, kind: value}
+            for kind in ("json_schema", "function", "allowed_tools")
+            for value in inner
+        ),
+        *({"type": "allowed_tools", "allowed_tools": {"mode": value, "tools": value}} for value in inner),
+        *([{"role": "assistant", "function_call": value}] for value in inner),
+    ]
+    client = bytegate.openai_client(speaker(""))._client
+    for name in [*_KINDS, *_LACKING]:
+        nested = name in ("messages", "tools", "tool_choice", "response_format", "function_call", "grammar")
+        for value in shapes if nested else inner:
+            body = {"messages": ASK, "max_tokens": 1, name: value}
+            response = client.post("http://bytegate.invalid/v1/chat/completions", json=body)
+            assert response.status_code in (200, 400), (name, value, response.text)
+
+
+def test_other_endpoints_are_a_404_that_names_the_one_to_use():
+    client = bytegate.openai_client(speaker("ok"))
+    with pytest.raises(openai.NotFoundError, match=r"chat\.completions"):
+        client.responses.create(model="local", input="Hi")
+    assert [card.owned_by for card in client.models.list()] == ["bytegate"]
+
+
+@pytest.mark.parametrize("error", [RuntimeError("out of memory"), bytegate.GenerationError("out of memory")])
+def test_a_failure_at_the_third_token_reaches_the_caller_and_is_not_retried(error):
+    failures = []
+
+    def step(ids):
+        if bytes(ids[-2:]) == b"aa":
+            failures.append(error)
+            raise error
+
+    client = bytegate.openai_client(endless(step)).with_options(max_retries=3)
+    with pytest.raises(openai.InternalServerError, match="out of memory"):
+        client.chat.completions.create(model="local", messages=ASK)
+    assert len(failures) == 1
+    text = ""
+    with pytest.raises(openai.APIError, match="out of memory"):
+        for chunk in create(endless(step), stream=True):
+            assert chunk.choices[0].finish_reason is None
+            text += chunk.choices[0].delta.content or ""
+    assert text == "aa"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_timeout_is_honoured(stream):
+    with pytest.raises(openai.APITimeoutError):
+        list(create(endless(lambda ids: time.sleep(0.03)), timeout=0.02, max_tokens=50, stream=stream))
+
+
+def test_closing_a_stream_frees_the_model():
+    model = endless(n_slots=1)
+    with create(model, stream=True) as stream:
+        next(stream), next(stream)
+    create(model, max_tokens=2)
+    assert len(model.runtime.passes) <= 4
+
+
+def test_threads_share_one_client():
+    client, words = bytegate.openai_client(endless(n_slots=2)), [f"word {n}" for n in range(8)]
+
+    def ask(word):
+        response_format = schema_format({"type": "string", "pattern": f"^[ab]{{9}}{word}$"})
+        response = client.chat.completions.create(
+            model="local", messages=ASK, response_format=response_format
+        )
+        return json.loads(response.choices[0].message.content)[9:]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, words)) == words
+
+
+def test_the_async_client_streams_calls_and_raises_alike():
+    async def main():
+        completions = bytegate.async_openai_client(speaker(f"Adding.\n{CALL_ADD}")).chat.completions
+        request = {"model": "local", "messages": ASK, "tools": [ADD]}
+        chunks = [chunk.to_dict() async for chunk in await completions.create(**request, stream=True)]
+        assert joined(chunks) == said((await completions.create(**request)).to_dict())
+        with pytest.raises(openai.BadRequestError):
+            await completions.create(**request, logprobs=True)
+        return joined(chunks)
+
+    assert asyncio.run(main()) == ("Adding.", "", [ADDED], "tool_calls")
+
+
+def test_async_requests_share_passes():
+    model = endless(lambda ids: time.sleep(0.002))
+
+    async def main():
+        create = bytegate.async_openai_client(model).chat.completions.create
+        return await asyncio.gather(*(create(model="local", messages=ASK, max_tokens=60) for _ in range(4)))
+
+    assert [response.usage.completion_tokens for response in asyncio.run(main())] == [60] * 4
+    assert max(map(len, model.runtime.passes)) > 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cancelling_a_task_frees_the_model(stream):
+    model = endless(lambda ids: time.sleep(0.002), n_slots=1)
+
+    async def main():
+        create = bytegate.async_openai_client(model).chat.completions.create
+
+        async def read():
+            async for _ in await create(model="local", messages=ASK, stream=stream):
+                pass
+
+        task = asyncio.create_task(read())
+        while len(model.runtime.passes) < 3:
+            await asyncio.sleep(0.002)
+        task.cancel()
+        await asyncio.wait([task])
+        before = len(model.runtime.passes)
+        await create(model="local", messages=ASK, max_tokens=2)
+        return len(model.runtime.passes) - before
+
+    assert asyncio.run(main()) <= 5
+
+
+def test_no_socket_is_opened_whatever_the_environment_says(monkeypatch):
+    def refuse(*args, **keywords):
+        raise AssertionError("a socket was wanted")
+
+    monkeypatch.setattr("socket.socket", refuse)
+    monkeypatch.setattr("socket.getaddrinfo", refuse)
+    for name in ("OPENAI_BASE_URL", "HTTP_PROXY", "ALL_PROXY"):
+        monkeypatch.setenv(name, "http://elsewhere.invalid")
+    assert both(speaker("ok"))[0] == "ok"
+
+
+def test_a_client_needs_a_model():
+    with pytest.raises(bytegate.UsageError, match=r"bytegate\.load"):
+        bytegate.openai_client("model.gguf")

@@ -1,0 +1,71 @@
+"""Requests and a scripted chat model for the tests of the Chat Completions interfaces."""
+
+from functools import cache
+
+import bytegate
+from scripted import saying
+
+ASK = [{"role": "user", "content": "Is the sky blue?"}]
+BOOLEAN = {"type": "json_schema", "json_schema": {"name": "r", "strict": True, "schema": {"type": "boolean"}}}
+ADD = {
+    "type": "function",
+    "function": {
+        "name": "add",
+        "parameters": {"type": "object", "properties": {"a": {"enum": [12, 13]}}, "required": ["a"]},
+    },
+}
+NOW = {"type": "function", "function": {"name": "now"}}
+NAMED_ADD = {"type": "function", "function": {"name": "add"}}
+CALL_ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 12}}\n</tool_call>'
+CALL_NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+
+TEMPLATE = """\
+{%- if tools %}<|turn|>system
+{{ tools | tojson }}<stop>{% endif %}
+{%- for m in messages %}<|turn|>{{ m.role }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for c in m.tool_calls or [] %}{{ '\\n' if m.content or not loop.first }}<tool_call>
+{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
+</tool_call>{% endfor %}<stop>{% endfor %}
+{%- if add_generation_prompt %}<|turn|>assistant
+{% endif %}"""
+
+
+@cache
+def chat_vocab():
+    """Token i is the byte i, and the template's markers follow."""
+    markers = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    pieces = [*(bytes([i]) for i in range(256)), b"<stop>", b"<|turn|>", *map(str.encode, markers)]
+    return bytegate.Vocabulary.from_tokens(pieces, eos=256, control=["<|turn|>"], user_defined=markers)
+
+
+def speaker(text, **options):
+    """A chat model that wants to reply with `text`."""
+    return saying(text, chat_vocab(), TEMPLATE, **options)
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "r", "schema": schema}}
+
+
+def joined(chunks, index=0):
+    """The text, reasoning, calls as (name, arguments) and finish reason that chunks add up to."""
+    choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+    calls = {}
+    for choice in choices:
+        for call in choice["delta"].get("tool_calls") or ():
+            name, arguments = calls.get(call["index"], ("", ""))
+            function = call["function"]
+            calls[call["index"]] = (name + (function.get("name") or ""), arguments + function["arguments"])
+    *going, reason = [choice["finish_reason"] for choice in choices]
+    assert not any(going)
+    texts = ("".join(c["delta"].get(key) or "" for c in choices) for key in ("content", "reasoning_content"))
+    return *texts, list(calls.values()), reason
+
+
+def said(response, index=0):
+    """The same, of a whole response."""
+    choice = response["choices"][index]
+    message = choice["message"]
+    calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
+    return message["content"] or "", message.get("reasoning_content") or "", calls, choice["finish_reason"]
