@@ -90,7 +90,11 @@ def main():
     with quiet():
         model = llama_cpp.llama_model_load_from_file(os.fsencode(path), options)
     vocab, rows = bytegate.Vocabulary.load(path), []
-    vocab.matcher(bytegate.gbnf('root ::= "warm"'))
+    # A vocabulary builds its slices once masks have been slow. llguidance is handed its own ready-made.
+    warm = vocab.matcher(bytegate.gbnf("root ::= .{0,500}"))
+    for token in vocab.encode("a " * 200):
+        warm.bitmask()
+        warm.advance(token)
     for name, case in CASES.items():
         runs = contenders(case, vocab, llama_cpp.llama_model_get_vocab(model))
         first = race({"bytegate": runs["bytegate"]}, rounds=1)["bytegate"]
