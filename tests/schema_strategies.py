@@ -17,8 +17,8 @@ PATTERNS = st.sampled_from(["^a", "b", "^[a-c]{1,3}$", "^[0-9]{1,4}$", '^["\\\\q
 COUNTS = st.integers(0, 3)
 
 
-def _having(required, **optional):
-    return st.fixed_dictionaries(required, optional=optional)
+def _having(always, /, **optional):
+    return st.fixed_dictionaries(always, optional=optional)
 
 
 def _type(name):
