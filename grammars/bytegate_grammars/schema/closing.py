@@ -1,6 +1,6 @@
 """Closing objects: a model is not to invent keys where a schema lists its own and says nothing of others."""
 
-from bytegate_grammars.schema.expansion import Case
+from bytegate_grammars.schema.expansion import MOST_CASES, Case
 from bytegate_grammars.schema.shapes import CLOSED, Object
 from bytegate_grammars.schema.solver import Solver
 from bytegate_grammars.schema.terms import NOTHING, Term
@@ -12,7 +12,8 @@ def solve_closed(solver: Solver, term: Term) -> list[Case]:
     objects = [case.shape for case in cases if isinstance(case.shape, Object)]
     if not objects:
         return solver.solve(term)
-    closed = solver.settle([_closed(solver, case, objects) for case in cases])
+    branches = objects if len(objects) <= MOST_CASES else []
+    closed = solver.settle([_closed(solver, case, branches) for case in cases])
     if any(isinstance(case.shape, Object) for case in closed):
         return closed
     return [_closed(solver, case, []) for case in solver.solve(term)]
@@ -27,7 +28,7 @@ def _closed(solver: Solver, case: Case, branches: list[Object]) -> Case:
     properties = {key: shape.child(key) for key in shape.keys}
     for branch in branches:
         # One value may satisfy several branches of a union, and then has the keys of each.
-        if branch is not shape and not solver.is_spent and not solver.are_apart(shape, branch):
+        if branch is not shape and not solver.are_apart(shape, branch):
             properties |= {key: branch.child(key) for key in branch.keys if key not in properties}
     if shape.least and shape.least > sum(not solver.is_empty(term) for term in properties.values()):
         return case

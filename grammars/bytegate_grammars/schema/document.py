@@ -53,6 +53,7 @@ class _Reader:
         self.schemas: dict[str, Schema] = {}
         self.unread: list[tuple[Schema, str, int]] = []
         self.referrers: list[Schema] = []
+        self.targets: set[str] = set()
         self.problems: list[Problem] = []
         self.base = ""  # These two belong to the schema being read.
         self.depth = 0
@@ -158,6 +159,9 @@ class _Reader:
         if place is None:
             message = f"{_show(value)} names no one part of this schema, and nothing is fetched"
             raise _Malformed(message, 'put its target in $defs, and write {"$ref": "#/$defs/NAME"}')
+        self.targets.add(place.pointer)
+        if len(self.targets) == limits.DEFINITIONS + 1:
+            raise _Malformed(f"over {limits.DEFINITIONS:,} definitions are in use", "use fewer")
         return self.schema_at(*place)
 
     def pattern(self, value: Any, pointer: str, keyword: str) -> Any:
@@ -189,6 +193,8 @@ class _Reader:
     def options(self, value: Any, pointer: str, keyword: str) -> Any:
         _expect(isinstance(value, list), value, "a list")
         _at_most(value, limits.OPTIONS)
+        if len(value) > limits.BRANCHES:
+            _at_most([option for option in value if isinstance(option, list | dict)], limits.BRANCHES)
         return value
 
     def number(self, value: Any, pointer: str, keyword: str) -> Any:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.shapes import (
@@ -19,10 +20,12 @@ from bytegate_grammars.schema.shapes import (
     exact,
     meet,
     translated,
+    union,
 )
 from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, Test, both, term_of, tested
 
 MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is deferred.
+_MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
 
 
 class Case(NamedTuple):
@@ -33,7 +36,7 @@ class Case(NamedTuple):
     deferred: tuple[Deferred, ...] = ()
 
     def deferring(self, *checks: Deferred) -> "Case":
-        return Case(self.shape, self.excluded, (*self.deferred, *checks))
+        return Case(self.shape, self.excluded, union(self.deferred, checks))
 
 
 _NULL, _BOOLEAN = Constants({None: None}), Constants({(bool, True): True, (bool, False): False})
@@ -77,8 +80,8 @@ class Expander:
             if keyword == own_at:
                 cases = _combine(cases, _own_cases(schema), origin)
             elif keyword in _NOT_OWN:
-                for union in self._unions(schema, origin):
-                    cases = _combine(cases, union, origin)
+                for options in self._unions(schema, origin):
+                    cases = _combine(cases, options, origin)
         return cases
 
     def _unions(self, schema: Schema, origin: Deferred) -> Iterator[list[Case]]:
@@ -93,11 +96,12 @@ class Expander:
                 yield [case for term in dict.fromkeys(map(term_of, value)) for case in self.expand(term)]
             case "oneOf":
                 terms = tuple(map(term_of, value))
-                yield [
-                    case
-                    for i, term in enumerate(terms)
-                    for case in _excluding(self.expand(term), terms[:i] + terms[i + 1 :], origin)
-                ]
+                branches = [self.expand(term) for term in terms]
+                if not _are_distinct_constants(branches):
+                    branches = [
+                        _excluding(b, terms[:i] + terms[i + 1 :], origin) for i, b in enumerate(branches)
+                    ]
+                yield [case for cases in branches for case in cases]
             case "enum" | "const":
                 yield _listed(value if origin.keyword == "enum" else [value], schema.pointer)
             case "not":
@@ -124,18 +128,37 @@ class Expander:
 
 
 def _combine(first: list[Case], second: list[Case], origin: Deferred) -> list[Case]:
+    if len(second) > _MOST_BRANCHES:
+        return _without(first, origin)
     if first is EVERYTHING or second is EVERYTHING:
         return second if first is EVERYTHING else first
     cases = []
     for a in first:
         for b in second:
             if (shape := meet(a.shape, b.shape)) is not None:
-                cases.append(Case(shape, a.excluded + b.excluded, a.deferred + b.deferred))
-        if len(cases) > max(MOST_CASES, len(first), len(second)) + len(EVERYTHING):
-            # Which keys the deferred union needs is not known, so no object may be closed.
-            wider = [Case(Object(is_map=True)), *EVERYTHING[1:]]
-            return [case.deferring(origin) for case in _combine(first, wider, origin)]
+                cases.append(Case(shape, union(a.excluded, b.excluded), union(a.deferred, b.deferred)))
+        if len(cases) > max(MOST_CASES, len(first), len(second)):
+            return _without(first, origin)
     return cases
+
+
+def _without(cases: list[Case], origin: Deferred) -> list[Case]:
+    """Defers a union. Which keys it needs is then not known, so no object may be closed."""
+    return [
+        Case(
+            shape._replace(is_map=True) if isinstance(shape, Object) else shape,
+            excluded,
+            union(deferred, (origin,)),
+        )
+        for shape, excluded, deferred in cases
+    ]
+
+
+def _are_distinct_constants(branches: list[list[Case]]) -> bool:
+    """The usual long `oneOf`, which gives each constant a title."""
+    shapes = [case.shape for cases in branches for case in cases]
+    values = [value for shape in shapes if isinstance(shape, Constants) for value in shape.values]
+    return all(isinstance(shape, Constants) for shape in shapes) and len(set(values)) == len(values)
 
 
 def _excluding(cases: list[Case], terms: tuple[Term, ...], origin: Deferred) -> list[Case]:

@@ -11,6 +11,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import HEADER
+from bytegate_grammars.engine import compile_grammar
+from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.schema.shapes import Number, exact
 
 DIGITS = 20  # Before the point, and after it, unless the bounds need more.
@@ -53,18 +56,25 @@ def write_number(shape: Number) -> Written | None:
             digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
             endings = "|".join(["0", *digits])
             return Written(rf"/{_signed(low, high, places + 1)}/ & /-?[0-9]+(?:\.(?:{endings})0*)?/")
-        if units <= limits.MULTIPLE_OF:
-            return Written(_engine_multiples(low, high, step, shape.whole))
+        if units <= limits.MULTIPLE_OF and (text := _engine_multiples(low, high, step, shape.whole)):
+            return Written(text)
+        return Written(f"/{_signed(low, high, places)}/", exact=False)
     wider = write_number(shape._replace(step=None))
     return wider and Written(wider.text, exact=False)
 
 
-def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str:
+def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str | None:
     """Only the engine's own JSON compiler can say "divisible by"."""
     numbers = {"minimum": low, "maximum": high, "multipleOf": step}
     schema = {key: int(number) if number % 1 == 0 else float(number) for key, number in numbers.items()}
     options = {"type": "integer" if whole else "number", "x-guidance": {"whitespace_flexible": False}}
-    return f"%json {json.dumps(schema | options)}"
+    text = f"%json {json.dumps(schema | options)}"
+    try:
+        if step % 1 or step > 1_000:  # It refuses some steps, such as 0.07.
+            compile_grammar(f"{HEADER}start: {text}\n")
+    except ConstraintError:
+        return None
+    return text
 
 
 def _free(shape: Number) -> Written | None:

@@ -1,6 +1,5 @@
 """The plan: for every place where a value can stand, the forms that it may take there."""
 
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.schema.closing import solve_closed
@@ -12,6 +11,7 @@ from bytegate_grammars.schema.solver import Solver
 from bytegate_grammars.schema.terms import NOTHING, Term, Test, is_plain, locate, term_of
 from bytegate_grammars.schema.validator import Validator
 
+_MOST_PARTS = 100_000
 _PLAIN_SCALARS: dict[Term, list[Form]] = {}  # A bare "type": "string" and the like, shared by all plans.
 
 
@@ -49,8 +49,9 @@ class Plan:
                 for form in forms:
                     terms += form.children
                     size += 1 + len(form.children)
-                if size > limits.SCHEMA_VALUES:
-                    refuse("", "schema", "its unions combine in too many ways", "use fewer unions in allOf")
+                if size > _MOST_PARTS:
+                    message = f"with its unions written out, it has over {_MOST_PARTS:,} parts"
+                    refuse("", "schema", message, "share repeated parts through $defs, or use fewer unions")
                 if is_plain(term) and all(form.text for form in forms):
                     _PLAIN_SCALARS[term] = forms
             found[term] = forms

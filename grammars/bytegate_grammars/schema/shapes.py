@@ -57,11 +57,11 @@ class String(NamedTuple):
 
     def meet(self, other: "String") -> "String | None":
         least, most = max(self.least, other.least), min(self.most, other.most)
-        patterns = _union(self.patterns, other.patterns)
+        patterns = union(self.patterns, other.patterns)
         if least > most or len(dict(patterns)) < len(patterns):
             return None
         return String(
-            least, most, patterns, _union(self.formats, other.formats), _union(self.banned, other.banned)
+            least, most, patterns, union(self.formats, other.formats), union(self.banned, other.banned)
         )
 
 
@@ -107,7 +107,7 @@ class Array(NamedTuple):
             return None
         length = max(len(self.prefix), len(other.prefix))
         prefix = tuple(both(self.child(i), other.child(i)) for i in range(length))
-        contains = _union(self.contains, other.contains)
+        contains = union(self.contains, other.contains)
         return Array(prefix, both(self.rest, other.rest), least, most, self.unique or other.unique, contains)
 
 
@@ -160,13 +160,13 @@ class Object(NamedTuple):
 
     def meet(self, other: "Object") -> "Object | None":
         least, most = max(self.least, other.least), min(self.most, other.most)
-        required = _union(self.required, other.required)
+        required = union(self.required, other.required)
         properties = {**self.properties, **other.properties}
         for key in properties if self.extras or other.extras else self.properties.keys() & other.properties:
             properties[key] = both(self.child(key), other.child(key))
         if max(least, len(required)) > most or any(properties.get(key) is NOTHING for key in required):
             return None
-        extras, names = _union(self.extras, other.extras), both(self.names, other.names)
+        extras, names = union(self.extras, other.extras), both(self.names, other.names)
         lists_keys, is_map = self.lists_keys or other.lists_keys, self.is_map or other.is_map
         return Object(properties, required, extras, names, least, most, lists_keys, is_map)
 
@@ -185,5 +185,5 @@ def meet(first: Shape, second: Shape) -> Shape | None:
     return first.meet(second) if type(first) is type(second) else None  # type: ignore[arg-type]
 
 
-def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+def union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(first + second)) if first and second else first or second

@@ -5,10 +5,11 @@
 
 import json
 import math
+from functools import cache
 from typing import Any
 
 from bytegate_grammars.schema.document import Schema
-from bytegate_grammars.schema.expansion import Expander
+from bytegate_grammars.schema.expansion import Case, Expander
 from bytegate_grammars.schema.shapes import UNBOUNDED, Array, Constants, Number, Object, Shape, String
 from bytegate_grammars.schema.terms import NOTHING, Term, term_of
 
@@ -37,6 +38,7 @@ class _Sketcher:
         self.depth = depth
         self.room = room
         self.path: list[Term] = []
+        self.descriptions = cache(_descriptions)
 
     def spend(self, text: str) -> str:
         self.room -= len(text)
@@ -53,7 +55,7 @@ class _Sketcher:
         self.path.pop()
         return " | ".join(options) or "any"
 
-    def meant(self, term: Term) -> Any:
+    def meant(self, term: Term) -> list[Case]:
         """A schema with `properties` and no `type` allows numbers too, but does not mean them."""
         cases = self.expander.expand(term)
         containers = [case for case in cases if isinstance(case.shape, Object) and case.shape.properties]
@@ -81,7 +83,7 @@ class _Sketcher:
         return f"[{', '.join([*items, self.term(shape.rest), '...'])}]" + f" ({note} items)" * bool(note)
 
     def object(self, shape: Object) -> str:
-        notes = _descriptions(self.path[-1])
+        notes = self.descriptions(self.path[-1])
         members = []
         for key in shape.keys:
             if (term := shape.child(key)) is not NOTHING:

@@ -19,6 +19,7 @@ from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, both, depth,
 
 _LOOK_DOWN = 4  # How many levels of items and properties are searched for a contradiction.
 _MOST_NESTED_TESTS = 3
+_MOST_PATTERNS = 8  # In one string.
 _EFFORT = 60_000  # Roughly, in properties handled. Once it is spent, all that is left is deferred.
 
 
@@ -88,21 +89,17 @@ class Solver:
 
     def are_apart(self, first: Shape, second: Shape) -> bool:
         """True only if no value is in both."""
+        self._effort -= 1
         if isinstance(first, Object) and isinstance(second, Object):
-            self._effort -= 1
             keys = first.required + second.required
             return any(self.is_empty(both(first.child(key), second.child(key))) for key in keys)
         return (common := meet(first, second)) is None or self.has_none(common)
 
-    @property
-    def is_spent(self) -> bool:
-        return self._effort < 0
-
     def _exclude(self, cases: list[Case], terms: tuple[Term, ...], origin: Deferred) -> list[Case]:
-        if self.is_spent:
-            return [case.deferring(origin) for case in cases]
         left = cases
         for term in terms:
+            if self._effort < 0:
+                return [case.deferring(origin) for case in cases]
             for unwanted in self.solve(term):
                 try:
                     left = [
@@ -120,7 +117,7 @@ class Solver:
         other = unwanted.shape
         if self.are_apart(shape, other):
             return [shape]
-        if unwanted.deferred or self.is_spent:
+        if unwanted.deferred or self._effort < 0:
             raise _Inexact
         ways: Iterator[Shape]
         match shape, other:
@@ -207,6 +204,8 @@ def _count_faults(free: String | Array | Object, other: String | Array | Object)
 def _string_faults(shape: String, other: String) -> Iterator[Shape]:
     if not set(other.formats) <= set(shape.formats):
         raise _Inexact  # Our patterns for formats leave out some valid strings.
+    if other.patterns and len(shape.patterns) >= _MOST_PATTERNS:
+        raise _Inexact
     yield from _count_faults(String(), other)
     yield from (String(patterns=((pattern, not wanted),)) for pattern, wanted in other.patterns)
     if banned := Constants.of(other.banned):

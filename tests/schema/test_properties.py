@@ -1,0 +1,98 @@
+"""Random schemas, values and logits, judged by validators that share no code with the grammar."""
+
+import json
+import math
+from contextlib import suppress
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import conformance
+from bytegate import ConstraintError, GenerationError, json_schema
+from bytegate_grammars.schema.formats import FORMATS
+from schema_strategies import VALUES, any_schemas
+from support import STOP, accepts, byte_vocab, random_walk
+
+BIAS = np.zeros(STOP + 1)
+BIAS[[*b'ab"]},[{', STOP]] = 4
+BIAS[ord("\\")] = -99  # Python's `$`, unlike ECMAScript's, matches before a final newline.
+
+
+def outputs(constraint, count, bias=BIAS):
+    for seed in range(count):
+        with suppress(
+            GenerationError
+        ):  # A deferred check can leave a loop that cannot go back with no way on.
+            if tokens := random_walk(byte_vocab().matcher(constraint), STOP + 1, seed, 120, bias):
+                yield bytes(tokens[:-1]).decode()
+
+
+@settings(max_examples=200)
+@given(any_schemas(), st.lists(VALUES, min_size=8, max_size=8), st.booleans())
+def test_nothing_invalid_is_accepted_or_generated(schema, values, extra_keys):
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    try:
+        constraint = json_schema(schema, extra_keys=extra_keys)
+    except ConstraintError:
+        assert "format" in json.dumps(schema) or not any(map(is_valid, values))
+        return
+    checked = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    for value in values:
+        assert checked.is_valid(value) or not accepts(constraint, json.dumps(value, ensure_ascii=False))
+    for text in outputs(constraint, 2):
+        assert checked.is_valid(constraint.parse(text))
+
+
+BOUNDS = (
+    st.integers(-1200, 1200) | st.integers(-(2**65), 2**65) | st.floats(-50, 50).map(lambda x: round(x, 3))
+)
+
+
+@settings(max_examples=100)
+@given(BOUNDS, BOUNDS, st.sampled_from(["integer", "number"]), st.booleans())
+def test_a_range_holds_just_its_numbers(a, b, kind, exclusive):
+    low, high = min(a, b), max(a, b) + 2
+    names = ("exclusiveMinimum", "exclusiveMaximum") if exclusive else ("minimum", "maximum")
+    schema = {"type": kind, names[0]: low, names[1]: high}
+    is_valid, constraint = jsonschema.Draft4Validator({"type": kind}).is_valid, json_schema(schema)
+    for bound in low, high:
+        near = [
+            bound,
+            math.floor(bound) - 1,
+            math.ceil(bound) + 1,
+            round(bound + 0.001, 3),
+            round(bound - 0.1, 3),
+        ]
+        for number in near if abs(bound) < 1e12 else near[:3]:
+            inside = is_valid(number) and (low < number < high if exclusive else low <= number <= high)
+            if accepts(constraint, repr(number)) != inside:
+                assert inside and (abs(number) > 2**53 or repr(number) == "-0.0")  # Floats are sparse there.
+    for text in outputs(constraint, 3):
+        assert low <= json.loads(text) <= high
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_writes_only_what_the_validator_takes(name):
+    constraint = json_schema({"type": "string", "format": name})
+    bias = np.zeros(STOP + 1)
+    bias[[*b':/.-@"']] = 3
+    assert len([constraint.parse(text) for text in outputs(constraint, 12, bias)]) > 3
+
+
+def test_the_official_suite(corpus):
+    cases = conformance.load(corpus / "json-schema-test-suite.jsonl.xz")
+    outcomes = [conformance.run(conformance.start_ours, byte_vocab(), case) for case in cases]
+    valid = sum(test["valid"] for case in cases for test in case["tests"])
+    assert [outcome.accepted for outcome in outcomes if outcome.accepted] == []
+    assert sum(len(outcome.refused) for outcome in outcomes) < 0.05 * valid
+
+
+def test_a_sample_of_real_schemas(corpus):
+    cases = conformance.load(corpus / "maskbench.jsonl.xz", sample=300)
+    outcomes = [conformance.run(conformance.start_ours, byte_vocab(), case) for case in cases]
+    assert [outcome.accepted for outcome in outcomes if outcome.accepted] == []
+    assert sum(outcome.passes for outcome in outcomes) >= 0.98 * len(cases)
+    assert sum(outcome.passes and not outcome.deferred for outcome in outcomes) >= 0.93 * len(cases)

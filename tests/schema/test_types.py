@@ -1,0 +1,175 @@
+"""Python types and functions as constraints."""
+
+import dataclasses
+import datetime as dt
+import enum
+import functools
+import json
+import pickle
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal, NotRequired, TypedDict
+from uuid import UUID
+
+import numpy as np
+import pydantic
+import pytest
+from pydantic import BaseModel, Field
+
+from bytegate import ConstraintError, GenerationError
+from bytegate_grammars.coerce import as_constraint
+from support import STOP, accepts, byte_vocab, random_walk
+
+UUID_4 = "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"
+
+
+class Size(enum.Enum):
+    SMALL = "s"
+    LARGE = "l"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = 9
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Tree(BaseModel):
+    label: bool = Field(alias="is-leaf")
+    below: list["Tree"] = []
+
+
+class Row(TypedDict):
+    n: int
+    note: NotRequired[str]
+
+
+@dataclasses.dataclass
+class Visit:
+    day: dt.date
+    rows: list[Row]
+
+
+class Even(BaseModel):
+    n: int
+
+    @pydantic.field_validator("n")
+    @classmethod
+    def is_even(cls, n):
+        assert n % 2 == 0, "it is odd"
+        return n
+
+
+def book(city: str, day: "dt.date", size: Size = Size.SMALL, *extra, **more):
+    """Books a room.
+
+    Args:
+        city: Where to
+            stay.
+        day (date): When.
+    """
+    raise AssertionError("A constraint never calls its function.")
+
+
+# The type, valid JSON, what it parses to, and JSON that must be refused.
+TYPES = [
+    (set[int], [2, 1], {1, 2}, [1, 1]),
+    (frozenset[Size], ["l"], {Size.LARGE}, ["l", "l"]),
+    (dict[Literal["a", "b"], int], {"b": 1}, {"b": 1}, {"c": 1}),
+    (dict[pydantic.PositiveInt, bool], {"3": True}, {3: True}, {"0": True}),
+    (dict[Annotated[str, Field(pattern="^a")], bool], {"ab": True}, {"ab": True}, {"b": 1}),
+    (Path, "a/b", Path("a/b"), 1),
+    (bytes, "ab", b"ab", 1),
+    (pydantic.SecretStr, "x", pydantic.SecretStr("x"), 1),
+    (pydantic.UUID4, UUID_4, UUID(UUID_4), UUID_4.replace("-4", "-1")),
+    (Annotated[Cat | Dog, Field(discriminator="kind")], {"kind": "dog"}, Dog(), {}),
+    (tuple[int, str], [1, "a"], (1, "a"), [1]),
+    (int | None, None, None, "1"),
+    (Annotated[float, Field(gt=0, lt=1)], 0.5, 0.5, 1),
+    (Tree, {"is-leaf": True}, Tree(**{"is-leaf": True}), {"label": True}),
+    (Visit, {"day": "2024-02-29", "rows": [{"n": 1}]}, Visit(dt.date(2024, 2, 29), [{"n": 1}]), {"rows": []}),
+    (Annotated[dt.date, Field(gt=dt.date(2020, 3, 15))], "2020-03-16", dt.date(2020, 3, 16), "2020-03-15"),
+    (pydantic.NaiveDatetime, "2024-01-02T03:04:05", dt.datetime(2024, 1, 2, 3, 4, 5), "2024-01-02T03:04:05Z"),
+    (dt.time, "09:30:00", dt.time(9, 30), "24:00:00"),
+    (dt.timedelta, "P1DT2H", dt.timedelta(days=1, hours=2), "a day"),
+    (Decimal, "1.10", Decimal("1.10"), "ten"),
+    (pydantic.condecimal(max_digits=4, decimal_places=2), 12.5, Decimal("12.5"), 123.5),
+    (
+        pydantic.HttpUrl,
+        "https://example.com/a",
+        pydantic.HttpUrl("https://example.com/a"),
+        "ftp://example.com",
+    ),
+    (
+        book,
+        {"city": "Oslo", "day": "2024-01-02"},
+        {"city": "Oslo", "day": dt.date(2024, 1, 2)},
+        {"city": "Oslo"},
+    ),
+    (functools.partial(book, "Oslo", day=None), {"size": "l"}, {"size": Size.LARGE}, {"city": "Oslo"}),
+    (lambda: None, {}, {}, {"a": 1}),
+]
+
+
+@pytest.mark.parametrize(
+    ("source", "valid", "value", "invalid"), TYPES, ids=[str(row[1])[:30] for row in TYPES]
+)
+def test_what_a_type_allows_it_parses(source, valid, value, invalid):
+    constraint = as_constraint(source)
+    assert accepts(constraint, json.dumps(valid))
+    assert constraint.parse(json.dumps(valid)) == value
+    assert not accepts(constraint, json.dumps(invalid))
+    bias = np.zeros(STOP + 1)
+    bias[[*b'"]}', STOP]] = 3
+    walks = [random_walk(byte_vocab().matcher(constraint), STOP + 1, seed, bias=bias) for seed in range(6)]
+    assert [constraint.parse(bytes(tokens[:-1]).decode()) for tokens in walks if tokens]
+
+
+@pytest.mark.parametrize("text", ['{"n": "2"}', '{"n": 2, "n": 4}', '{"n": 1e999}', '{"n": true}'])
+def test_parsing_is_no_looser_than_the_schema(text):
+    with pytest.raises(GenerationError):
+        as_constraint(Even).parse(text)
+
+
+def test_a_validator_of_the_users_own_has_the_last_word():
+    with pytest.raises(GenerationError, match=r"Even refuses the output: at /n, .*it is odd") as caught:
+        as_constraint(Even).parse('{"n": 3}')
+    assert caught.value.text == '{"n": 3}'
+
+
+def test_a_function_is_described_by_its_docstring():
+    constraint = as_constraint(book)
+    assert constraint.schema["description"] == "Books a room."
+    assert (
+        constraint.shape == '{"city": string (Where to stay), "day": date string (When), "size"?: "s" | "l"}'
+    )
+
+
+def test_types_are_cached_and_pickle():
+    assert as_constraint(list[Cat]) is as_constraint(list[Cat])
+    assert as_constraint(Literal[1, 2]).shape != as_constraint(Literal[2, 1]).shape
+    assert pickle.loads(pickle.dumps(as_constraint(Cat))).parse("{}") == Cat()
+
+
+def test_a_compiled_pattern_is_a_constraint():
+    assert as_constraint(re.compile("a+")).parse("aa") == "aa"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("[0-9]+", "bytegate.regex"),
+        (["a", "b"], "bytegate.choice"),
+        (Cat(), "not a constraint"),
+        (type("Opaque", (), {}), "Opaque cannot be written as JSON"),
+        (dict[Literal[1, 2], int], "keys are strings"),
+        (Annotated[int, Field(gt=1, lt=2)], "no value satisfies"),
+    ],
+)
+def test_what_cannot_be_a_constraint_says_why(source, words):
+    with pytest.raises(ConstraintError, match=words):
+        as_constraint(source)
