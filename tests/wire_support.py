@@ -2,8 +2,10 @@
 
 from functools import cache
 
+import numpy as np
+
 import bytegate
-from scripted import saying
+from scripted import saying, scripted_model
 
 ASK = [{"role": "user", "content": "Is the sky blue?"}]
 BOOLEAN = {"type": "json_schema", "json_schema": {"name": "r", "strict": True, "schema": {"type": "boolean"}}}
@@ -69,3 +71,28 @@ def said(response, index=0):
     message = choice["message"]
     calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
     return message["content"] or "", message.get("reasoning_content") or "", calls, choice["finish_reason"]
+
+
+def create(model, messages=ASK, **request):
+    """The SDK checks each response against OpenAI's types."""
+    client = bytegate.openai_client(model)
+    client._strict_response_validation = True
+    return client.chat.completions.create(model="local", messages=messages, **request)
+
+
+def both(model, **request):
+    """What the model says, which must be the same streamed and whole."""
+    whole = said(create(model, **request).to_dict())
+    assert joined([chunk.to_dict() for chunk in create(model, stream=True, **request)]) == whole
+    return whole
+
+
+def prompt_of(model):
+    return model.vocab.decode(model.runtime.passes[0][0].tokens, special=True)
+
+
+def endless(step=lambda ids: None, **options):
+    """Writes letters at random and never stops. `step(ids)` runs before each token."""
+    logits = np.full(len(chat_vocab()), -100.0)
+    logits[ord("a") : ord("z") + 1] = 0
+    return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)

@@ -4,7 +4,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +11,6 @@ from pydantic import BaseModel
 
 import bytegate
 from bytegate.openai.stops import Stops
-from scripted import scripted_model
 from wire_support import (
     ADD,
     ASK,
@@ -21,9 +19,11 @@ from wire_support import (
     CALL_NOW,
     NAMED_ADD,
     NOW,
-    TEMPLATE,
-    chat_vocab,
+    both,
+    create,
+    endless,
     joined,
+    prompt_of,
     said,
     schema_format,
     speaker,
@@ -32,31 +32,6 @@ from wire_support import (
 openai = pytest.importorskip("openai")
 
 ADDED = ("add", '{"a": 12}')
-
-
-def create(model, messages=ASK, **request):
-    """The SDK checks each response against OpenAI's types."""
-    client = bytegate.openai_client(model)
-    client._strict_response_validation = True
-    return client.chat.completions.create(model="local", messages=messages, **request)
-
-
-def both(model, **request):
-    """What the model says, which must be the same streamed and whole."""
-    whole = said(create(model, **request).to_dict())
-    assert joined([chunk.to_dict() for chunk in create(model, stream=True, **request)]) == whole
-    return whole
-
-
-def prompt_of(model):
-    return model.vocab.decode(model.runtime.passes[0][0].tokens, special=True)
-
-
-def endless(step=lambda ids: None, **options):
-    """Writes letters at random and never stops. `step` runs before each token of the reply."""
-    logits = np.full(len(chat_vocab()), -100.0)
-    logits[ord("a") : ord("z") + 1] = 0
-    return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)
 
 
 def test_parse_gives_the_real_models_answer_as_an_object(model):
@@ -265,111 +240,6 @@ def test_parameters_that_ask_for_nothing_are_accepted():
     assert both(speaker("ok"), **idle, modalities=["text"], tools=[], stop=None)[0] == "ok"
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-BAD_PATTERN = {"type": "string", "pattern": "("}
-BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"p": BAD_PATTERN}}}}
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("body", "param", "words"),
-    [
-        ({"logprobs": True}, "logprobs", "lacks"),
-        ({"store": True}, "store", "lacks"),
-        ({"audio": {"voice": "alloy"}}, "audio", "lacks"),
-        ({"temprature": 1}, "temprature", "use temperature"),
-        ({"temperature": -1}, "temperature", "from 0"),
-        ({"temperature": "hot"}, "temperature", "a number"),
-        ({"max_completion_tokens": 0}, "max_completion_tokens", "1 or more"),
-        ({"max_completion_tokens": 5, "max_tokens": 6}, "max_tokens", "same thing"),
-        ({"n": 10**9}, "n", "1 to 128"),
-        ({"stop": [""]}, "stop", "not empty"),
-        ({"logit_bias": {"999999": 1}}, "logit_bias", "token ids"),
-        ({"reasoning_effort": "vast"}, "reasoning_effort", "minimal"),
-        ({"response_format": {"type": "yaml"}}, "response_format", "json_schema"),
-        ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format.schema", "json_schema"),
-        ({"response_format": schema_format(None)}, "response_format.json_schema.schema", "JSON Schema"),
-        (
-            {"response_format": schema_format(BOOLEAN["json_schema"])},
-            "response_format.json_schema.schema",
-            "wrapper",
-        ),
-        ({"response_format": schema_format(BAD_PATTERN)}, "response_format", "pattern"),
-        ({"response_format": BOOLEAN, "grammar": 'root ::= "a"'}, "grammar", "drop one"),
-        ({"response_format": BOOLEAN, "tools": [BAD_TOOL]}, "tools", "f#/properties/p"),
-        ({"grammar": "root ::= missing"}, "grammar", "missing"),
-        ({"tool_choice": "required"}, "tool_choice", "pass tools"),
-        ({"tool_choice": NAMED_ADD, "tools": [NOW]}, "tool_choice", "now"),
-        ({"messages": []}, "messages", "one or more"),
-        ({"messages": [1, 2]}, "messages", "role"),
-        ({"messages": IMAGE}, "messages", "only text"),
-    ],
-)
-def test_a_bad_request_is_a_400_before_any_token(body, param, words, stream):
-    model = speaker("ok")
-    with pytest.raises(openai.BadRequestError, match=words) as caught:
-        create(model, stream=stream, extra_body=body)
-    assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
-    assert not model.runtime.passes
-
-
-def test_a_long_prompt_has_the_code_that_frameworks_look_for():
-    with pytest.raises(openai.BadRequestError) as caught:
-        create(speaker("ok", n_ctx=16))
-    assert caught.value.code == "context_length_exceeded"
-
-
-def test_no_json_in_any_parameter_is_a_server_error():
-    from bytegate.openai.parameters import _KINDS, _LACKING
-
-    inner = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
-    shapes = [
-        *inner,
-        *(
-            {"type": kind, kind: value}
-            for kind in ("json_schema", "function", "allowed_tools")
-            for value in inner
-        ),
-        *({"type": "allowed_tools", "allowed_tools": {"mode": value, "tools": value}} for value in inner),
-        *([{"role": "assistant", "function_call": value}] for value in inner),
-    ]
-    client = bytegate.openai_client(speaker(""))._client
-    for name in [*_KINDS, *_LACKING]:
-        nested = name in ("messages", "tools", "tool_choice", "response_format", "function_call", "grammar")
-        for value in shapes if nested else inner:
-            body = {"messages": ASK, "max_tokens": 1, name: value}
-            response = client.post("http://bytegate.invalid/v1/chat/completions", json=body)
-            assert response.status_code in (200, 400), (name, value, response.text)
-
-
-def test_other_endpoints_are_a_404_that_names_the_one_to_use():
-    client = bytegate.openai_client(speaker("ok"))
-    with pytest.raises(openai.NotFoundError, match=r"chat\.completions"):
-        client.responses.create(model="local", input="Hi")
-    assert [card.owned_by for card in client.models.list()] == ["bytegate"]
-
-
-@pytest.mark.parametrize("error", [RuntimeError("out of memory"), bytegate.GenerationError("out of memory")])
-def test_a_failure_at_the_third_token_reaches_the_caller_and_is_not_retried(error):
-    failures = []
-
-    def step(ids):
-        if bytes(ids[-2:]) == b"aa":
-            failures.append(error)
-            raise error
-
-    client = bytegate.openai_client(endless(step)).with_options(max_retries=3)
-    with pytest.raises(openai.InternalServerError, match="out of memory"):
-        client.chat.completions.create(model="local", messages=ASK)
-    assert len(failures) == 1
-    text = ""
-    with pytest.raises(openai.APIError, match="out of memory"):
-        for chunk in create(endless(step), stream=True):
-            assert chunk.choices[0].finish_reason is None
-            text += chunk.choices[0].delta.content or ""
-    assert text == "aa"
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_timeout_is_honoured(stream):
     with pytest.raises(openai.APITimeoutError):
@@ -420,6 +290,23 @@ def test_async_requests_share_passes():
 
     assert [response.usage.completion_tokens for response in asyncio.run(main())] == [60] * 4
     assert max(map(len, model.runtime.passes)) > 1
+
+
+def test_waiting_requests_leave_the_applications_threads_alone():
+    import anyio.to_thread
+
+    model = endless(lambda ids: time.sleep(0.002))
+
+    async def main():
+        create = bytegate.async_openai_client(model).chat.completions.create
+        task = asyncio.create_task(create(model="local", messages=ASK))
+        while not model.runtime.passes:
+            await asyncio.sleep(0.002)
+        borrowed = anyio.to_thread.current_default_thread_limiter().borrowed_tokens
+        task.cancel()
+        return borrowed
+
+    assert asyncio.run(main()) == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

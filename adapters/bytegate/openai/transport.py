@@ -4,17 +4,19 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, TypeVar
 
 import anyio.to_thread
 import httpx2
+from anyio.lowlevel import RunVar
 
 from bytegate.model import Model
 from bytegate.openai.completion import Completion, Json
 from bytegate.openai.parameters import ParameterError
 from bytegate_grammars.errors import BytegateError, ConstraintError, UsageError, VocabularyError
+
+T = TypeVar("T")
 
 # No name under .invalid exists, so a copy of these settings cannot send a conversation anywhere.
 SETTINGS: dict[str, Any] = {
@@ -24,7 +26,8 @@ SETTINGS: dict[str, Any] = {
     "max_retries": 0,
 }
 
-_in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
+_MOST_THREADS = 64
+_threads: RunVar[anyio.CapacityLimiter] = RunVar("bytegate threads")
 
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
@@ -81,6 +84,8 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         try:
             asked = time.monotonic()
             for chunk in self._completion.chunks():
+                if self._closed:  # By another thread. What was cut short must not pass for finished.
+                    return
                 if time.monotonic() > asked + self._patience:
                     raise TimeoutError
                 yield _event(chunk)
@@ -97,7 +102,7 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         events = iter(self)
         try:
-            while event := await _in_thread(next, events, b""):
+            while event := await _in_thread(lambda: next(events, b"")):
                 yield event
         finally:
             self.close()
@@ -144,6 +149,13 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             about_tools = message.startswith("These tools")
             suspects += ["tools", "functions"] if about_tools else ["grammar", "response_format", "tools"]
         return next((name for name in suspects if self._body.get(name) is not None), None), None
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    """Waiting requests have threads of their own, so that they cannot starve the application's pool."""
+    if _threads.get(None) is None:
+        _threads.set(anyio.CapacityLimiter(_MOST_THREADS))
+    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=_threads.get())
 
 
 def _error(message: str, kind: str, param: str | None, code: str | None) -> Json:
