@@ -11,11 +11,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from timing import print_table
 
 import bytegate
 from bytegate.chat import ChatFormat
 from bytegate.chat.messages import Call
+from timing import print_table
 
 FOLDER = Path(__file__).parents[2] / "shared" / "corpus" / "templates"
 MARKER_KINDS = ("control", "user_defined", "text")

@@ -5,11 +5,10 @@ The vocabulary is SmolLM2's, with the tags of each template added as markers.
 
 import itertools
 
+import bytegate
 from convert_model import cached_gguf
 from templates import FOLDER, TAGS
 from timing import print_table, race, spread
-
-import bytegate
 
 TEMPLATES = {"JSON": "Qwen-Qwen3-0.6B", "tags": "Qwen3-Coder", "own notation": "google-gemma-4-31B-it"}
 _serial = itertools.count()

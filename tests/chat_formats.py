@@ -10,7 +10,8 @@ TURNS = """
 {% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }}
 {% if message.reasoning_content %}THOUGHT{% endif %}{{ message.content }}
-{%- for call in message.tool_calls %}{% set name, arguments = call.function.name, call.function.arguments %}CALL
+{%- for call in message.tool_calls %}
+{%- set name, arguments = call.function.name, call.function.arguments %}CALL
 {%- endfor %}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
@@ -18,7 +19,8 @@ OPENING{% endif %}"""
 GEMMA_VALUE = """
 {%- macro show(value) %}
 {%- if value is string %}<|"|>{{ value }}<|"|>
-{%- elif value is mapping %}{{ '{' }}{% for k, v in value.items() %}{{ k }}:{{ show(v) }}{{ ',' * (not loop.last) }}
+{%- elif value is mapping %}{{ '{' }}
+{%- for k, v in value.items() %}{{ k }}:{{ show(v) }}{{ ',' * (not loop.last) }}
 {%- endfor %}}
 {%- elif value is sequence %}[{% for v in value %}{{ show(v) }}{{ ',' * (not loop.last) }}{% endfor %}]
 {%- else %}{{ value | tojson }}{% endif %}
@@ -37,7 +39,8 @@ SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 SOURCES = {
     "json": template(JSON_CALL),
     "bare": template(
-        '{{ raise_exception("one call") if loop.index0 }}{"name": "{{ name }}", "parameters": {{ arguments | tojson }}}'
+        '{{ raise_exception("one call") if loop.index0 }}'
+        '{"name": "{{ name }}", "parameters": {{ arguments | tojson }}}'
     ),
     "tags": template(
         f"<tool_call><function={{{{ name }}}}>{EACH}<parameter={{{{ key }}}}>\n{RAW}\n</parameter>"
@@ -49,7 +52,7 @@ SOURCES = {
     ),
     "quoted": template("<|tool_call>call:{{ name }}{{ show(arguments) }}<tool_call|>", macros=GEMMA_VALUE),
     "python": template(
-        f"{{{{ '<|calls|>[' if loop.first else ', ' }}}}{{{{ name }}}}({EACH}{{{{ key }}}}={{{{ '%r' % (value,) }}}}"
+        "{{ '<|calls|>[' if loop.first else ', ' }}{{ name }}(" + EACH + "{{ key }}={{ '%r' % (value,) }}"
         "{{ ', ' * (not loop.last) }}{% endfor %}){{ ']<|calls_end|>' * loop.last }}"
     ),
 }
@@ -57,6 +60,7 @@ SYNTAXES = list(SOURCES)
 SOURCES |= {
     "may think": template(JSON_CALL, THOUGHT, SWITCH),
     "must think": template(JSON_CALL, THOUGHT, "<think>\n"),
+    "only opens": template(JSON_CALL, opening="<think>"),
     "no tools": template("").replace("{{ tools | tojson }}", ""),
 }
 

@@ -1,5 +1,7 @@
 """Tools with a real model."""
 
+import pytest
+
 import bytegate
 
 
@@ -20,8 +22,8 @@ def test_a_tool_loop_of_several_turns(model):
 
 
 def test_a_call_that_the_limit_cuts_off_is_not_returned(model):
-    reply = model.chat("Add 2 and 3.", tools=[add], tool_choice="required", max_tokens=16)
-    assert (reply.tool_calls, reply.text, reply.complete) == ([], "", False)
+    with pytest.raises(bytegate.Truncated):
+        model.chat("Add 2 and 3.", tools=[add], tool_choice="required", max_tokens=16)
 
 
 def test_a_real_model_thinks_within_its_budget_and_then_answers(model, vocab):

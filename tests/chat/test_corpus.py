@@ -10,7 +10,10 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja")) or ["none"]
 TOOL = [tool("f", ["s"], s="string", b="boolean")]
 JSON = '{"b": true, "s": "x"}'
 DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
-QWEN_TAGS = "<tool_call>\n<function=f>\n<parameter=b>\n%s\n</parameter>\n<parameter=s>\nx\n</parameter>\n</function>\n</tool_call>"
+QWEN_TAGS = (
+    "<tool_call>\n<function=f>\n<parameter=b>\n%s\n</parameter>\n"
+    "<parameter=s>\nx\n</parameter>\n</function>\n</tool_call>"
+)
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 # What the models write, independent of how we read their templates.

@@ -9,7 +9,7 @@ from bytegate import ChatFormat, Reply, ToolCall, UsageError
 from bytegate.chat import plain_turn
 from chat_formats import SYNTAXES, chat_format, tokens, tool
 from support import byte_vocab, run_python
-from templates import format_for
+from templates import ARGUMENTS, TOOLS, format_for, rendered
 
 USER = {"role": "user", "content": "Hi"}
 ROLES_ONLY = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
@@ -132,8 +132,6 @@ def test_results_follow_the_order_of_their_calls(name, order):
 
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_the_next_prompt_repeats_the_tokens_of_this_turn(name):
-    from templates import ARGUMENTS, TOOLS, rendered
-
     chat = chat_format(name)
     turn, ids = chat.turn([USER], tools=TOOLS), rendered(chat, ("forecast", ARGUMENTS))
     reader = turn.reader()
@@ -198,7 +196,8 @@ def test_a_template_that_does_not_end_is_stopped(monkeypatch):
 
 
 def test_a_template_may_change_its_own_copy_of_the_messages():
-    source = "{% set m = messages.pop() %}{% set m.content = m.content * 2 %}{% generation %}{{ m.content }}{% endgeneration %}"
+    source = "{% set m = messages.pop() %}{% set m.content = m.content * 2 %}"
+    source += "{% generation %}{{ m.content }}{% endgeneration %}"
     messages = [dict(USER)]
     assert shown(format_for(source), messages) == "HiHi" and messages == [USER]
 
@@ -210,13 +209,17 @@ def test_a_plain_turn_reads_whole_characters_and_then_the_value():
 
 
 def test_an_answer_stands_between_the_markers_that_the_template_gives_it():
-    source = "{% for m in messages %}{{ m.role }}:{{ '<|text|>%s<|done|>' % m.content if m.role == 'assistant' else m.content }}</s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    source = (
+        "{% for m in messages %}{{ m.role }}:"
+        "{{ '<|text|>%s<|done|>' % m.content if m.role == 'assistant' else m.content }}</s>"
+        "{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
     chat = format_for(source)
     assert chat.vocab.matcher(chat.constraint(output=bool)).forced() == tokens(chat, "<|text|>", stop=False)
     assert chat.parse(tokens(chat, "<|text|>true<|done|>"), output=bool).value is True
 
 
-def test_a_turn_without_a_template_loads_no_jinja():
+def test_heavy_libraries_wait_until_they_are_needed():
     source = """
         import sys, bytegate, bytegate.chat
         print(sorted({"jinja2", "pydantic", "jsonschema_rs", "llama_cpp"} & sys.modules.keys()))

@@ -23,7 +23,9 @@ def read(chat, text, messages="Hi", **options):
     return reply
 
 
-@pytest.mark.parametrize(("name", "opening"), [("may think", "<think>"), ("must think", "")])
+@pytest.mark.parametrize(
+    ("name", "opening"), [("may think", "<think>"), ("must think", ""), ("only opens", "")]
+)
 @pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
 def test_reasoning_comes_back_apart_from_the_answer(markers, name, opening, gap):
     chat = chat_format(name, markers)

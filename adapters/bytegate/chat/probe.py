@@ -1,4 +1,4 @@
-"""What one template does, learnt by rendering made-up conversations. Each thing is learnt once, when needed."""
+"""What one template does, learnt by rendering made-up conversations: once, and only when needed."""
 
 import itertools
 import json
@@ -92,7 +92,7 @@ class Probe:
         tails = [self._tail([_ASK, message], CallStyle()) for message in (answer, *reasoned)]
         template, prompt = self.template, self.ending(True)
         frame = derive.derive_frame(prompt, tails[0], tails[1:], template.source, template.vocab, self._stops)
-        # If the template never asks for a reply, what it has before an answer is a header, and not the model's.
+        # If the template never asks for a reply, what precedes an answer is a header, not the model's.
         return frame if prompt != self._tail([_ASK]) else Frame(frame.thinking)
 
     @cached_property
@@ -125,7 +125,11 @@ class Probe:
         """Raises unless the grammar accepts the template's own calls, and the parser reads them back."""
         if not calls.trigger and not self.frame.prefix:
             raise Unreadable  # Nothing would tell a call from an answer.
-        expected = [_TRIAL, {}] if calls.again else [_TRIAL]
+        # Templates write Python's quotes around a string, but few of them escape it as Python does.
+        trial = (
+            _TRIAL | {"text": "a, é\n{c}"} if calls.fields and calls.fields.notation.quote == "'" else _TRIAL
+        )
+        expected = [trial, {}] if calls.again else [trial]
         plan = Plan(self.frame, calls=calls, tools=_probe_tools(), required=True)
         vocab, tokens = self.template.vocab, self.template.encode(self._calls(style, *expected))
         collector = Collector(plan, lambda index, written: "")
@@ -134,7 +138,7 @@ class Probe:
         if [call.arguments for call in collector.reply(complete=True).tool_calls] != expected:
             raise Unreadable
         matcher = vocab.matcher(ReplyConstraint(plan, vocab))
-        if matcher.count_allowed([*tokens, vocab.eos_id]) <= len(tokens):
+        if matcher.count_allowed([*tokens, min(vocab.eos_ids)]) <= len(tokens):
             raise Unreadable
 
     def _refined(self, style: CallStyle, calls: Calls) -> CallStyle:

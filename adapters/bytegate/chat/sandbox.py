@@ -29,7 +29,8 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         tree = _SANDBOX.parse(source)
         for loop in tree.find_all(nodes.For):
             loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
-        template = _SANDBOX.from_string(tree.set_environment(_SANDBOX))
+        tree.set_environment(_SANDBOX)
+        template = _SANDBOX.from_string(tree)
         # Templates that were written for llama.cpp's engine also assign to a message's fields.
         template.root_render_func.__globals__["Namespace"] = Namespace | dict
     except TemplateSyntaxError as error:

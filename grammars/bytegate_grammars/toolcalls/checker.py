@@ -22,7 +22,7 @@ class Checker(Parser):
         super().__init__(plan)
         self._loose = loose
         self._inner: Watcher | None = None
-        # Where stretches of the inner watcher's text start, there and here, and whether they are the same bytes.
+        # Where stretches of the inner watcher's text start, there and here, and if their bytes are equal.
         self._places: tuple[tuple[int, int, bool], ...] = ()
         self._held_call: int | None = None  # Where a call or a value starts that is checked when it ends.
         self._held_value: int | None = None

@@ -21,8 +21,18 @@ IDS = ("probeid01", "probeid02")
 
 # Keys are in alphabetical order, since some templates sort them.
 _SCALARS = {"keya": "texta", "keyb": "textb", "keyc": 70001, "keyd": 70002}
-_CLOSING_TAG = re.compile(r"[<\[][\w:|/]*(?:think|thought|reasoning|inner)[\w:|]*[>\]]", re.IGNORECASE)
-_OPENINGS = (("/", ""), ("suffix", "prefix"), ("END", "START"), ("end", "begin"), ("end", "start"))
+_THINKING_TAG = re.compile(
+    r"[<\[][\w:|/]*(?:think|thought|reasoning|inner)[\w:|]*[>\]]|<channel\|>", re.IGNORECASE
+)
+# What turns a closing tag into its opening one.
+_OPENINGS = (
+    ("/", ""),
+    ("<channel|>", "<|channel>"),
+    ("suffix", "prefix"),
+    ("END", "START"),
+    ("end", "begin"),
+    ("end", "start"),
+)
 _LONGEST_PREFIX = 100
 
 Arguments = dict[str, Any]
@@ -51,7 +61,7 @@ def derive_frame(
     if not found:
         return Frame()
     shown = (_shown_thinking(prompt, answered, lead, text) for text in reasoned)
-    thinking = next(filter(None, shown), None) or _mentioned_thinking(source, vocab)
+    thinking = next(filter(None, shown), None) or _mentioned_thinking(prompt, source, vocab)
     if thinking and any(stop in thinking.open + thinking.close for stop in stops):
         thinking = None
     prefix, suffix = without_block(lead, thinking), until_stop(tail, stops)
@@ -92,30 +102,31 @@ def _shown_thinking(prompt: str, answered: str, lead: str, reasoned: str) -> Thi
     return Thinking(opening, after.rstrip(), after[len(after.rstrip()) :]) if opening else None
 
 
-def _mentioned_thinking(source: str, vocab: Markers) -> Thinking | None:
-    """Many templates never render reasoning, but name its tags to open a block or to cut one out."""
-    for close in _CLOSING_TAG.findall(source):
-        for old, new in _OPENINGS:
-            if old in close:
-                tags = (wire.mark_tags(tag, vocab) for tag in (close.replace(old, new), close))
-                return Thinking(*tags)
-    return None
+def _mentioned_thinking(prompt: str, source: str, vocab: Markers) -> Thinking | None:
+    """Many templates never render reasoning, but name its tags to cut a block out or to open one."""
+    pairs = [
+        (tag.replace(old, new), tag)
+        for tag in _THINKING_TAG.findall(source)
+        for old, new in _OPENINGS
+        if old in tag
+    ]
+    for tag in _THINKING_TAG.findall(wire.spelled(prompt)):
+        pairs += [(tag, f"{tag[0]}/{tag[1:]}")] * wire.spelled(prompt).rstrip().endswith(tag)
+    return Thinking(*(wire.mark_tags(tag, vocab) for tag in pairs[0])) if pairs else None
 
 
 def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
-    """`render(arguments)` gives one call, and `render(arguments, more)` two, or nothing if there is no way."""
+    """`render(arguments)` gives one call and `render(arguments, more)` two, if the template can."""
     two = _slotted(render(_SCALARS, _SCALARS))
-    opening, name, *rest = _split(_slotted(render(_SCALARS)), FIRST, *_words(_SCALARS))
-    start, last, again, finish = name, rest[-1], None, ""
+    opening, start, *rest = _split(_slotted(render(_SCALARS)), FIRST, *_words(_SCALARS))
+    last, again, finish = rest[-1], None, ""
     if SECOND in two:
         between, *_, closing = _split(two, *_words(_SCALARS), SECOND, *_words(_SCALARS))[8:]
         last = common_prefix(between, closing).rstrip()
         again, finish = between[len(last) :], closing[len(last) :]
-    else:
-        last = last.rstrip()
-    if SECOND in two:
         empty = _split(_slotted(render(_SCALARS, {})), SECOND)[1].removesuffix(finish)
     else:
+        last = last.rstrip()
         empty = _split(_slotted(render({})), FIRST)[1].rstrip()
     start, empty = (text.replace(FIRST, NAME).replace(SECOND, NAME) for text in (start, empty))
 

@@ -24,7 +24,7 @@ _LONGEST_COUNTED = 10_000  # The engine spends a state on each character that it
 
 
 class ValueWriter(Writer):
-    """Writes JSON's structure with other scalars and keys. `loose` gathers the keywords that it leaves out."""
+    """JSON's structure with other scalars and keys. `loose` gathers the keywords that it leaves out."""
 
     def __init__(
         self, plan: Plan, forms: list[Form], notation: Notation, outer: Rules, loose: list[str]
@@ -41,7 +41,8 @@ class ValueWriter(Writer):
         if self._notation.is_json:
             return super().key(key)
         is_bare = self._notation.bare_keys and re.fullmatch(KEY, key)
-        return self._rules.text((key if is_bare else self._quoted(key)) + self._notation.colon)
+        spellings = [key] if is_bare else self._quoted(key)
+        return self._rules.either([self._rules.text(text + self._notation.colon) for text in spellings])
 
     def form(self, form: Form) -> str:
         shape, rules = form.shape, self._rules
@@ -62,13 +63,12 @@ class ValueWriter(Writer):
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
-            ways = [self._quoted(value), *([dumps(value)] if len(self._notation.quote) == 1 else [])]
-            return " | ".join(map(self._rules.text, ways))
+            return " | ".join(map(self._rules.text, self._quoted(value)))
         return " | ".join(map(literal, words([value], self._notation))) or write_constant(value)
 
-    def _quoted(self, text: str) -> str:
+    def _quoted(self, text: str) -> list[str]:
         quote = self._notation.quote
-        return quote + text + quote if len(quote) > 1 else repr(text)
+        return [quote + text + quote] if len(quote) > 1 else [repr(text), dumps(text)]
 
     def _string(self, body: str) -> str:
         quote, rules = self._notation.quote, self._rules
@@ -116,7 +116,7 @@ def other_key(shape: Object, loose: list[str]) -> str:
 def _python_string(body: str) -> str:
     ways = []
     for quote in "'\"":
-        plain = rf"[^{quote}\\\x00-\x1f]"
+        plain = rf"[^{quote}\\\x00-\x09\x0b-\x1f]"  # Some templates leave line breaks as they are.
         inside = f"/({plain}|{_ESCAPE})*/" if body == ANY else f"({body} & /{plain}*/)"
         ways.append(f"{literal(quote)} {inside} {literal(quote)}")
     return " | ".join(ways)

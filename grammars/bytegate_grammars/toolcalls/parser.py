@@ -1,4 +1,4 @@
-"""Parsing a reply as it grows: reasoning, then an answer or calls. A subclass listens to the `on_` methods."""
+"""Parsing a reply as it grows: reasoning, then an answer or calls. Subclasses listen in `on_` methods."""
 
 from typing import Any
 

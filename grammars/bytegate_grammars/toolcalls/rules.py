@@ -24,6 +24,7 @@ class Rules:
         self._vocab, self._id_pattern = vocab, id_pattern
         self._names: dict[tuple[str, str, str], str] = {}
         self._lines: list[str] = []
+        self._texts: dict[str, str] = {}
         self.token_ids: dict[str, int | None] = {}  # All that the grammar owes to the vocabulary.
 
     def marker_id(self, name: str) -> int | None:
@@ -63,7 +64,9 @@ class Rules:
 
     def text(self, text: str) -> str:
         """Exactly this wire text."""
-        return " ".join(self._part(part) for part in _PARTS.split(text) if part)
+        if text not in self._texts:
+            self._texts[text] = " ".join([self._part(part) for part in _PARTS.split(text) if part])
+        return self._texts[text]
 
     def through(self, body: str, text: str) -> str:
         """The terminal `body`, then wire `text`.
@@ -114,6 +117,7 @@ class Rules:
         token = self.marker_id(wire.spelled(part))
         if token is None:
             raise ConstraintError(
-                f"This vocabulary has no token {wire.spelled(part)!r}: make the ChatFormat with the same vocabulary."
+                f"This vocabulary has no token {wire.spelled(part)!r}: "
+                "make the ChatFormat with the same vocabulary."
             )
         return f"<[{token}]>"

@@ -127,7 +127,7 @@ def _from_python(source: Callable[..., Any]) -> Tool:
 
 
 def _readable(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic's schema without its titles, and with definitions in place: many templates follow no `$ref`."""
+    """Pydantic's schema without titles, and with definitions in place: many templates follow no `$ref`."""
     definitions, kept = schema.get("$defs", {}), set()
     room = _MOST_INLINED
 

@@ -1,6 +1,6 @@
 """Wire text: a string that tells a marker token from its spelling.
 
-Marks are lone surrogates, which valid text never holds. As bytes they are 0xFC to 0xFF, which UTF-8 never holds.
+Marks are lone surrogates, which valid text never holds. As bytes they are 0xFC to 0xFF, unused by UTF-8.
 """
 
 import re
