@@ -28,7 +28,8 @@ def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None
             return Model(runtime, vocabulary_of(llm, tokenizer), chat_template)
     elif not hasattr(source, "generation_config"):
         raise UsageError(
-            f"Cannot load a {type(source).__name__}: pass a path, a hub id, a llama_cpp.Llama or a transformers model."
+            f"Cannot load a {type(source).__name__}: "
+            "pass a path, a hub id, a llama_cpp.Llama or a transformers model."
         )
     if not (find_spec("torch") and find_spec("transformers")):
         raise UsageError(

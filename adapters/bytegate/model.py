@@ -4,8 +4,8 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sized
 from contextlib import aclosing, closing
 from dataclasses import replace
-from itertools import repeat
-from typing import Any, Self, TypeVar, Unpack, cast, overload
+from itertools import repeat, zip_longest
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
@@ -53,7 +53,7 @@ class Model:
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """The value with its text, tokens and usage. Without an `output`, the text is free."""
-        with closing(self.stream(prompt, output, **options)) as chunks:
+        with closing(_raising(self.start(prompt, output, **options))) as chunks:
             return next(chunk.result for chunk in chunks if chunk.result)
 
     def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
@@ -113,8 +113,10 @@ class Model:
     async def agenerate(
         self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
     ) -> Result[T]:
-        async with aclosing(self.astream(prompt, output, **options)) as chunks:
-            return await anext(cast(Result[T], chunk.result) async for chunk in chunks if chunk.result)
+        chunks: AsyncGenerator[Chunk[T], None] = self.astream(prompt, output, **options)
+        async with aclosing(chunks):
+            (result,) = [chunk.result async for chunk in chunks if chunk.result]
+        return result
 
     async def achat(
         self, messages: Prompt, *, output: object = None, **options: Unpack[Options]
@@ -163,18 +165,21 @@ def _checked(chunk: Chunk[T]) -> Iterator[Chunk[T]]:
     yield chunk
 
 
-def _pairs(prompts: Iterable[Prompt], output: object) -> Iterable[tuple[Prompt, object]]:
+def _pairs(prompts: Iterable[Prompt], output: object) -> Iterator[tuple[Prompt, object]]:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise UsageError(
             f"A batch takes a list of prompts, not one {type(prompts).__name__}: write [prompt]."
         )
     if not isinstance(output, list | tuple | Iterator):
-        return zip(prompts, repeat(None if output is None else as_constraint(output)))
+        yield from zip(prompts, repeat(None if output is None else as_constraint(output)))
+        return
+    uneven = UsageError("The prompts and the constraints differ in number: pass one, or one for each.")
     if isinstance(prompts, Sized) and isinstance(output, Sized) and len(prompts) != len(output):
-        raise UsageError(
-            f"Got {len(prompts)} prompts and {len(output)} constraints: pass one, or one for each."
-        )
-    return zip(prompts, output, strict=True)
+        raise uneven
+    for pair in zip_longest(prompts, output, fillvalue=...):
+        if pair[0] is ... or pair[1] is ...:
+            raise uneven
+        yield pair[0], pair[1]
 
 
 def _with_progress(results: Iterator[Result[Any]], total: int | None) -> Iterator[Result[Any]]:

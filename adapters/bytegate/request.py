@@ -3,8 +3,6 @@
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from difflib import get_close_matches
 from typing import Any, Literal, TypedDict
 
 from bytegate.chat import ChatFormat, Turn, plain_turn
@@ -12,6 +10,7 @@ from bytegate.decoding.job import Job
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
+from bytegate.options import check_counts, check_names
 from bytegate_grammars.errors import UsageError
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
@@ -39,7 +38,7 @@ class Options(TypedDict, total=False):
     describe: bool
 
 
-_SAMPLING = {item.name for item in fields(Sampling)}
+_SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
 
 
@@ -48,15 +47,11 @@ class Request:
 
     def __init__(self, chat_format: ChatFormat, scheduler: Scheduler, options: Options) -> None:
         given: dict[str, Any] = dict(options)
-        for name in given.keys() - Options.__annotations__.keys():
-            known = get_close_matches(name, Options.__annotations__, 1) or Options.__annotations__
-            raise UsageError(f"There is no option {name!r}: use {' or '.join(known)}.")
+        check_names(given, Options.__annotations__)
+        check_counts(max_tokens=given.get("max_tokens"))
+        check_counts(0, seed=given.get("seed"))
         if given.get("on_limit", "raise") not in ("raise", "close"):
             raise UsageError(f"on_limit={given['on_limit']!r} is not known: use 'raise' or 'close'.")
-        for name, lowest in (("max_tokens", 1), ("seed", 0)):
-            value = given.get(name)
-            if value is not None and not (hasattr(value, "__index__") and value >= lowest):
-                raise UsageError(f"{name}={value!r} is out of range: use a whole number from {lowest} up.")
         if "tools" in given:
             given["tools"] = list(given["tools"] or ())
         self._format, self._scheduler, self._options = chat_format, scheduler, options
@@ -72,8 +67,8 @@ class Request:
             raise UsageError("The prompt is empty, and this model has no start token: give it some text.")
         if room < 1:
             raise UsageError(
-                f"The prompt has {len(turn.prompt):,} tokens and the context holds {n_ctx:,}, output included: "
-                f"shorten it by more than {-room:,} tokens, or load the model with a larger n_ctx."
+                f"The prompt has {len(turn.prompt):,} tokens and the context holds {n_ctx:,}. Cut at least "
+                f"{1 - room:,} tokens, and more for the output, or load the model with a larger n_ctx."
             )
         seed = options.get("seed")
         job = Job(
@@ -92,9 +87,9 @@ class Request:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise UsageError(
-                f"The prompt is {reprlib.repr(prompt)}: pass a str, a list of messages or a list of token ids."
+                f"The prompt is {reprlib.repr(prompt)}: pass a str, or a list of messages or of token ids."
             )
-        if prompt and hasattr(prompt[0], "__index__"):
+        if prompt and not isinstance(prompt, str) and hasattr(prompt[0], "__index__"):
             vocab.decode_bytes(prompt)  # It refuses what is no id.
             ids = list(map(operator.index, prompt))
         elif not self._options.get("raw"):

@@ -26,7 +26,7 @@ class Usage:
 class Result(Reply, Generic[T_co]):
     """A reply, with the tokens that spell it and why it ended."""
 
-    value: T_co = cast(Any, None)
+    value: T_co = None  # type: ignore[assignment]
     finish_reason: FinishReason | None = None
     usage: Usage = Usage()
     steps: list[Step] = field(default_factory=list, repr=False)
@@ -42,7 +42,7 @@ class Failure(Result[Any]):
     """A result whose `value` raises its `error`, so that a failure in a batch cannot pass for a None."""
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         raise cast(Exception, self.error)
 
     @value.setter

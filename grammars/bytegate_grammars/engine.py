@@ -1,7 +1,5 @@
 """Compiling a grammar with llguidance, which reports failure by going quiet and recurses on the C stack."""
 
-import threading
-from concurrent.futures import Future
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
@@ -9,33 +7,25 @@ from typing import Any, cast
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.stack import with_stack
 
-_STACK_BYTES = 256 * 2**20
-_STACK_SIZE_LOCK = threading.Lock()
+_STACK_PER_LEVEL = 6_000
+_MOST_STACK = 256 * 2**20
 _LIMITS = LLParserLimits(
-    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=5_000_000, verbose_errors=False
+    max_items_in_row=20_000, step_max_items=5_000_000, step_lexer_fuel=5_000_000, verbose_errors=False
 )
 
 
 def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
     """A matcher at the start of `grammar`. Without a tokenizer, token `i` is the byte `i` and 256 stops."""
-    compiled: Future[LLMatcher] = Future()
 
-    def build() -> None:
-        try:
-            matcher = LLMatcher(tokenizer or _byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
-            matcher.compute_bitmask()  # Some grammars fail only here.
-            compiled.set_result(matcher)
-        except BaseException as error:  # A Rust panic is no Exception.
-            compiled.set_exception(ConstraintError(f"The grammar does not compile: {error}"))
+    def build() -> LLMatcher:
+        matcher = LLMatcher(tokenizer or _byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # Some grammars fail only here.
+        return matcher
 
-    with _STACK_SIZE_LOCK:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            threading.Thread(target=build, daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    matcher = compiled.result()
+    depth = sum(map(grammar.count, "\n({["))  # Each rule or bracket may take the engine one level down.
+    matcher = with_stack(min(depth * _STACK_PER_LEVEL, _MOST_STACK), build)
     if matcher.is_error():
         raise ConstraintError(f"The grammar does not compile: {matcher.get_error()}")
     return matcher

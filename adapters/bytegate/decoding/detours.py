@@ -33,7 +33,7 @@ class Detours:
         return self.count < limits.RETRIES
 
     def is_stuck(self, violation: Violation) -> bool:
-        """Whether the model keeps trying to end a value that may not end. The last retries are kept for need."""
+        """Whether one value has been refused too often. Half the retries are kept for dead ends."""
         self._refusals[violation.start] += 1
         return self._refusals[violation.start] > _PATIENCE and self.count < limits.RETRIES // 2
 

@@ -1,6 +1,7 @@
-"""Mending a raw prompt that ends inside a token. After `http:` a model wants `://`, which it can no longer write.
+"""Mending a raw prompt that ends inside a token.
 
-So the prompt's last token is chosen again, among those that start with it, and the rest opens the output.
+After `http` a model expects the token `://`, which a prompt that ends in `http:` rules out. So the
+last token is chosen again, among those that start with it, and what that adds opens the output.
 """
 
 from collections.abc import Callable

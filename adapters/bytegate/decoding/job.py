@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 class Job:
-    """Other threads may read `steps[:released]`, which never changes, and `finish_reason`, which is set last."""
+    """Other threads may read `done`, and then `steps[:released]`, which never changes."""
 
     def __init__(
         self,
@@ -55,6 +55,7 @@ class Job:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.cancelled = False
+        self.has_begun = False  # It has had logits.
 
         self._sampling = sampling
         self._random = np.random.default_rng(seed)
@@ -64,11 +65,11 @@ class Job:
         self._healed = 0  # How many steps the model sees as part of the prompt's last token.
         self._closing = False
         self._safe = 0  # With `close`: a number of steps after which `_ending` is known to fit.
-        self._ending = find_ending(matcher, max_tokens, thorough=True) if close else None
+        self._next_search = _TOKENS_BETWEEN_ENDINGS
+        self._ending = find_ending(matcher, max_tokens) if close else None
         if close and self._ending is None:
             raise UsageError(
-                f"No valid output within {max_tokens} tokens was found, so on_limit='close' cannot promise one: "
-                "raise max_tokens."
+                f"on_limit='close' found no valid output within {max_tokens} tokens: raise max_tokens."
             )
         if self._healing is None:
             self.step(None)
@@ -99,6 +100,7 @@ class Job:
             self._release()
 
     def _sample(self, logits: Logits) -> None:
+        self.has_begun = True
         if self._healing is not None:
             healing, self._healing = self._healing, None
             last, rest = healing.choose(logits, self._sampling, self._random, self._heals)
@@ -161,8 +163,9 @@ class Job:
         """Lets go of the steps that neither a deferred check nor the token limit can take back."""
         length = len(self.steps)
         if self._ending is not None:
-            if length >= self._safe + _TOKENS_BETWEEN_ENDINGS:
+            if length >= self._next_search:
                 self._has_ending(self.matcher)
+                self._next_search = 2 * length - self._safe + _TOKENS_BETWEEN_ENDINGS
             length = self._safe
         if self.matcher.watched:
             # Keep one choice from before the open value: the mistake may be that it was begun at all.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from bytegate.decoding.job import Job
-from bytegate.decoding.runtime import CacheFull, Feed, Runtime
+from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
 from bytegate_grammars.errors import BytegateError, GenerationError
 
 _WORTH_WAITING = 8  # Tokens of a prompt that another job is about to compute.
@@ -22,6 +22,9 @@ class Scheduler:
         self._running: dict[int, Job] = {}  # By slot, oldest first.
         self._free = list(range(runtime.n_slots))  # Longest unused first.
         self._crowded = False
+        # The last prompt and its logits. A pass of another size would give slightly different ones, and so
+        # the same call with the same seed could write something else.
+        self._opening: tuple[list[int], Logits] | None = None
         self._turn = threading.Condition()
         self._stepping: object = None
 
@@ -67,15 +70,11 @@ class Scheduler:
                 return
             for feed, rows in zip(feeds, outputs, strict=True):
                 job = self._running[feed.slot]
-                try:
-                    job.fed += len(feed.tokens)
-                    if feed.outputs:
-                        job.step(rows[-1])
-                except Exception as error:
-                    job.error = error
-                except BaseException:
-                    job.error = GenerationError("This output was interrupted halfway through a token.")
-                    raise
+                job.fed += len(feed.tokens)
+                if feed.outputs:
+                    if not job.has_begun:
+                        self._opening = job.ids.copy(), rows[0].copy()
+                    _advance(job, rows[0])
 
     def _admit(self) -> None:
         for job in self._waiting.copy():
@@ -85,11 +84,12 @@ class Scheduler:
 
     def _seat(self, job: Job) -> bool:
         """Gives `job` a slot that holds as much of its prompt as any does, unless more is about to come."""
-        runtime, wanted = self.runtime, job.ids[:-1]
+        runtime, opening = self.runtime, self._opening
+        wanted = job.ids if opening and opening[0] == job.ids else job.ids[:-1]
         held = [runtime.held(slot) for slot in range(runtime.n_slots)]
         shared = [common_length(tokens, wanted) for tokens in held]
         if runtime.can_trim:
-            coming = (common_length(other.ids, wanted) for other in self._running.values())
+            coming = (common_length(other.ids, wanted) for other in self._running.values() if not other.done)
             if max(coming, default=0) >= max(shared) + _WORTH_WAITING:
                 return False
         else:
@@ -103,6 +103,8 @@ class Scheduler:
         job.reused = job.fed if job.reused is None else job.reused
         self._running[slot] = job
         self._free.remove(slot)
+        if opening and job.fed == len(job.ids):
+            _advance(job, opening[1])
         return True
 
     def _feeds(self) -> list[Feed]:
@@ -112,13 +114,13 @@ class Scheduler:
                 self.runtime.trim(slot, job.fed)
                 job.fed = len(self.runtime.held(slot))
             tokens = job.ids[job.fed : job.fed + room]
-            if tokens:
+            if tokens and not job.done:
                 feeds.append(Feed(slot, tokens, outputs=int(job.fed + len(tokens) == len(job.ids))))
                 room -= len(tokens)
         return feeds
 
     def _make_room(self) -> None:
-        """Drops an idle slot's cache, or else sends the newest job back to wait until another has finished."""
+        """Drops an idle slot's cache, or else has the newest job wait until another has finished."""
         slot = next((slot for slot in self._free if self.runtime.held(slot)), None)
         if slot is None:
             slot, job = next(reversed(self._running.items()))
@@ -132,6 +134,16 @@ class Scheduler:
         if slot not in self._free:
             self._free.append(slot)
         self._waiting.insert(0, self._running.pop(slot))  # `_admit` drops it if it is done.
+
+
+def _advance(job: Job, logits: Logits) -> None:
+    try:
+        job.step(logits)
+    except Exception as error:
+        job.error = error
+    except BaseException:
+        job.error = GenerationError("This output was interrupted halfway through a token.")
+        raise
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

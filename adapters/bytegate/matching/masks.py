@@ -34,12 +34,12 @@ def few_allowed(bits: bytes, width: int) -> NDArray[np.intp] | None:
     if len(used) > len(words) // 16:
         return None
     places = np.unpackbits(words[used].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
-    ids = used[places >> 5] * 32 + (places & 31)
+    ids: NDArray[np.intp] = used[places >> 5] * 32 + (places & 31)
     return ids if len(bits) * 8 <= width else ids[ids < width]
 
 
 def apply(bits: bytes, logits: Logits) -> float:
-    """Sets each banned logit to -inf. Returns the highest left, or NaN if one is; of several rows, the worst."""
+    """Sets each banned logit to -inf. Returns the highest one left, NaN first, in the worst row."""
     width = logits.shape[-1]
     if bits != _last.bits and (ids := few_allowed(bits, width)) is not None:
         left = logits[..., ids]

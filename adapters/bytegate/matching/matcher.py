@@ -1,8 +1,7 @@
 """One output's place in a constraint: what may come next, and whether it may end."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -28,6 +27,7 @@ _GREEDY = Sampling()
 _UNSEEDED = np.random.default_rng()
 _SLOW_MASK_SECONDS = 2e-4
 _SNAPSHOT_GAP = 32
+_UNASKED: tuple[int | None, Watcher | None] = (None, None)
 
 
 class DeadEnd(GenerationError):
@@ -51,6 +51,7 @@ class Matcher:
         self.violation: Violation | None = None  # The last deferred check to fail since the last advance.
         self._engine = grammar.start.deep_copy()
         self._watcher = watcher
+        self._next = _UNASKED  # The token that `allows` passed last, and the watcher after it.
         self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
         self._size = len(self.table.pieces)
         self._stops = self.table.eos_ids
@@ -68,15 +69,26 @@ class Matcher:
     @property
     def can_stop(self) -> bool:
         """The text so far is a whole valid output."""
-        return any(map(self.allows, self._stops if self.grammar.names_tokens else [min(self._stops)]))
+        return self.completes([])
 
     @property
     def must_stop(self) -> bool:
         """The text so far is a whole valid output, and nothing but a stop token may follow."""
+        if not self.tokens:  # The engine notices that nothing can follow only as it takes a token.
+            return self.can_stop and int(self.mask().sum()) <= len(self._stops)
         return self.stopped or (self._engine.is_stopped() and self.can_stop)
 
     def allows(self, token_id: int) -> bool:
-        return self.count_allowed((token_id,)) == 1
+        if self.stopped or token_id in self._stops or not 0 <= token_id < self._size:
+            return self.count_allowed((token_id,)) == 1
+        if not (self._engine.validate_tokens([token_id]) or self._validate_again([token_id])):
+            return False
+        try:
+            self._next = token_id, self._watcher and self._watch(self._watcher, token_id)
+        except Violation as violation:
+            self.violation = violation
+            return False
+        return True
 
     def count_allowed(self, draft: Iterable[int]) -> int:
         """How many of these ids, in turn, could be advanced."""
@@ -86,9 +98,7 @@ class Matcher:
             if self.stopped or token in self._stops or not 0 <= token < self._size:
                 break
             text.append(int(token))
-        count = self._engine.validate_tokens(text)
-        if count < len(text) and self._engine.is_error():
-            count = self._again(LLMatcher.validate_tokens, text)
+        count = self._engine.validate_tokens(text) or self._validate_again(text)
         ends = count == len(text) < len(ids) and self._may_end(text, int(ids[count]))
         if self._watcher is not None and not self.stopped:
             watcher, passed = self._watcher, 0
@@ -105,11 +115,18 @@ class Matcher:
             count += 1
         return count
 
+    def completes(self, text: list[int]) -> bool:
+        """Whether the output may stop after these ids. Unlike `count_allowed`, it is quick to say no."""
+        if self._engine.validate_tokens(text) < len(text):
+            return False
+        stops = self._stops if self.grammar.names_tokens else [min(self._stops)]
+        return any(self._may_end(text, s) and self.count_allowed([*text, s]) > len(text) for s in stops)
+
     def advance(self, token_id: int) -> None:
         """Moves past one token, or raises `TokenRejected` and changes nothing."""
         token = int(token_id)
         self.violation = None
-        if not self.allows(token):
+        if token != self._next[0] and not self.allows(token):
             piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
             reason = self.violation or "choose one that matcher.mask() allows"
             raise TokenRejected(f"Token {token} ({piece}) may not come {self._place()}: {reason}.")
@@ -118,8 +135,8 @@ class Matcher:
         else:
             if not self._engine.consume_token(token):
                 self._again(LLMatcher.consume_token, token)
-            if self._watcher is not None:
-                self._watcher = self._watch(self._watcher, token)
+            self._watcher = self._next[1]
+        self._next = _UNASKED
         self.tokens.append(token)
 
     def forced(self) -> list[int]:
@@ -157,6 +174,7 @@ class Matcher:
         row = np.asarray(logits)
         if row.ndim != 1 or row.dtype.kind != "f" or not len(row):
             raise UsageError(f"pick() takes one row of floats, not {row.dtype} of shape {row.shape}.")
+        sampling = Sampling.of(options) if options else _GREEDY
         if forced := self.forced():
             if not self.allows(forced[0]):
                 raise self.dead_end()
@@ -164,7 +182,7 @@ class Matcher:
             return forced[0]
         # A bare seed must not give the same random number at every place.
         random = np.random.default_rng([seed, len(self.tokens)]) if isinstance(seed, int) else seed
-        return self.choose(row, Sampling(**options) if options else _GREEDY, random or _UNSEEDED)
+        return self.choose(row, sampling, random or _UNSEEDED)
 
     def choose(self, logits: Logits, sampling: Sampling, random: np.random.Generator) -> int:
         """`pick`, for a caller that has taken the forced tokens and checked its options."""
@@ -194,18 +212,19 @@ class Matcher:
         raise self.dead_end()
 
     def fork(self) -> "Matcher":
-        twin = copy.copy(self)
+        twin = object.__new__(Matcher)
+        twin.__dict__.update(self.__dict__)
         twin.tokens = self.tokens.copy()
         twin._engine = self._engine.deep_copy()
         return twin
 
     def rollback(self, n: int) -> None:
-        """Takes back the last `n` tokens. It replays from a snapshot: the engine's own way keeps stale masks."""
+        """Takes back the last `n` tokens, from a snapshot: the engine's own way keeps stale masks."""
         if not 0 <= n <= len(self.tokens):
             raise UsageError(f"Cannot roll back {n} tokens: {len(self.tokens)} have been advanced.")
         del self.tokens[len(self.tokens) - n :]
         self.stopped = bool(self.tokens) and self.tokens[-1] in self._stops
-        self.violation = None
+        self.violation, self._next = None, _UNASKED
         if self._snapshot.length > len(self.tokens):
             self._snapshot = self._start
         if len(self.tokens) - self._snapshot.length > 2 * _SNAPSHOT_GAP:
@@ -231,7 +250,7 @@ class Matcher:
         self._engine = self._replay(len(self.tokens)).engine
 
     def _again(self, call: Callable[..., T], *arguments: Any) -> T:
-        """Retries a call that failed. Copies of a grammar share one lexer, which another may have worn out."""
+        """Retries a failed call. Copies of a grammar share one lexer, which another may have worn out."""
         self._recompile()
         outcome = call(self._engine, *arguments)
         if not self._engine.is_error():
@@ -242,6 +261,10 @@ class Matcher:
             refuse_unspellable(self.table, self.grammar.text, self.tokens)
             raise self.dead_end()
         raise self._error(f"the engine gave up ({reason}). Simplify the constraint")
+
+    def _validate_again(self, tokens: list[int]) -> int:
+        """The engine counts no token as valid once it has failed."""
+        return self._again(LLMatcher.validate_tokens, tokens) if self._engine.is_error() else 0
 
     def _watch(self, watcher: Watcher, token: int) -> Watcher:
         return watcher.after(self.table.pieces[token], self.table.kinds[token] != TokenKind.TEXT.value)
@@ -308,25 +331,3 @@ class Matcher:
 
     def _text(self, tokens: list[int]) -> str:
         return b"".join(self.table.pieces[token] for token in tokens).decode(errors="replace")
-
-
-def bitmasks(matchers: Sequence[Matcher], out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-    """One packed mask for each matcher, in the layout of vLLM and xgrammar. `out` may be wider or taller."""
-    rows = [matcher.bitmask() for matcher in matchers]
-    width = max(map(len, rows), default=0)
-    if out is None:
-        out = np.empty((len(rows), width), np.int32)
-    elif out.dtype != np.int32 or out.ndim != 2 or len(out) < len(rows) or out.shape[1] < width:
-        raise UsageError(f"`out` is {out.dtype} {out.shape}: pass int32 of at least {(len(rows), width)}.")
-    for target, row in zip(out, rows, strict=False):
-        target[: len(row)] = row
-        target[len(row) :] = 0
-    return out
-
-
-def apply_masks(matchers: Sequence[Matcher], logits: Logits) -> None:
-    """Masks each row of `logits`, in place, by its own matcher."""
-    if len(matchers) != len(logits):
-        raise UsageError(f"Got {len(matchers)} matchers and {len(logits)} rows of logits: pass one for each.")
-    for matcher, row in zip(matchers, logits, strict=True):
-        matcher.apply(row)

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bytegate.matching.masks import Logits
+from bytegate.options import check_names
 from bytegate_grammars.errors import UsageError
 
 _PENALTY_WINDOW = 64  # As in llama.cpp.
@@ -29,6 +31,11 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "Sampling":
+        check_names(options, Sampling.__annotations__)
+        return Sampling(**options)
 
     def __post_init__(self) -> None:
         for name, kind, lowest, highest, wanted in (

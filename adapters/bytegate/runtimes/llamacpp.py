@@ -100,9 +100,9 @@ class LlamaRuntime:
     def _logits(self, count: int) -> Logits:
         if not count:
             return np.empty((0, self._n_vocab), np.float32)
-        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context.ctx).contents)  # type: ignore[attr-defined]
-        floats = (ctypes.c_float * (count * self._n_vocab)).from_address(address)
-        rows = np.frombuffer(floats, np.float32).reshape(count, -1)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context.ctx).contents)
+        floats: Any = (ctypes.c_float * (count * self._n_vocab)).from_address(address)
+        rows: Logits = np.frombuffer(floats, np.float32).reshape(count, -1)
         if self._suppressed:
             rows[:, self._suppressed] = -np.inf
         return rows
@@ -150,7 +150,7 @@ class _Batch:
     def __init__(self, size: int, n_slots: int) -> None:
         self._slots = np.arange(n_slots, dtype=np.int32)
         self._slot_addresses = [self._slots.ctypes.data + 4 * slot for slot in range(n_slots)]
-        self._arrays = {
+        self._arrays: dict[str, Any] = {
             "token": np.zeros(size, np.int32),
             "pos": np.zeros(size, np.int32),
             "n_seq_id": np.ones(size, np.int32),
@@ -175,7 +175,7 @@ class _Batch:
 
 
 def is_recurrent(llm: Llama) -> bool:
-    return llama_cpp.llama_model_is_recurrent(llm.model) or llama_cpp.llama_model_is_hybrid(llm.model)
+    return bool(llm._is_recurrent or llm._is_hybrid)
 
 
 def _lock_of(context: LlamaContext) -> threading.RLock:

@@ -3,13 +3,13 @@
 import ctypes
 import inspect
 import os
-from difflib import get_close_matches
-from typing import Any
+from typing import Any, cast
 
 import llama_cpp
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
+from bytegate.options import check_counts, check_names
 from bytegate.runtimes.llamacpp import LlamaRuntime, is_recurrent
 from bytegate.vocab.gguf import check_gguf
 from bytegate.vocab.llamacpp_log import quiet
@@ -24,17 +24,11 @@ def open_gguf(
     path: str, *, n_ctx: int | None = None, parallel: int | None = None, **options: Any
 ) -> tuple[Llama, LlamaRuntime]:
     """`options` are `Llama`'s."""
-    known = [*inspect.signature(Llama).parameters, "parallel"]
-    for name in options.keys() - {*known}:
-        close = get_close_matches(name, known, 1)
-        raise UsageError(
-            f"load() has no option {name!r}: " + (f"use {close[0]}." if close else "see Llama's.")
-        )
-    _check_counts(
-        n_ctx=n_ctx or None, **{k: options.get(k) for k in ("n_threads", "n_threads_batch", "n_batch")}
-    )
+    check_names(options, [*inspect.signature(Llama).parameters, "parallel"])
+    check_counts(0, n_ctx=n_ctx)
+    check_counts(**{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch")})
     check_gguf(path)
-    cores = os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
     options = {"verbose": False, "n_threads": threads, "n_threads_batch": threads, **options}
     with quiet(options["verbose"]) as errors:
@@ -42,7 +36,7 @@ def open_gguf(
             llm = Llama(path, n_ctx=options.get("n_batch", 512), **options)
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
-        llm._ctx.close()  # It serves one sequence only.
+        llm._ctx._exit_stack.close()  # This context serves one sequence only.
     trained = llama_cpp.llama_model_n_ctx_train(llm.model)
     try:
         size = trained if n_ctx == 0 else n_ctx or min(trained, _DEFAULT_CONTEXT)
@@ -64,9 +58,9 @@ def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
 
 
 def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:
-    _check_counts(parallel=parallel)
+    check_counts(parallel=parallel)
     params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
-    params.n_ctx = n_ctx
+    params.n_ctx = min(n_ctx, 2**31 - 1)
     params.n_seq_max = parallel or (_DEFAULT_PARALLEL_RECURRENT if is_recurrent(llm) else _DEFAULT_PARALLEL)
     most = min(llama_cpp.llama_max_parallel_sequences(), params.n_batch, n_ctx)
     if parallel and parallel > most:
@@ -84,15 +78,9 @@ def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: boo
                 f"llama.cpp cannot make a context of {n_ctx:,} tokens ({' '.join(errors)}): lower n_ctx."
             ) from None
         if llm._lora_adapter is not None:
-            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(llm._lora_adapter)
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(cast(Any, llm._lora_adapter))
             if llama_cpp.llama_set_adapters_lora(
                 context.ctx, adapters, 1, (ctypes.c_float * 1)(llm.lora_scale)
             ):
                 raise UsageError(f"llama.cpp cannot apply the adapter {llm.lora_path}.")
     return context
-
-
-def _check_counts(**counts: object) -> None:
-    for name, value in counts.items():
-        if value is not None and not (isinstance(value, int) and 0 < value < 2**31):
-            raise UsageError(f"{name}={value!r} is out of range: use a whole number from 1 up.")

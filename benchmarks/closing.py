@@ -1,0 +1,68 @@
+"""How many of MaskBench's schemas `on_limit="close"` turns into a valid value, under random logits."""
+
+import argparse
+import json
+import lzma
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+
+import bytegate
+from convert_model import cached_gguf
+from timing import print_table
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from scripted import scripted_model
+from support import SHARED
+
+BUDGETS = (96, 2048)  # The second is for schemas whose shortest value does not fit the first.
+
+
+def outcome(model, schema):
+    for budget in BUDGETS:
+        try:
+            result = model.generate([0], bytegate.json_schema(schema), max_tokens=budget, on_limit="close")
+        except bytegate.UsageError:
+            continue
+        except bytegate.BytegateError as error:
+            return type(error).__name__
+        validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        try:
+            valid = validator(schema).is_valid(json.loads(result.text))
+        except Exception:  # Such as a pattern that Python's `re` cannot read.
+            return "valid, though the second validator cannot read the schema"
+        return "valid" if valid and len(result.tokens) <= budget else "INVALID"
+    return "no ending found"
+
+
+def main(every=1):
+    vocab = bytegate.Vocabulary.load(cached_gguf())
+    random = np.random.default_rng(0)
+    noise = random.gumbel(size=4 * len(vocab)).astype(np.float32)
+    model = scripted_model(lambda ids: noise[random.integers(3 * len(vocab)) :][: len(vocab)], vocab)
+    counts, seconds = Counter(), []
+    with lzma.open(SHARED / "corpus" / "maskbench.jsonl.xz", "rt") as lines:
+        for case in map(json.loads, list(lines)[::every]):
+            start = time.process_time()
+            counts[found := outcome(model, case["schema"])] += 1
+            seconds.append(time.process_time() - start)
+            model.runtime.passes.clear()
+            if found != "valid" or seconds[-1] > 2:
+                print(f"{case['name']}: {found}, {seconds[-1]:.1f} s", file=sys.stderr)
+    rows = [(name, count, f"{count / counts.total():.1%}") for name, count in counts.most_common()]
+    print_table(f"Closing {counts.total():,} schemas", ["Outcome", "Schemas", "Share"], rows)
+    print(
+        "\nSeconds each: median {:.3f}, p99 {:.2f}, most {:.2f}".format(
+            *np.percentile(seconds, [50, 99, 100])
+        )
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every", type=int, default=1, help="take every nth schema")
+    main(parser.parse_args().every)

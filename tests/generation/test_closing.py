@@ -1,0 +1,103 @@
+"""`on_limit="close"`: a valid value within the budget."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bytegate
+from bytegate import Truncated, UsageError
+from schema_strategies import schemas
+from scripted import preferring, random_model, saying
+from support import byte_vocab
+
+NOTE = {
+    "type": "object",
+    "properties": {"s": {"type": "string"}, "ok": {"type": "boolean"}},
+    "required": ["s", "ok"],
+}
+WORDY = byte_vocab(b'{"', b'":', b' "', b'", "', b"true", b"null", b'"}', b"ab", b"[]", b"\xc3\xa9x")
+
+
+def test_the_default_raises_and_close_writes_the_required_rest():
+    with pytest.raises(Truncated) as caught:
+        preferring("at")("Hi", NOTE, max_tokens=26)
+    assert caught.value.partial == {"s": "a" * 19}
+    result = preferring("at").generate("Hi", NOTE, max_tokens=26, on_limit="close")
+    assert result.finish_reason == "closed" and len(result.tokens) <= 26
+    assert result.value["s"].startswith("aaaa") and result.value["ok"] is True
+
+
+def test_the_model_is_left_alone_if_its_own_output_fits():
+    text = '{"s": "hello", "ok": true}'
+    result = saying(text).generate("Hi", NOTE, max_tokens=len(text), on_limit="close")
+    assert (result.text, result.finish_reason) == (text, "stop")
+
+
+def test_a_budget_that_nothing_fits_is_refused_before_any_pass():
+    model = random_model(0)
+    with pytest.raises(UsageError, match="within 20 tokens"):
+        model("Hi", NOTE, max_tokens=20, on_limit="close")
+    assert model.runtime.passes == []
+    assert model("Hi", NOTE, max_tokens=21, on_limit="close") == {"s": "", "ok": True}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "shortest"),
+    [
+        (r"[a-z}]+@[a-z]+\.(com|org)", 7),
+        (r"(\d+\.)+x", 3),
+        (r"(?s).*THE END", 7),
+        (r"(ab|cd)*é{3}", 6),
+        (r"\w{40,}!", 41),
+        (r"(0[a-z]{30}|9)", 1),
+    ],
+)
+@pytest.mark.parametrize("slack", [0, 9])
+def test_a_regex_closes_even_with_nothing_to_spare(pattern, shortest, slack):
+    result = random_model(slack).generate(
+        "Hi", bytegate.regex(pattern), max_tokens=shortest + slack, on_limit="close"
+    )
+    assert re.fullmatch(pattern, result.text) and len(result.tokens) <= shortest + slack
+
+
+def test_a_recursive_grammar_unwinds():
+    nested = bytegate.lark('start: item\nitem: "(" item ("+" item)* ")" | "begin " item " end" | "x"')
+    assert (
+        preferring("(").generate("Hi", nested, max_tokens=61, on_limit="close").text
+        == "(" * 30 + "x" + ")" * 30
+    )
+    assert preferring("b")("Hi", nested, max_tokens=25, on_limit="close") == "begin begin x end end"
+
+
+def test_a_named_token_can_be_part_of_an_ending():
+    vocab = bytegate.Vocabulary.from_tokens([b"a", b"<done>", b"<stop>"], eos=2, control=[1])
+    result = preferring("a", vocab).generate(
+        [0], bytegate.lark("start: /a*/ <done>"), max_tokens=4, on_limit="close"
+    )
+    assert result.tokens == [0, 0, 0, 1]
+
+
+def test_deferred_checks_hold_in_an_ending():
+    words = {"type": "array", "items": {"type": "string"}, "uniqueItems": True, "minItems": 4}
+    assert len({*preferring("a")("Hi", words, max_tokens=40, on_limit="close")}) >= 4
+
+
+@given(
+    schemas(deferred=False),
+    st.integers(0, 2**32),
+    st.integers(1, 120),
+    st.sampled_from([byte_vocab(), WORDY]),
+)
+def test_any_budget_that_is_accepted_gives_a_valid_value(schema, seed, budget, vocab):
+    try:
+        stream = random_model(seed, vocab).stream("Hi", schema, max_tokens=budget, on_limit="close")
+    except (UsageError, bytegate.ConstraintError):
+        return
+    chunks = list(stream)
+    result = chunks[-1].result
+    jsonschema.validate(json.loads(result.text), schema)
+    assert len(result.tokens) <= budget and "".join(chunk.text for chunk in chunks) == result.text

@@ -1,0 +1,215 @@
+"""What the loop feeds, streams, shares and frees, seen through scripted models."""
+
+import asyncio
+import gc
+import itertools
+import weakref
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import bytegate
+from bytegate import GenerationError, Truncated, UsageError
+from scripted import preferring, random_model, saying, scripted_model
+from support import byte_vocab
+
+PAIR = {"type": "object", "properties": {"first": {"type": "boolean"}, "second": {"type": "boolean"}}}
+PAIR["required"] = ["first", "second"]
+LONG = bytegate.regex("[a-z]{1000}")
+
+
+def fed(model):
+    return [[bytes(feed.tokens) for feed in feeds] for feeds in model.runtime.passes]
+
+
+def test_forced_text_rides_along_and_no_pass_follows_the_last_choice():
+    model = saying('{"first": true, "second": false}')
+    result = model.generate([*b"Go"], PAIR)
+    assert result.value == {"first": True, "second": False}
+    assert fed(model) == [[b'Go{"first": '], [b'true, "second": ']]
+    assert result.usage.forced_tokens == len(result.tokens) - 2
+
+
+def test_an_output_that_is_all_forced_needs_no_pass():
+    model = random_model(0)
+    assert model("Hi", {"const": "yes"}) == "yes" and fed(model) == []
+
+
+def test_steps_tell_what_was_forced_and_what_the_model_wanted():
+    result = preferring("!f").generate("Hi", bool)
+    assert [(chr(step.token), step.source, step.refused) for step in result.steps[:2]] == [
+        ("f", "sampled", ord("!")),
+        ("a", "forced", None),
+    ]
+
+
+def test_a_number_at_the_limit_is_not_passed_off_as_whole():
+    assert saying("123")("Hi", int, max_tokens=3) == 123
+    with pytest.raises(Truncated):
+        saying("1234")("Hi", int, max_tokens=3)
+
+
+def test_running_out_of_context_names_n_ctx():
+    with pytest.raises(Truncated, match=r"after 48 tokens.*raise n_ctx"):
+        random_model(0, n_ctx=50)("Hi", LONG, raw=True)
+
+
+def test_a_stream_never_splits_a_character():
+    chunks = list(saying('"a🌧é"').stream("Hi", str))
+    assert [chunk.text for chunk in chunks if chunk.text] == ['"', "a", "🌧", "é", '"']
+    assert chunks[-1].result.value == "a🌧é"
+
+
+def test_long_tokens_keep_their_text():
+    assert saying(f'"{"=" * 48}"', byte_vocab(b"=" * 48)).generate("Hi", str, max_tokens=3).value == "=" * 48
+
+
+def test_a_nan_fails_one_output_and_not_the_batch():
+    model = scripted_model(lambda ids: np.full(257, np.nan if ids[0] == 1 else 0.0))
+    results = model.batch([[0], [1], [2]], bool)
+    assert [type(result.error) for result in results] == [type(None), GenerationError, type(None)]
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_an_abandoned_or_unread_stream_holds_nobody_up(slots):
+    model, alone = random_model(0, n_slots=slots), random_model(0)("Hi", LONG)
+    for _ in model.stream("Ho", LONG):
+        break
+    unread = model.stream("Hi", LONG)
+    text = next(unread).text
+    assert len(model("Hu", bytegate.regex("[a-z]{100}"))) == 100
+    assert len(model.runtime.passes) < 150
+    assert text + "".join(chunk.text for chunk in unread) == alone
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"n_ctx": 90}, {"n_batch": 7}, {"can_trim": False}, {"n_slots": 1}], ids=str
+)
+def test_a_batch_gives_what_single_calls_give(options):
+    prompts = [[*b"A shared beginning, then ", n] for n in range(12)]
+    outputs = [bytegate.regex(f"[a-z]{{{1 + n * 7 % 30}}}") for n in range(12)]
+    expected = [random_model(0)(prompt, output) for prompt, output in zip(prompts, outputs, strict=True)]
+    assert [result.value for result in random_model(0, **options).batch(prompts, outputs)] == expected
+
+
+def test_a_batch_computes_its_prefix_once_and_keeps_its_slots_busy():
+    model = random_model(0)
+    lengths = [40, *[3] * 30]
+    model.batch(
+        [[*b"A shared beginning: ", n] for n in range(31)], [bytegate.regex(f"[a-z]{{{n}}}") for n in lengths]
+    )
+    assert sum(b"shared" in text for feeds in fed(model) for text in feeds) == 1
+    assert [len(feeds) for feeds in fed(model)][1:31] == [4] * 30
+
+
+def test_an_endless_supply_of_prompts_is_read_as_needed():
+    numbers = itertools.count()
+    results = random_model(0).iter_batch((str(n) for n in numbers), bool)
+    assert len(list(itertools.islice(results, 50))) == 50 and next(numbers) <= 50 + 8
+
+
+def test_each_sequence_of_a_seeded_batch_has_its_own_random_numbers():
+    def run(**options):
+        model = scripted_model(lambda ids: np.zeros(257), **options)
+        return [r.value for r in model.batch(["Hi"] * 6, bytegate.regex("[a-z]{8}"), temperature=1, seed=5)]
+
+    assert run() == run(n_slots=1) and len({*run()}) == 6
+
+
+def test_the_progress_bar_goes_to_stderr(capsys):
+    random_model(0).batch(["a", "b"], bool, progress=True)
+    out, err = capsys.readouterr()
+    assert out == "" and "2/2" in err
+
+
+def test_the_same_prompt_again_needs_no_pass_of_its_own():
+    model = random_model(0)
+    assert model("Hi", bool) == model("Hi", bool) and len(model.runtime.passes) == 1
+
+
+def test_a_long_prefix_outlives_another_conversation():
+    model, rules = random_model(0), "Rules. " * 100
+    model(rules + "One", bool, raw=True)
+    model("Something else", bool)
+    assert model.generate(rules + "Two", bool, raw=True).usage.cached_tokens == len(rules)
+
+
+def test_cancelling_a_task_frees_the_model():
+    model = random_model(0, n_slots=1)
+
+    async def main():
+        task = asyncio.create_task(model.agenerate("Hi", LONG))
+        while len(model.runtime.passes) < 3:
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        passes = len(model.runtime.passes)
+        texts = [chunk.text async for chunk in model.astream("Ho", bytegate.regex("[a-z]{3}"))]
+        assert task.cancelled() and len(texts) == 3 and len(model.runtime.passes) <= passes + 4
+        with pytest.raises(Truncated):
+            await model.achat("Hi", output=LONG, max_tokens=3)
+
+    asyncio.run(main())
+
+
+def test_finished_and_abandoned_jobs_are_let_go():
+    model, jobs = random_model(0), []
+    for n in range(20):
+        generation = model.start(str(n), bytegate.regex("[a-z]{9}"))
+        jobs.append(weakref.ref(generation.job))
+        list(itertools.islice(generation, 2 if n % 2 else None))
+    gc.collect()
+    assert sum(job() is not None for job in jobs) == 1
+
+
+@pytest.mark.parametrize(
+    "vocab", [byte_vocab(), byte_vocab(b"red", b"re", b'"red', b"rust", b'", "')], ids=["bytes", "words"]
+)
+def test_the_loop_goes_back_when_a_duplicate_is_forced(vocab):
+    colours = {
+        "type": "array",
+        "items": {"enum": ["red", "rust", "blue"]},
+        "uniqueItems": True,
+        "minItems": 3,
+    }
+    chunks = list(preferring("red,", vocab).stream("Hi", colours))
+    assert sorted(chunks[-1].result.value) == ["blue", "red", "rust"]
+    assert "".join(chunk.text for chunk in chunks) == chunks[-1].result.text
+
+
+def test_a_set_ends_when_its_options_are_used_up():
+    assert preferring(",r")("Hi", set[Literal["red", "blue"]]) == {"red", "blue"}
+
+
+def test_a_check_that_nothing_passes_ends_in_an_error():
+    with pytest.raises(bytegate.BytegateError):
+        random_model(0)("Hi", bytegate.regex(r"([ab])(?!\1)\1"))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("Hi", {"max_token": 3}, "use max_tokens"),
+        ("Hi", {"max_tokens": 0}, "max_tokens=0"),
+        ("Hi", {"seed": -1}, "seed=-1"),
+        ("Hi", {"on_limit": "cut"}, "'raise' or 'close'"),
+        ("Hi", {"temperature": "hot"}, "temperature='hot'"),
+        ("Hi", {"raw": True, "tools": [len]}, "tools= needs the chat template"),
+        ([{"role": "user", "content": "Hi"}], {"raw": True}, "cannot take messages"),
+        ([1, 999], {}, "999"),
+        (None, {}, "The prompt is None"),
+        ("", {"raw": True}, "empty"),
+    ],
+)
+def test_a_bad_request_is_named(prompt, options, message):
+    with pytest.raises(bytegate.BytegateError, match=message):
+        random_model(0)(prompt, bool, **options)
+
+
+def test_a_bad_batch_is_named():
+    with pytest.raises(UsageError, match=r"write \[prompt\]"):
+        random_model(0).batch("Hi", bool)
+    for prompts in (["a", "b"], iter("ab")):
+        with pytest.raises(UsageError, match="one for each"):
+            random_model(0).batch(prompts, [bool])
