@@ -95,8 +95,12 @@ def _read(
 
 
 def _print_grammar(parts: dict[str, Constraint[Any]], vocabulary: Any, deferred: list[str]) -> None:
+    from bytegate.cli.samples import start
+
     if "" not in parts:
         raise UsageError("A tool list has no grammar without a chat template: leave out --print-grammar.")
+    if vocabulary is None and start(parts[""]) is None:
+        raise UsageError("This grammar names a model's tokens: give that model to --vocab.")
     write(parts[""].grammar if vocabulary is None else parts[""].grammar_for(vocabulary))
     if deferred:
         say("\n".join(["This grammar alone does not enforce:", *deferred]))

@@ -60,10 +60,16 @@ def schema(path: str, text: str, **options: Any) -> Constraint[Any]:
     given = parse_json(text, path)
     if _tools_in(given) is not None:
         raise UsageError(f"{name_of(path)} is a list of tools, not a JSON Schema: give it to --tools.")
+    if isinstance(given, str):  # The library would read it as JSON a second time.
+        raise UsageError(f"{name_of(path)} holds a string: a JSON Schema is an object.")
     with naming(path):
         constraint = bytegate.json_schema(given, **options)
         # A sample of the data, given by mistake, is a legal schema that allows anything.
-        keys = list(constraint.schema) if isinstance(constraint.schema, dict) else []
+        keys = (
+            [key for key in constraint.schema if key != "$schema"]
+            if isinstance(constraint.schema, dict)
+            else []
+        )
         anything = bytegate.json_schema({}, **options)
         if keys and not constraint.deferred and constraint.grammar == anything.grammar:
             raise UsageError(

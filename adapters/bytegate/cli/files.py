@@ -1,8 +1,10 @@
 """Reading the user's files as editors save them. The name `-` is standard input."""
 
 import json
+import math
 import os
 import reprlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -17,7 +19,7 @@ _MOST_CHARACTERS = 4 * limits.SCHEMA_BYTES  # Room for the indentation of the la
 class Row(NamedTuple):
     """One line of a prompt file. `labels` go into its result, to tell the two belong together."""
 
-    prompt: str | list[Any]
+    prompt: str | list[Any] | None  # None if it is null or blank, as an export leaves a missing value.
     labels: dict[str, Any]
 
 
@@ -30,18 +32,31 @@ def read_text(path: str, newline: str | None = None) -> str:
         return _checked(file.read(_MOST_CHARACTERS + 1), path)
 
 
-def parse_json(text: str, path: str, line: int = 1) -> Any:
+def parse_json(text: str, path: str, line: int = 1, fix: str = "Correct or remove it") -> Any:
     """`line` is where in its file the text begins."""
+    if not text.strip():
+        raise UsageError(f"{name_of(path)} is empty, and should hold JSON.")
 
-    def refuse(constant: str) -> None:
-        raise json.JSONDecodeError(f"JSON has no {constant}", text, text.find(constant))
+    def finite(spelling: str) -> float:
+        if not math.isfinite(number := float(spelling)):
+            raise json.JSONDecodeError("its numbers are finite", text, text.find(spelling))
+        return number
+
+    def unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(members)) < len(members):
+            [(key, _)] = Counter(key for key, _ in members).most_common(1)
+            raise UsageError(f"{name_of(path)}, from line {line}: the key {key!r} is repeated. Keep one.")
+        return mapping
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=unrepeated)
+    except UsageError:
+        raise
     except json.JSONDecodeError as error:
+        found = repr(text[error.pos :][:20]) if text[error.pos :] else "the end"
         raise UsageError(
             f"{name_of(path)}, line {line + error.lineno - 1}, column {error.colno}: "
-            f"this is not JSON ({error.msg.removesuffix(' at')}), at {text[error.pos :][:20]!r}."
+            f"this is not JSON ({error.msg.removesuffix(' at')}), at {found}. {fix}."
         ) from None
     except (RecursionError, ValueError):
         raise UsageError(
@@ -56,7 +71,12 @@ def read_rows(path: str, field: str | None) -> Iterator[Row]:
             if (
                 line := _checked(line, path, number).lstrip("\ufeff").rstrip()
             ):  # `cat` keeps each file's mark.
-                yield _row(parse_json(line, path, number), field, path, number)
+                yield _row(
+                    parse_json(line, path, number, "Put one whole JSON value on each line"),
+                    field,
+                    path,
+                    number,
+                )
 
 
 def count_rows(path: str, field: str | None) -> int | None:
@@ -71,7 +91,8 @@ def _row(given: Any, field: str | None, path: str, number: int) -> Row:
     prompt, labels = given, {"line": number}
     if isinstance(given, dict):
         names = [field] if field else ["prompt", "messages"]
-        found = [name for name in names if given.get(name) is not None]
+        found = [name for name in names if name in given]
+        found = [name for name in found if given[name] is not None] or found[:1]
         if len(found) != 1:
             fault = "both 'prompt' and 'messages'" if found else f"no {' or '.join(map(repr, names))}"
             raise UsageError(
@@ -79,6 +100,8 @@ def _row(given: Any, field: str | None, path: str, number: int) -> Row:
             )
         prompt = given[found[0]]
         labels |= {"id": given["id"]} if "id" in given else {}
+    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+        return Row(None, labels)
     is_messages = isinstance(prompt, list) and all(isinstance(m, dict) and "role" in m for m in prompt)
     if not isinstance(prompt, str) and not (prompt and is_messages):
         raise UsageError(

@@ -36,6 +36,7 @@ def generate(
     tool_choice: Annotated[str | None, _option("NAME", "auto, required, none, or a tool's name.")] = None,
     input: Annotated[str | None, _option("FILE", "Run each prompt of a JSON Lines file; - is stdin.")] = None,
     field: Annotated[str | None, _option("KEY", "The key of each line that holds its prompt.")] = None,
+    no_progress: Annotated[bool, Option("--no-progress", help="Show no progress bar for --input.")] = False,
     json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
     trace: Annotated[bool, Option("--trace", help="Show each token: sampled, forced or refused.")] = False,
     system: Annotated[str | None, _option("TEXT", "A system message, for every prompt.")] = None,
@@ -80,7 +81,7 @@ def generate(
     _needs("--tool-choice", tool_choice, "--tools", tools)
     _needs("--whitespace", whitespace != "spaced", "--schema", schema)
     _needs("--extra-keys", extra_keys, "--schema", schema)
-    source = input or (STDIN if prompt in (None, STDIN) else None)
+    source = STDIN if input is None and prompt in (None, STDIN) else input
     constraints.one_stdin(schema, grammar, tools, source)
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -88,24 +89,28 @@ def generate(
     Sampling(**options)
     options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
     options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
+    output = constraints.inline(regex, choice, stock)
     if schema is not None:
         output = constraints.schema(schema, read_text(schema), whitespace=whitespace, extra_keys=extra_keys)
     elif grammar is not None:
         output = constraints.grammar(grammar, read_text(grammar))
-    else:
-        output = constraints.inline(regex, choice, stock)
     if tools is not None:
         options |= {"tools": constraints.tools(tools), "tool_choice": _tool_choice(tool_choice or "auto")}
 
     total = None if input is None else files.count_rows(input, field)
     text = _prompt(prompt, raw) if input is None else ""
-    runtime = {"n_ctx": n_ctx, "parallel": parallel, "n_threads": n_threads, "n_gpu_layers": n_gpu_layers}
+    runtime: dict[str, Any] = {
+        "n_ctx": n_ctx,
+        "parallel": parallel,
+        "n_threads": n_threads,
+        "n_gpu_layers": n_gpu_layers,
+    }
     with bytegate.load(
         model, **{key: value for key, value in runtime.items() if value is not None}
     ) as loaded:
         run = running.Run(loaded, output, options, system, trace)
         if input is not None:
-            return run.batch(files.read_rows(input, field), total)
+            return run.batch(files.read_rows(input, field), total, sys.stderr.isatty() and not no_progress)
         return run.whole(text) if json or tools is not None else run.stream(text)
 
 
@@ -119,11 +124,10 @@ def _tool_choice(name: str) -> object:
 
 
 def _prompt(given: str | None, raw: bool) -> str:
-    if given not in (None, STDIN):
-        return str(given)
     if given is None and sys.stdin and sys.stdin.isatty():
         raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
-    text = read_text(STDIN).removesuffix("\n")  # So that `echo` and an argument give the same prompt.
+    # Without its last newline, `echo` gives the same prompt as an argument does.
+    text = read_text(STDIN).removesuffix("\n") if given is None or given == STDIN else given
     if not text.strip() and not raw:
-        raise UsageError("Standard input is empty: pipe a prompt in, or give it after MODEL.")
+        raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
     return text

@@ -12,9 +12,9 @@ from bytegate.cli.files import Row
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
 from bytegate.decoding.job import Step
 from bytegate.model import Model
-from bytegate.results import Result
+from bytegate.results import Chunk, Result
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import ConstraintError, UsageError
+from bytegate_grammars.errors import UsageError
 
 _COLOURS = {"forced": "cyan", "closing": "magenta"}
 
@@ -29,12 +29,13 @@ class Run:
 
     def stream(self, prompt: str) -> Status:
         """The text as it comes, and then a newline if it has none. Reasoning is a message."""
-        held = self.trace and sys.stdout.isatty()  # Text and trace would run into each other.
+        held = self.trace  # Text and trace would run into each other.
         texts: list[str] = []
         steps: list[Step] = []
         reasoning = False
+        chunks: Iterator[Chunk[Any]] = self.model.stream(self._messages(prompt), self.output, **self.options)
         try:
-            for chunk in self.model.stream(self._messages(prompt), self.output, **self.options):
+            for chunk in chunks:
                 if self.trace:
                     steps += chunk.steps
                     for step in chunk.steps:
@@ -65,35 +66,39 @@ class Run:
             raise result.error
         return Status.OK
 
-    def batch(self, rows: Iterable[Row], total: int | None) -> Status:
+    def batch(self, rows: Iterable[Row], total: int | None, progress: bool) -> Status:
         """A line for each row, in order. A bad row from a pipe ends the batch after those before it."""
-        waiting: deque[dict[str, Any]] = deque()
+        waiting: deque[Row] = deque()
         refusals: list[UsageError] = []
 
         def prompts() -> Iterator[Any]:
             try:
                 for row in rows:
-                    waiting.append(row.labels)
-                    yield self._messages(row.prompt)
+                    waiting.append(row)
+                    yield row.prompt and self._messages(row.prompt)  # None fails, and keeps its place.
             except UsageError as refusal:
                 refusals.append(refusal)
 
+        # What would fail every row alike is raised here, once. A request that is not read never runs.
+        self.model.start(self._messages("."), self.output, **self.options)
         done, failed, start = 0, 0, time.perf_counter()
-        results = self.model.iter_batch(prompts(), self.output, **self.options)
+        results: Iterator[Result[Any]] = self.model.iter_batch(prompts(), self.output, **self.options)
         try:
-            with closing(_with_bar(results, total)) as shown:
+            with closing(_with_bar(results, total, progress)) as shown:
                 for result in shown:
-                    if isinstance(result.error, ConstraintError):  # No row could succeed.
-                        raise result.error
-                    write_json(waiting.popleft() | self._record(result))
+                    record = self._record(result) | (
+                        {} if waiting[0].prompt else {"error": "The prompt is empty."}
+                    )
+                    write_json(waiting[0].labels | record)
+                    waiting.popleft()
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
-            rest = f" Line {waiting[0]['line']} is the first without one." if waiting else ""
+            rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
             say(f"Interrupted after {count(done, 'result')}.{rest}")
             raise
         if refusals:
             raise refusals[0]
-        if failed or sys.stderr.isatty():
+        if failed or progress or not done:
             faults = f'; {failed:,} failed, and have an "error"' if failed else ""
             say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults}.")
         return Status.FAILED if failed else Status.OK
@@ -148,9 +153,9 @@ def _tally(steps: list[Step]) -> str:
     return f"{count(len(steps), 'token')}: {sources}. The model's first choice was refused {refused}."
 
 
-def _with_bar(results: Iterator[Result[Any]], total: int | None) -> Generator[Result[Any]]:
+def _with_bar(results: Iterator[Result[Any]], total: int | None, wanted: bool) -> Generator[Result[Any]]:
     """The results, under a bar that steps aside while each is written, as stdout may be the same screen."""
-    if not sys.stderr.isatty():
+    if not wanted:
         yield from results
         return
     from rich import progress

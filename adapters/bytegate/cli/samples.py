@@ -19,8 +19,8 @@ _STOP = 256
 _MARGIN = 36  # Characters shown on each side of a fault.
 _NOT_JSON_SPACE = re.compile(rb'(?s)"(?:[^"\\]|\\.?)*+"?|[^" \t\r\n]+')
 _UNWRITABLE = (
-    "The schema allows this, but the model is held to a stricter form, "
-    "with keys in the schema's order and, without --extra-keys, no others."
+    "The schema allows this, but the model is held to a stricter form: "
+    "plainly written numbers, and no unlisted keys without --extra-keys."
 )
 
 
@@ -45,7 +45,7 @@ def mismatch(constraint: Constraint[Any], text: str, saved: bool = False) -> lis
         raise UsageError(f"The sample {excerpt(text)} is not UTF-8.")
     readings = [text]
     if isinstance(constraint, JsonConstraint):
-        constraint = constraint.at(whitespace="compact")
+        constraint = constraint.at(whitespace="compact", any_order=True)
     elif saved:
         plain = text.replace("\r\n", "\n")
         readings = [plain.removesuffix("\n"), plain, text.removesuffix("\n"), text.removesuffix("\r\n"), text]

@@ -5,9 +5,10 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from enum import IntEnum
 from itertools import groupby
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
@@ -17,8 +18,9 @@ from bytegate_grammars.errors import Truncated, UsageError
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _KEYWORD = re.compile(
     r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""  # Quoted text is the user's, and stays as it is.
-    r"|(?<!\S)(max_tokens|on_limit|n_ctx|n_threads|(?:raw|parallel|eos|tools|thinking|tool_choice)(?==))"
-    r"(?:=(?:True|'?(\w+)'?)?)?(?![\w/-]|\.\w)"
+    r"|(?<!\S)(max_tokens|on_limit|n_ctx|n_threads|(?:raw|parallel|temperature|top_[kp]|min_p|repeat_penalty|"
+    r"eos|tools|thinking|tool_choice)(?==))"
+    r"(?:=(?:True|'?(-?\w+(?:\.\d+)?)'?)?)?(?![\w/-]|\.\w)"
 )
 
 
@@ -43,14 +45,7 @@ def escape(text: str) -> str:
 
 def write(text: str) -> None:
     """Data, at once: escaped on a terminal, and exact anywhere else."""
-    try:
-        sys.stdout.write(escape(text) if sys.stdout.isatty() else text)
-        sys.stdout.flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
-        if isinstance(error, BrokenPipeError):
-            raise typer.Exit(Status.CLOSED_PIPE) from None
-        raise UsageError(f"Cannot write the output: {error.strerror}.") from None
+    _send(sys.stdout, escape(text) if sys.stdout.isatty() else text)
 
 
 def write_json(value: Any) -> None:
@@ -65,13 +60,23 @@ def report(*lines: str) -> None:
 def say(text: str, *, end: str = "\n", **style: Any) -> None:
     """A message. `style` is `typer.style`'s, and shows on a terminal only."""
     styled = style and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    print(
-        typer.style(escape(text), **style) if styled else escape(text), end=end, file=sys.stderr, flush=True
-    )
+    _send(sys.stderr, (typer.style(escape(text), **style) if styled else escape(text)) + end)
+
+
+def _send(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes again as it exits.
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(Status.CLOSED_PIPE) from None
+        raise UsageError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def complain(message: str) -> None:
-    say(f"bytegate: {message}")
+    with suppress(typer.Exit, UsageError):  # Nobody may be left to read it.
+        say(f"bytegate: {message}")
 
 
 def explain(error: Exception) -> str:

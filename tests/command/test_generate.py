@@ -1,0 +1,186 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from scripted import preferring, saying
+
+ANA = {"name": "Ana", "age": 31}
+
+
+def write_lines(*rows):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return "--input", "rows.jsonl"
+
+
+def test_the_output_alone_goes_to_stdout_and_the_trace_to_stderr(generate, vocab):
+    status, out, err = generate("Ana is 31.", "--schema", "person.json", "--trace")
+    assert (status, out) == (0, json.dumps(ANA) + "\n")
+    *lines, tally = err.splitlines()
+    steps = [line.split()[:2] for line in lines]
+    assert vocab.decode([int(token) for _, token in steps]) == json.dumps(ANA)
+    forced = sum(source == "forced" for source, _ in steps)
+    assert tally.startswith(f"{len(steps)} tokens: {forced} forced, {len(steps) - forced} sampled.")
+
+
+def test_the_trace_names_what_the_model_wanted(generate_with):
+    status, out, err = generate_with(preferring("\x1b7"), "Go", "--regex", r"n=\d", "--trace")
+    assert (status, out) == (0, "n=7\n")
+    assert [line.split() for line in err.splitlines()[:3]] == [
+        ["forced", "110", "'n'"],
+        ["forced", "61", "'='"],
+        ["sampled", "55", "'7'", "refused", r"'\x1b'"],
+    ]
+    [record] = generate_with(preferring("x7"), "Go", "--regex", r"\d", "--trace", "--json").records
+    assert record["trace"] == [
+        {"id": 55, "text": "7", "source": "sampled", "refused": {"id": 120, "text": "x"}}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted", "written"),
+    [
+        (["--choice", "red", "--choice", "a,b"], "a,b", "a,b\n"),
+        (["--stock", "arithmetic"], "(2 + 3) * 4", "(2 + 3) * 4\n"),
+        (["--grammar", "line.gbnf"], "é\n", "é\n"),
+        (["--grammar", "line.txt"], "é\n", "é\n"),
+        (["--regex", r"\x1b\[2J"], "", "\x1b[2J\n"),
+        (
+            ["--schema", "person.json", "--whitespace", "compact"],
+            '{"name":"A","age":1}',
+            '{"name":"A","age":1}\n',
+        ),
+        ([], "free text", "free text\n"),
+    ],
+)
+def test_each_kind_of_constraint(generate_with, arguments, wanted, written):
+    Path("line.gbnf").write_text('root ::= [èé] "\\n"', encoding="utf-8")
+    Path("line.txt").write_text('start: /[èé]/ "\\n"', encoding="utf-8")
+    assert generate_with(saying(wanted), "Go", *arguments) == (0, written, "")
+
+
+def test_running_out_of_tokens_has_its_own_status_and_names_our_options(generate_with):
+    wanted = json.dumps({"name": "max_tokens n_ctx and more and more", "age": 1})
+    arguments = "Go", "--schema", "person.json", "--max-tokens", 27
+    status, out, err = generate_with(saying(wanted), *arguments)
+    assert (status, out) == (3, wanted[:27] + "\n")
+    assert "raise --max-tokens" in err
+    assert "--on-limit close" in err
+    assert '"max_tokens n_ctx' in err
+
+    outcome = generate_with(saying(wanted), *arguments, "--json")
+    assert outcome.status == 3
+    assert "value" not in outcome.records[0]
+
+    status, out, err = generate_with(saying(wanted), *arguments, "--on-limit", "close")
+    assert (status, set(json.loads(out))) == (0, {"name", "age"})
+    assert "closed early" in err
+
+
+def test_a_dead_end_is_a_failure(generate_with):
+    model = preferring("a")
+    model.runtime.score = lambda ids: [float("nan")] * len(model.vocab)
+    status, out, err = generate_with(model, "Go", "--regex", "[ab]")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+
+
+def test_the_prompt_options_reach_the_model(generate_with):
+    def prompt(*arguments):
+        model = saying("a")
+        assert generate_with(model, "Go", "--choice", "a", "--choice", "b", *arguments).status == 0
+        return model.vocab.decode(model.runtime.passes[0][0].tokens)
+
+    assert re.search(r"Be brief.*one of: a, b.*Go", prompt("--system", "Be brief"), re.DOTALL)
+    assert "one of" not in prompt("--no-describe")
+    assert prompt("--raw") in ("G", "Go")  # The last token may be held back, to be healed.
+
+
+def test_a_seed_repeats_a_sample(generate_with):
+    def sample(seed):
+        return generate_with(
+            preferring(""), "Go", "--regex", r"\d{12}", "--temperature", 1, "--seed", seed
+        ).out
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+def test_a_tool_call_is_written_as_json(generate):
+    outcome = generate("Weather in Oslo?", "--tools", "tools.json", "--tool-choice", "get_weather")
+    call = outcome.records[0]["tool_calls"][0]
+    assert (outcome.status, call["name"], call["arguments"]) == (0, "get_weather", {"city": "Oslo"})
+
+
+def test_a_batch_keeps_order_and_ids_and_outlives_a_failed_row(generate):
+    rows = write_lines(
+        "Ana is 31.",
+        {"id": "long", "prompt": "word " * 600},
+        {"id": 7, "messages": [{"role": "user", "content": "Ana is 31."}]},
+        [{"role": "user", "content": "Ana is 31."}],
+    )
+    outcome = generate("--schema", "person.json", *rows)
+    found = [(record["line"], record.get("id"), record.get("value")) for record in outcome.records]
+    assert found == [(1, None, ANA), (2, "long", None), (3, 7, ANA), (4, None, ANA)]
+    assert "value" not in outcome.records[1]
+    assert "--n-ctx" in outcome.records[1]["error"]
+    assert outcome.status == 1
+    assert "1 failed" in outcome.err
+
+
+def test_a_missing_value_fails_its_row_alone_and_is_not_made_up(generate_with):
+    rows = write_lines({"prompt": None}, " ", "Go", {"prompt": None, "messages": [{"role": "user"}]})
+    outcome = generate_with(saying("a"), "--regex", "[ab]", "--system", "Hi", *rows)
+    found = [record.get("value") or record["error"] for record in outcome.records]
+    assert (outcome.status, found) == (1, ["The prompt is empty."] * 2 + ["a"] * 2)
+
+
+def test_a_file_without_prompts_is_remarked_on(generate_with):
+    status, out, err = generate_with(saying("a"), *write_lines())
+    assert (status, out) == (0, "")
+    assert err.startswith("0 results")
+
+
+def test_a_field_names_the_prompt(generate_with):
+    model = saying("a")
+    outcome = generate_with(
+        model, "--regex", "[ab]", *write_lines({"body": "Hi!", "prompt": 3}), "--field", "body"
+    )
+    assert (outcome.status, outcome.records[0]["value"], outcome.err) == (0, "a", "")
+    assert "Hi!" in model.vocab.decode(model.runtime.passes[0][0].tokens)
+
+
+def test_what_would_fail_every_row_is_said_once(generate_with):
+    Path("marked.lark").write_text("start: <|absent|>")
+    status, out, err = generate_with(saying("a"), "--grammar", "marked.lark", *write_lines("a", "b"))
+    assert (status, out) == (2, "")
+    assert "<|absent|>" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["Go", "--regex", "a", "--schema", "person.json"], "--schema and --regex do not go together"),
+        (["Go", "--input", "x.jsonl"], "PROMPT and --input do not go together"),
+        (["Go", "--raw", "--system", "Hi"], "--raw and --system"),
+        (["--choice", "yes", "no"], "'yes' is the only choice"),
+        (["Go", "--field", "text"], "--field does nothing without --input"),
+        (["Go", "--extra-keys"], "without --schema"),
+        (["Go", "--top-p", "3"], "--top-p 3.0 is out of range"),
+        (["Go", "--max-tokens", "0"], "--max-tokens"),
+        (["Go", "--shema", "x"], "--schema"),
+        (["Go", "--schema", "absent.json"], "Cannot read absent.json: No such file"),
+        (["Go", "--schema", "."], "Cannot read .: Is a directory"),
+        (["Go", "--schema", "tools.json"], "give it to --tools"),
+        (["Go", "--grammar", "person.json"], "give it to --schema"),
+        (["Go", "--tools", "person.json"], "holds no tools"),
+        (["Go", "--stock", "yaml"], "sqlite"),
+        (["--schema", "-"], "only once"),
+        (["--input", ""], "Cannot read"),
+        ([" "], "The prompt is empty"),
+        (["Go"], "There is no file 'absent.gguf'"),
+    ],
+)
+def test_bad_input_gets_one_line_before_the_model_loads(run, arguments, said):
+    status, out, err = run("generate", "absent.gguf", *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert said in err
