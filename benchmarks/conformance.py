@@ -6,22 +6,27 @@ A schema passes if a matcher accepts all its valid instances and none of its inv
 """
 
 import argparse
+import gc
 import json
 import lzma
 import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from llguidance import LLMatcher
+import jsonschema_rs
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
 
 import bytegate
 from timing import print_table
 
 CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
+STOP = 256
 DIALECTS = {
     "draft7": "http://json-schema.org/draft-07/schema#",
     "draft2020-12": "https://json-schema.org/draft/2020-12/schema",
@@ -59,9 +64,14 @@ def start_ours(vocab: bytegate.Vocabulary, schema: Any, outcome: Outcome) -> Jud
     return lambda tokens: matcher.count_allowed(tokens) == len(tokens)
 
 
+@cache
+def engine_tokenizer(vocab: bytegate.Vocabulary) -> LLTokenizer:
+    return vocab.to_llguidance()
+
+
 def start_engine(vocab: bytegate.Vocabulary, schema: Any, outcome: Outcome) -> Judge:
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
-    matcher = LLMatcher(vocab.to_llguidance(), grammar, log_level=0)
+    matcher = LLMatcher(engine_tokenizer(vocab), grammar, log_level=0)
     matcher.compute_bitmask()
     if matcher.is_error():
         raise bytegate.ConstraintError(matcher.get_error())
@@ -163,6 +173,43 @@ def report_times(engine: list[Outcome], ours: list[Outcome]) -> None:
     )
 
 
+def random_output(matcher: bytegate.Matcher, random: np.random.Generator) -> bytes | None:
+    """Bytes picked from random logits that lean towards closing things, if they end in time."""
+    bias = np.zeros(STOP + 1, np.float32)
+    bias[[*b'"]}', STOP]] = 5
+    for _ in range(1_000):
+        matcher.advance(matcher.pick(bias + random.gumbel(size=STOP + 1).astype(np.float32)))
+        if matcher.stopped:
+            return bytes(matcher.tokens[:-1])
+    return None
+
+
+def report_random_outputs(cases: list[dict[str, Any]]) -> int:
+    """Generates with the default options, and returns how many outputs the untouched schema refuses."""
+    vocab = bytegate.Vocabulary.from_tokens([*(bytes([i]) for i in range(STOP)), b"<stop>"], eos=STOP)
+    random = np.random.default_rng(0)
+    counts = dict.fromkeys(["Valid", "Invalid", "Not finished", "Dead end", "Schema refused"], 0)
+    for case in cases:
+        try:
+            validator = jsonschema_rs.validator_for(case["schema"], validate_formats=True, offline=True)
+        except ValueError:
+            continue
+        try:
+            text = random_output(vocab.matcher(bytegate.json_schema(case["schema"])), random)
+            verdict = (
+                "Not finished" if not text else "Valid" if validator.is_valid(json.loads(text)) else "Invalid"
+            )
+        except bytegate.ConstraintError:
+            verdict = "Schema refused"
+        except bytegate.GenerationError:
+            verdict = "Dead end"
+        counts[verdict] += 1
+        if verdict == "Invalid":
+            print(case["name"], text)
+    print_table("MaskBench: one output a schema from random logits", [*counts], [[*counts.values()]])
+    return counts["Invalid"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -170,20 +217,26 @@ def main() -> None:
     parser.add_argument("--sample", type=int, help="how many schemas to draw from each corpus")
     parser.add_argument("--corpus", type=Path, default=CORPUS)
     parser.add_argument("--vocab", help="a vocabulary; the corpus's GPT-2 by default")
+    parser.add_argument("--eos", type=int, help="its stop token, if it names none")
     parser.add_argument("--failures", action="store_true", help="list the schemas that fail")
     options = parser.parse_args()
     if not options.corpus.is_dir():
         raise SystemExit(f"There is no corpus at {options.corpus}: pass --corpus.")
-    vocab = bytegate.Vocabulary.load(options.vocab or options.corpus / "vocabs" / "ggml-vocab-gpt-2.gguf")
-    vocab.to_llguidance()
+    vocab = bytegate.Vocabulary.load(
+        options.vocab or options.corpus / "vocabs" / "ggml-vocab-gpt-2.gguf", eos=options.eos
+    )
+    engine_tokenizer(vocab)
+    vocab.matcher({"pattern": "^a"})  # Neither contender is timed on its imports.
     wrongly_accepted = 0
     for title, name in ("MaskBench", "maskbench"), ("JSON Schema Test Suite", "json-schema-test-suite"):
         cases = load(options.corpus / f"{name}.jsonl.xz", options.sample)
+        gc.freeze()  # Or the collector's walks over the corpus would count as our time.
         pairs = [(run(start_engine, vocab, case), run(start_ours, vocab, case)) for case in cases]
         engine, ours = map(list, zip(*pairs, strict=True))
         if name == "maskbench":
             report_keywords(cases, engine, ours)
             report_times(engine, ours)
+            wrongly_accepted += report_random_outputs(cases)
         report_instances(title, cases, {"Engine alone": engine, "bytegate": ours})
         wrongly_accepted += sum(len(outcome.accepted) for outcome in ours)
         for case, outcome in zip(cases, ours, strict=True):

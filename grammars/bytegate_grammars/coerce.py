@@ -3,14 +3,12 @@
 import re
 import sys
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, get_origin
+from typing import Any
 
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.schema import json_schema
+from bytegate_grammars.schema import is_annotation, json_schema
 
 
 def as_constraint(source: Any) -> Constraint[Any]:
@@ -18,7 +16,7 @@ def as_constraint(source: Any) -> Constraint[Any]:
     if isinstance(source, Constraint):
         return source
     if isinstance(source, Mapping):
-        return json_schema(dict(source))
+        return json_schema(source)
     if isinstance(source, re.Pattern) or _is_a(source, "regex", "Pattern"):
         from bytegate_grammars.text import regex
 
@@ -32,26 +30,12 @@ def as_constraint(source: Any) -> Constraint[Any]:
             f"The str {excerpt(source)} is not a constraint. Say what it is: bytegate.regex(...), "
             "choice([...]), json_schema(...), lark(...), gbnf(...) or stock(...)."
         )
-    if not (callable(source) or get_origin(source) or type(source).__name__ == "TypeAliasType"):
-        options = " For one of several strings, use bytegate.choice([...])." * isinstance(
-            source, list | tuple | set
-        )
-        raise ConstraintError(
-            f"{excerpt(repr(source))} is not a constraint. Pass a type, a function or a JSON Schema.{options}"
-        )
-    try:
-        hash(source)
-    except TypeError:
-        return _from_type.__wrapped__(source, "")
-    # Unions and literals compare equal in any order, but their order decides what is parsed.
-    return _from_type(source, "" if isinstance(source, type) else repr(source))
-
-
-@lru_cache(limits.CACHED_GRAMMARS)
-def _from_type(source: Any, spelling: str) -> Constraint[Any]:
-    from bytegate_grammars.python_types import TypeConstraint
-
-    return TypeConstraint(source)
+    if not is_annotation(source):
+        message = f"{excerpt(repr(source))} is not a constraint. Pass a type, a function or a JSON Schema."
+        if isinstance(source, list | tuple | set):
+            message += " For one of several strings, use bytegate.choice([...])."
+        raise ConstraintError(message)
+    return json_schema(source)
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import re
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, NotRequired, get_type_hints
 
 from pydantic import (
@@ -18,10 +18,13 @@ from pydantic.fields import FieldInfo
 from pydantic_core import SchemaError, ValidationError
 from typing_extensions import TypedDict
 
+from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.constraint import JsonConstraint
 from bytegate_grammars.schema.intake import printable, step, to_text
 from bytegate_grammars.schema.pydantic_hints import WritableSchema
+
+Options = tuple[str, bool, bool]  # whitespace, extra_keys and any_order.
 
 _PATCHING = threading.Lock()
 _SECTION = re.compile(
@@ -32,7 +35,7 @@ _SECTION = re.compile(
 class TypeConstraint(JsonConstraint):
     """Parses to an instance of a type, or to the keyword arguments for a function."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, options: Options) -> None:
         self._source = source
         name = self._name = (
             source.__name__ if inspect.isroutine(source) or isinstance(source, type) else repr(source)
@@ -47,12 +50,14 @@ class TypeConstraint(JsonConstraint):
         except RecursionError:
             raise ConstraintError(f"{name} nests too many types for Pydantic: flatten it.") from None
         try:
-            super().__init__(to_text(schema))
+            super().__init__(to_text(schema), *options)
         except ConstraintError as error:
-            raise ConstraintError(f"{name} cannot be enforced.", error.problems) from None
+            raise (
+                ConstraintError(f"{name} cannot be enforced.", error.problems) if error.problems else error
+            ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TypeConstraint, (self._source,)
+        return TypeConstraint, (self._source, (self.whitespace, self.extra_keys, self.any_order))
 
     def parse(self, text: str) -> Any:
         super().parse(text)  # Pydantic alone would take "1" for 1, infinity, or a key given twice.
@@ -63,6 +68,20 @@ class TypeConstraint(JsonConstraint):
                 f"at {''.join(map(step, e['loc'])) or 'the root'}, {e['msg']}" for e in error.errors()
             )
             raise GenerationError(printable(f"{self._name} refuses the output: {reasons}."), text) from error
+
+
+def from_type(source: Any, options: Options) -> TypeConstraint:
+    try:
+        hash(source)
+    except TypeError:
+        return TypeConstraint(source, options)
+    # Unions and literals compare equal in any order, but their order decides what is parsed.
+    return _cached(source, options, "" if isinstance(source, type) else repr(source))
+
+
+@lru_cache(limits.CACHED_GRAMMARS)
+def _cached(source: Any, options: Options, spelling: str) -> TypeConstraint:
+    return TypeConstraint(source, options)
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:

@@ -190,3 +190,9 @@ def test_free_strings_take_every_escape_but_a_lone_surrogate():
 def test_an_escape_cannot_disguise_a_key_or_a_banned_string():
     assert not accepts(json_schema({"properties": {"a": INT}}, extra_keys=True), r'{"\u0061": "x"}')
     assert not accepts(json_schema({"not": {"const": "a"}}), r'"\u0061"')
+
+
+def test_too_many_combinations_are_deferred_under_the_name_that_was_written():
+    constraint = json_schema({"dependencies": {f"a{i}": [f"b{i}"] for i in range(9)}})
+    assert constraint.deferred == (("", "dependencies"),)
+    assert verdicts(constraint, [{"a8": 1, "b8": 1}, {"a8": 1}]) == [True, False]

@@ -132,3 +132,7 @@ def test_deep_and_exploding_schemas_end_well_on_a_small_stack():
         threading.Thread(target=run).start()
     """
     assert run_python(source, timeout=60).split() == ["refused"] * 3 + ["ok"] * 8
+
+
+def test_branches_that_contradict_each_other_name_the_property():
+    assert problems({"allOf": [needing(INT), needing({"type": "string"})]}) == [("/properties/a", "type")]

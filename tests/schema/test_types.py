@@ -17,7 +17,7 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
-from bytegate import ConstraintError, GenerationError
+from bytegate import ConstraintError, GenerationError, json_schema
 from bytegate_grammars.coerce import as_constraint
 from support import STOP, accepts, byte_vocab, random_walk
 
@@ -173,3 +173,9 @@ def test_a_compiled_pattern_is_a_constraint():
 def test_what_cannot_be_a_constraint_says_why(source, words):
     with pytest.raises(ConstraintError, match=words):
         as_constraint(source)
+
+
+def test_a_type_takes_the_options_of_a_schema():
+    constraint = pickle.loads(pickle.dumps(json_schema(Cat, whitespace="compact")))
+    assert accepts(constraint, '{"lives":3}')
+    assert constraint.parse('{"lives":3}') == Cat(lives=3)

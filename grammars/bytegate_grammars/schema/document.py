@@ -25,6 +25,11 @@ class Schema:
         self.pointer = pointer
         self.raw = raw
 
+    def as_written(self, keyword: str) -> str:
+        """The name that the user gave one of `keywords`."""
+        written = (old for old, new in _RENAMED.items() if new == keyword and old in (self.raw or ()))
+        return next(written, keyword) if keyword == "dependentSchemas" else keyword
+
     def in_place(self) -> Iterator["Schema"]:
         """The subschemas that apply to the same value as this one."""
         for keyword, value in self.keywords.items():

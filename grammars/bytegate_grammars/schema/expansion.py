@@ -76,18 +76,18 @@ class Expander:
         )
         cases = EVERYTHING
         for keyword in sorted(keywords, key=_CONDITIONS.__contains__):
-            origin = Deferred(schema.pointer, keyword)
+            origin = Deferred(schema.pointer, schema.as_written(keyword))
             if keyword == own_at:
                 cases = _combine(cases, _own_cases(schema), origin)
             elif keyword in _NOT_OWN:
-                for options in self._unions(schema, origin):
+                for options in self._unions(schema, keyword, origin):
                     cases = _combine(cases, options, origin)
         return cases
 
-    def _unions(self, schema: Schema, origin: Deferred) -> Iterator[list[Case]]:
+    def _unions(self, schema: Schema, keyword: str, origin: Deferred) -> Iterator[list[Case]]:
         """The unions that one keyword asks a value to be in."""
-        value = schema.keywords[origin.keyword]
-        match origin.keyword:
+        value = schema.keywords[keyword]
+        match keyword:
             case "$ref":
                 yield self.expand(term_of(value))
             case "allOf":
@@ -103,7 +103,7 @@ class Expander:
                     ]
                 yield [case for cases in branches for case in cases]
             case "enum" | "const":
-                yield _listed(value if origin.keyword == "enum" else [value], schema.pointer)
+                yield _listed(value if keyword == "enum" else [value], schema.pointer)
             case "not":
                 yield _excluding(EVERYTHING, (term_of(value),), origin)
             case "if" if schema.keywords.keys() & {"then", "else"}:

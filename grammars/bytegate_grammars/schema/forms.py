@@ -64,6 +64,8 @@ def form_of(case: Case, term: Term, solver: Solver, validator: Validator) -> For
 
 
 def write_constant(value: Any) -> str:
+    if isinstance(value, str) and value.isidentifier():
+        return f'"\\"{value}\\""'  # Most keys and options have nothing to escape.
     if isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15:
         return f'"{int(value)}" | "{value}"'
     return literal(spelled(value))

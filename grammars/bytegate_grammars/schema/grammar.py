@@ -8,11 +8,9 @@ from itertools import combinations
 from typing import NamedTuple
 
 from bytegate_grammars.constraint import HEADER
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.forms import Form, write_constant
 from bytegate_grammars.schema.plan import Plan
 from bytegate_grammars.schema.shapes import UNBOUNDED, Array, Object
-from bytegate_grammars.schema.strings import spelled
 from bytegate_grammars.schema.terms import Term
 
 _BLANKS = r"[ \t\r\n]{0,40}"
@@ -130,8 +128,8 @@ class Writer:
 
     def key(self, key: str) -> str:
         if self.colon[0] == "/":
-            return self.define("KEY", f"{literal(spelled(key))} {self.colon}")
-        return literal(spelled(key) + self.colon[1:-1])
+            return self.define("KEY", f"{write_constant(key)} {self.colon}")
+        return write_constant(key)[:-1] + self.colon[1:]
 
     def members(self, form: Form, shape: Object) -> str:
         finite, required = self.plan.forms, set(shape.required)

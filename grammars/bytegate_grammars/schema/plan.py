@@ -5,7 +5,7 @@ from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.schema.closing import solve_closed
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.forms import Form, form_of
-from bytegate_grammars.schema.intake import printable, refuse
+from bytegate_grammars.schema.intake import printable, refuse, step
 from bytegate_grammars.schema.shapes import Object
 from bytegate_grammars.schema.solver import Solver
 from bytegate_grammars.schema.terms import NOTHING, Term, Test, is_plain, locate, term_of
@@ -118,23 +118,31 @@ def _contradictions(
     root: Schema, found: dict[Term, list[Form]], finite: dict[Term, list[Form]]
 ) -> list[Problem]:
     """Follows what is required down to where it cannot be had."""
+    if term_of(root) is NOTHING:
+        return [Problem(root.pointer, "false", "it allows no value", "allow one")]
     problems = set()
-    terms = [term_of(root)]
+    terms, pointers = [term_of(root)], {term_of(root): root.pointer}
     for term in terms:
+        # A schema that says only a type is shared, and does not know its place.
+        own = (part.origin.pointer if isinstance(part, Test) else part.pointer for part in term)
+        pointer = pointers[term] = next(filter(None, own), pointers[term])
         needs = [
             need for form in found[term] for need in form.needs if need not in finite and need is not NOTHING
         ]
-        parts = [root if term is NOTHING else part for part in term]
-        pointer = printable(parts[0].origin.pointer if isinstance(parts[0], Test) else parts[0].pointer)
         if not needs:
-            names = [[part.origin.keyword] if isinstance(part, Test) else part.keywords for part in parts]
+            names = ([part.origin.keyword] if isinstance(part, Test) else part.keywords for part in term)
             keywords = ", ".join(dict.fromkeys(name for group in names for name in group))
-            keywords = "false" if term is NOTHING else keywords
-            problems.add(
-                Problem(pointer, keywords, "no value satisfies all of this", "loosen or remove a keyword")
-            )
-        elif all(need in terms[: terms.index(term) + 1] for need in needs) and not problems:
-            message = "each value must hold another like it, without end"
-            problems.add(Problem(pointer, "$ref", message, "make the recursive part optional or nullable"))
-        terms += [need for need in dict.fromkeys(needs) if need not in terms]
-    return sorted(problems)
+            message = "no value satisfies all of this"
+            problems.add(Problem(printable(pointer), keywords, message, "loosen or remove a keyword"))
+        for form in found[term]:
+            for i, need in enumerate(form.needs):
+                if need in needs and need not in pointers:
+                    shape = form.shape
+                    inner = f"/properties{step(shape.required[i])}" if isinstance(shape, Object) else "/items"
+                    pointers[need] = pointer + inner
+                    terms.append(need)
+    endless = (
+        "each value must hold another like it, without end",
+        "make the recursive part optional or nullable",
+    )
+    return sorted(problems) or [Problem(printable(pointers[terms[-1]]), "$ref", *endless)]

@@ -15,6 +15,7 @@ from bytegate_grammars.schema.terms import NOTHING, Term, term_of
 
 _MOST_OPTIONS = 50
 _MOST_DEPTH = 8
+_LONGEST_PATTERN = 48  # A longer one tells a model nothing.
 _ROOM = 6_000  # Characters. A sketch that would be longer shows fewer levels.
 
 
@@ -120,7 +121,11 @@ def _description(schema: Any) -> str:
 
 def _string(shape: String) -> str:
     length = _range(shape.least or None, shape.most if shape.most < UNBOUNDED else None)
-    patterns = [f"matching {_pattern(pattern)}" for pattern, wanted in shape.patterns if wanted]
+    patterns = [
+        f"matching {_pattern(pattern)}"
+        for pattern, wanted in shape.patterns
+        if wanted and len(pattern) <= _LONGEST_PATTERN
+    ]
     return " ".join([*shape.formats, "string", *patterns, *[f"of {length} characters"] * bool(length)])
 
 

@@ -70,7 +70,7 @@ def write_string(shape: String, is_key: bool = False) -> Written | None:
         if not FORMATS[name]:
             deferred.append(("format", name))
     if shape.banned:
-        unwanted.append(f"~({' | '.join(literal(spelled(text)[1:-1]) for text in shape.banned)})")
+        unwanted.append(f"~({' | '.join(map(_unquoted, shape.banned))})")
     if not wanted and not unwanted:
         return Written(f'/"{_CHARACTER if is_key else _ANY_SPELLING}{count}"/', tuple(deferred))
     if count != "*" or not wanted:
@@ -82,6 +82,10 @@ def write_string(shape: String, is_key: bool = False) -> Written | None:
         except ConstraintError as error:
             return None if "NoExtensionBias" in str(error) else _simpler(shape, is_key)
     return Written(text, tuple(deferred))
+
+
+def _unquoted(text: str) -> str:
+    return f'"{text}"' if text.isidentifier() else literal(spelled(text)[1:-1])
 
 
 def _may_be_empty(shape: String, text: str) -> bool:
