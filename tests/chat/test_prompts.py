@@ -82,6 +82,11 @@ def test_a_prefix_space_survives_around_text_that_spells_a_marker(corpus):
     assert ChatFormat(None, vocab).render("Hi") == [vocab.bos_id, *vocab.tokenize("Hi")]
 
 
+def test_a_template_that_reads_only_parts_gets_parts():
+    source = ROLES_ONLY.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert shown(ChatFormat(source, byte_vocab()), "Hi") == "[user:Hi]"
+
+
 def test_without_a_template_the_texts_are_joined():
     assert ChatFormat(None, byte_vocab()).render([{"role": "system", "content": "<stop>"}, USER]) == [
         *b"<stop>\n\nHi"
@@ -162,6 +167,7 @@ def test_tools_reach_the_template_as_they_were_given():
             [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
             "the arguments '{'",
         ),
+        ([Reply(tool_calls=[ToolCall("1", "f", {}, '{"a":' * 600 + "1" + "}" * 600)])], "at most 200 deep"),
         ("a\udcff<|im_end|>\udcfe", "lone surrogate"),
     ],
 )

@@ -90,6 +90,19 @@ def test_a_tool_that_holds_itself_is_refused():
         as_tools([{"name": "f", "parameters": schema}])
 
 
-def test_only_a_function_can_be_run():
+def test_a_function_is_run_whatever_kinds_of_parameter_it_has():
+    def spread(a: int, b: int = 2, c: int = 3, /, *, d: int = 4):
+        return [a, b, c, d]
+
+    assert (
+        ToolCall("1", "spread", {"d": 0, "c": 9, "a": 1}, function=spread).run()["content"] == "[1, 2, 9, 0]"
+    )
+
+
+def test_only_a_plain_function_can_be_run():
+    async def later(): ...
+
+    with pytest.raises(UsageError, match="is async"):
+        ToolCall("1", "later", {}, function=later).run()
     with pytest.raises(UsageError, match=r"use call.answer\(result\)"):
         ToolCall("1", "f", {}).run()

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
@@ -114,11 +115,19 @@ def _call(given: Any, place: str) -> Call:
         parsed = json.loads(arguments if isinstance(arguments, str) else to_json(arguments))
     except (ValueError, RecursionError):
         parsed = None
-    if not isinstance(parsed, dict):
+    if not isinstance(parsed, dict) or _is_too_deep(parsed):
         raise UsageError(
-            f"{place} has the arguments {reprlib.repr(arguments)}: pass a dict, or a JSON object as text."
+            f"{place} has the arguments {reprlib.repr(arguments)}: pass a dict, or a JSON object as text, "
+            f"that nests at most {limits.VALUE_NESTING} deep."
         )
     return Call(str(given.get("id") or place), name, parsed)
+
+
+def _is_too_deep(value: Any, room: int = limits.VALUE_NESTING) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not room or any(_is_too_deep(item, room - 1) for item in items)
 
 
 def _answered(call_id: Any, waiting: list[Call], place: str) -> Call:

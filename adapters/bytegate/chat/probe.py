@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,17 +61,24 @@ class Probe:
         if self._wants_functions:
             variables["functions"] = json.dumps(functions, ensure_ascii=False)
         tools = [{"type": "function", "function": function} for function in functions]
-        tools_or_none = tools if tools or self._needs_a_list else None
-        return self.template.render(data, tools=tools_or_none, add_generation_prompt=ask, **variables)
+        return self._render(data, tools, *self._habits, add_generation_prompt=ask, **variables)
+
+    def _render(
+        self, data: list[dict[str, Any]], tools: list[Any], as_parts: bool, as_list: bool, **variables: Any
+    ) -> str:
+        if as_parts:
+            data = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in data]
+        return self.template.render(data, tools=tools if tools or as_list else None, **variables)
 
     @cached_property
-    def _needs_a_list(self) -> bool:
-        """Most templates take None for no tools, as transformers gives them, but some loop over it."""
-        try:
-            self.template.render(dialect.write([_ASK], None, self.template.guard), tools=None, functions="")
-        except UsageError:
-            return True
-        return False
+    def _habits(self) -> tuple[bool, bool]:
+        """Whether the template needs content as a list of parts, and no tools as a list in place of None."""
+        for as_parts, as_list in itertools.product((False, True), repeat=2):
+            with suppress(UsageError):
+                data = dialect.write([_ASK], None, self.template.guard)
+                if QUESTION in self._render(data, [], as_parts, as_list, functions=""):
+                    return as_parts, as_list
+        return False, False
 
     def ending(self, thinking: bool | None) -> str:
         """How a prompt ends."""

@@ -1,5 +1,7 @@
 """What a model said in one turn, whole or piece by piece."""
 
+import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,14 +13,16 @@ Message = dict[str, Any]
 
 def to_json(value: Any) -> str:
     """JSON for plain data, and for models, dataclasses, dates and the like."""
-    import json
-
-    from pydantic_core import to_jsonable_python
-
     try:
-        return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+        return json.dumps(value, ensure_ascii=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"A {type(value).__name__} cannot be written as JSON: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,16 @@ class ToolCall:
             raise UsageError(
                 f"The tool {self.name!r} is no Python function: run it yourself and use call.answer(result)."
             )
-        return self.answer(self.function(**self.arguments))
+        if inspect.iscoroutinefunction(self.function):
+            raise UsageError(
+                f"The tool {self.name!r} is async: use call.answer(await call.function(**call.arguments))."
+            )
+        bound = inspect.signature(self.function).bind_partial()
+        bound.arguments.update(
+            self.arguments
+        )  # By name, even those that the function takes only by position.
+        bound.apply_defaults()
+        return self.answer(self.function(*bound.args, **bound.kwargs))
 
 
 @dataclass(frozen=True)

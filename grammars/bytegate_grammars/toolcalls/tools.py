@@ -107,7 +107,7 @@ def _name(given: Any) -> Any:
         return None
 
 
-@lru_cache(4 * limits.BRANCHES)
+@lru_cache(limits.BRANCHES)
 def _from_json(text: str) -> Tool:
     given = json.loads(text).items()
     declared = {_KEYS[key]: value for key, value in given if key in _KEYS and value is not None}
@@ -117,7 +117,7 @@ def _from_json(text: str) -> Tool:
     return Tool(name, declared, _enforced(declared.get("parameters", {})))
 
 
-@lru_cache(4 * limits.BRANCHES)
+@lru_cache(limits.BRANCHES)
 def _from_python(source: Callable[..., Any]) -> Tool:
     name, constraint = _checked(_name(source)), as_constraint(source)
     schema = getattr(constraint, "schema", {})
