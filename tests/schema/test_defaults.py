@@ -51,6 +51,7 @@ def test_closing_keeps_every_key_that_the_schema_names(schema, text):
         A | {"additionalProperties": True},
         A | {"patternProperties": {"^z": INT}},
         A | {"minProperties": 2},
+        {"type": "object", "properties": {"a": INT, "next": {"$ref": "#"}}, "minProperties": 2},
         {"type": "object", "properties": {}},
         {"type": "object", "if": A, "then": {"minProperties": 1}},
     ],

@@ -6,7 +6,7 @@ shapes), closing, forms and plan (what a grammar can say of each), and then gram
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Literal, get_origin
+from typing import Literal, get_origin
 
 from bytegate_grammars import limits
 from bytegate_grammars.schema.constraint import JsonConstraint as JsonConstraint

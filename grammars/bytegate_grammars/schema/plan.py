@@ -23,9 +23,12 @@ class Plan:
         self.validator = Validator()
         try:
             found = self._explore(extra_keys)
+            self.forms = _finite(found)
+            if self.root not in self.forms and not extra_keys:
+                # Closing sees a few levels down, and can miss that a key it counts on is endless.
+                self.forms = _finite(found := self._explore(extra_keys=True))
         except RecursionError:
             refuse(schema.pointer, "$ref", "allOf, anyOf and $ref nest too deeply", "flatten the schema")
-        self.forms = _finite(found)
         if self.root not in self.forms:
             raise ConstraintError(
                 "No value satisfies the schema.", _contradictions(schema, found, self.forms)
