@@ -123,6 +123,17 @@ def test_a_saved_sample_may_have_its_editors_line_endings(run, pattern, sample, 
     assert run("check", "--regex", pattern, "--sample", save("sample", sample)).status == status
 
 
+def test_a_flood_of_problems_is_cut_short(run):
+    status, _, err = run("check", save("a.json", list(range(500))))
+    assert (status, len(err.splitlines()), err.splitlines()[-1]) == (2, 52, "  ... and 450 more.")
+
+
+def test_an_option_that_would_do_nothing_is_refused(run):
+    status, _, err = run("check", "tools.json", "--extra-keys")
+    assert status == 2
+    assert "--extra-keys is for a JSON Schema" in err
+
+
 def test_a_tool_list_may_be_an_mcp_servers_answer(run):
     tools = [{"name": "tag", "inputSchema": {"properties": {"tags": UNIQUE}}}, {"name": "stop"}]
     status, out, _ = run("check", save("a.json", {"tools": tools}))

@@ -51,6 +51,7 @@ def test_the_trace_names_what_the_model_wanted(generate_with):
             '{"name":"A","age":1}',
             '{"name":"A","age":1}\n',
         ),
+        (["--regex", "a?"], "", "\n"),
         ([], "free text", "free text\n"),
     ],
 )
@@ -103,6 +104,20 @@ def test_a_seed_repeats_a_sample(generate_with):
         ).out
 
     assert sample(1) == sample(1) != sample(2)
+
+
+def test_reasoning_is_a_message_and_only_the_answer_is_data(generate_with):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.reasoning_content %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<stop>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    arguments = "Go", "--choice", "yes", "--choice", "no"
+    wanted = "<think>Hm\x1b.</think>no"
+    assert generate_with(saying(wanted, chat_template=template), *arguments) == (0, "no\n", "Hm\\u001b.\n")
+    [record] = generate_with(saying(wanted, chat_template=template), *arguments, "--json").records
+    assert (record["reasoning"], record["value"]) == ("Hm\x1b.", "no")
+    assert generate_with(saying(wanted, chat_template=template), *arguments, "--thinking", 0).err == ""
 
 
 def test_a_tool_call_is_written_as_json(generate):

@@ -45,6 +45,8 @@ def check(
     at_most_one(sample=sample, text=text, **{"print-grammar": print_grammar or None})
     constraints.one_stdin(file, sample)
     name, kind, parts = _read(file, constraints.inline(regex, choice, stock), extra_keys)
+    if extra_keys and kind != "JSON Schema":
+        raise UsageError(f"--extra-keys is for a JSON Schema, and {name} is a {kind}: leave it out.")
     vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
     for label, constraint in parts.items():
         with constraints.naming(f"{name} {label}".strip()):

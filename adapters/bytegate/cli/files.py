@@ -124,10 +124,6 @@ def _open(path: str, newline: str | None = None) -> Iterator[IO[str]]:
 
 
 def _checked(text: str, path: str, line: int = 1) -> str:
-    if len(text) > _MOST_CHARACTERS:
-        raise UsageError(
-            f"{name_of(path)}, from line {line}: this is past the limit of {_MOST_CHARACTERS:,} characters."
-        )
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -136,4 +132,8 @@ def _checked(text: str, path: str, line: int = 1) -> str:
             f"{name_of(path)}, line {line}: the byte 0x{ord(text[error.start]) & 0xFF:02x} is not UTF-8. "
             "Save the file as UTF-8 text."
         ) from None
+    if len(text) > _MOST_CHARACTERS:
+        raise UsageError(
+            f"{name_of(path)}, from line {line}: this is past the limit of {_MOST_CHARACTERS:,} characters."
+        )
     return text

@@ -95,7 +95,7 @@ def generate(
     elif grammar is not None:
         output = constraints.grammar(grammar, read_text(grammar))
     if tools is not None:
-        options |= {"tools": constraints.tools(tools), "tool_choice": _tool_choice(tool_choice or "auto")}
+        options |= {"tools": constraints.tools(tools), "tool_choice": tool_choice or "auto"}
 
     total = None if input is None else files.count_rows(input, field)
     text = _prompt(prompt, raw) if input is None else ""
@@ -117,10 +117,6 @@ def generate(
 def _needs(option: str, value: object, other: str, other_value: object) -> None:
     if value and other_value is None:
         raise UsageError(f"{option} does nothing without {other}: add that, or leave it out.")
-
-
-def _tool_choice(name: str) -> object:
-    return name if name in ("auto", "required", "none") else {"type": "function", "function": {"name": name}}
 
 
 def _prompt(given: str | None, raw: bool) -> str:

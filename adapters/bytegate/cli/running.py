@@ -54,6 +54,8 @@ class Run:
                 say(_tally(steps))
             text = "".join(texts)
             write((text if held else "") + ("\n" if text and not text.endswith("\n") else ""))
+        if not texts:
+            write("\n")  # An empty output is still a line.
         if chunk.result and chunk.result.finish_reason == "closed":
             say("The tokens ran out, so the output was closed early.")
         return Status.OK

@@ -14,12 +14,13 @@ import typer
 
 from bytegate_grammars.errors import Truncated, UsageError
 
+_MOST_LINES = 51  # A heading, and the problems under it.
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _KEYWORD = re.compile(
     r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""  # Quoted text is the user's, and stays as it is.
-    r"|(?<!\S)(max_tokens|on_limit|n_ctx|n_threads|(?:raw|parallel|temperature|top_[kp]|min_p|repeat_penalty|"
-    r"eos|tools|thinking|tool_choice)(?==))"
+    r"|(?<!\S)(max_tokens|on_limit|tool_choice|n_ctx|n_threads|(?:raw|parallel|temperature|top_[kp]|min_p|repeat_penalty|"
+    r"eos|tools|thinking)(?==))"
     r"(?:=(?:True|'?(-?\w+(?:\.\d+)?)'?)?)?(?![\w/-]|\.\w)"
 )
 
@@ -75,8 +76,11 @@ def _send(stream: TextIO, text: str) -> None:
 
 
 def complain(message: str) -> None:
+    lines = f"bytegate: {message}".split("\n")
+    if more := len(lines[_MOST_LINES:]):
+        lines[_MOST_LINES:] = [f"  ... and {more:,} more."]
     with suppress(typer.Exit, UsageError):  # Nobody may be left to read it.
-        say(f"bytegate: {message}")
+        say("\n".join(lines))
 
 
 def explain(error: Exception) -> str:

@@ -43,7 +43,7 @@ def vocab(
         lines = [
             line
             for name, split in zip(sources, splits, strict=True)
-            for line in _listing(f"{name}: {count(len(split), 'token')}", map(_row, split), None)
+            for line in [f"{name}: {count(len(split), 'token')}", *map(_row, split)]
         ]
     elif other is None:
         facts, differ = _summary(loaded[0]), False
