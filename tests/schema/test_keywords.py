@@ -133,7 +133,7 @@ DEFERRED = {
     "oneOf": ({"oneOf": [NUM | {"multipleOf": 2}, NUM | {"multipleOf": 3}]}, [4, 9], [6, 5]),
     "not": (STR | {"not": {"format": "ipv4"}}, ["1.1.1"], ["1.1.1.1"]),
     "multipleOf": (NUM | {"multipleOf": 0.07}, [0.21, 7], [0.22]),
-    "format": (STR | {"format": "regex"}, ["a+"], ["(a"]),
+    "format": (STR | {"format": "regex"}, ["a+"], ["(a", "(?i)a", "a}"]),
     "maxLength": (STR | {"pattern": r"^(?:\S+\s+){0,49}\S+$", "maxLength": 9}, ["some word"], ["some words"]),
     "propertyNames": ({"propertyNames": {"pattern": r"^(.)\1$"}}, [{"aa": 1}], [{"ab": 1}]),
     "patternProperties": ({"patternProperties": {r"^(.)\1$": INT}}, [{"aa": 1, "ab": "x"}], [{"aa": "x"}]),

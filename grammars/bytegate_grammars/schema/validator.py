@@ -90,6 +90,14 @@ def _format_check(name: str) -> Check:
     return _build(Schema({"format": name}))
 
 
+@cache
+def _regex_check() -> Check:
+    """The syntax that `_build` chooses for its own patterns would also become this format's."""
+    import jsonschema_rs
+
+    return jsonschema_rs.Draft202012Validator({"format": "regex"}, validate_formats=True).is_valid
+
+
 def _build(root: Schema) -> Check:
     import jsonschema_rs
 
@@ -143,6 +151,8 @@ class _Export:
                 plain[keyword] = self.inline(value) if isinstance(value, Schema) else value
         if (name := plain.get("format")) in OWN_FORMATS:
             self.formats[name] = lambda text: all(re.fullmatch(part, text) for part in OWN_FORMATS[name])
+        elif name == "regex":
+            self.formats[name] = _regex_check()
         if also:
             plain["allOf"] = plain.get("allOf", []) + also
         return plain
