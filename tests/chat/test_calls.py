@@ -4,11 +4,12 @@ import json
 import pickle
 from datetime import date
 from enum import Enum
+from typing import Annotated
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 import bytegate
 from chat_formats import SYNTAXES, called, chat_format, tokens, tool
@@ -286,6 +287,18 @@ def test_damaged_tokens_give_valid_calls_or_an_error(syntax, data):
         assert all(1 <= call.arguments["days"] <= 9 for call in reply.tool_calls)
 
 
+@pytest.mark.parametrize("name", [*SYNTAXES, "may think", "must think"])
+@pytest.mark.parametrize("markers", ["control", "text"])
+def test_whatever_the_grammar_allows_is_read_the_same_streamed_or_whole(name, markers):
+    chat = chat_format(name, markers)
+    for seed in range(6):
+        options = {"tools": [ADD, NOW], "output": [None, list[bool]][seed % 2], "thinking": 9}
+        ids = random_reply(chat, seed, **options)
+        deltas, reply = stream(chat, ids, **options)
+        assert reply == stream(chat, ids, len(ids), **options)[1]
+        assert "".join(delta.text for delta in deltas) == reply.text
+
+
 class Size(Enum):
     SMALL = "small"
 
@@ -310,6 +323,17 @@ def test_a_function_gets_the_types_that_it_asks_for(syntax):
     content = '{"weekday": 1, "year": 1990, "size": "small"}'
     assert call.run() == {"role": "tool", "tool_call_id": call.id, "content": content}
     assert takes(chat, [book, Guest], "Guest", guest)
+
+
+def test_a_call_that_the_users_validator_refuses_is_never_returned():
+    def add(a: Annotated[int, AfterValidator(lambda a: int("no"))]): ...
+
+    chat = chat_format("json")
+    reader = chat.turn("Hi", tools=[add]).reader()
+    reader.read(tokens(chat, ADD_12))
+    with pytest.raises(bytegate.GenerationError, match="'add' is not valid"):
+        reader.reply(complete=True)
+    assert reader.reply(complete=False).tool_calls == []
 
 
 def test_a_later_turn_reuses_the_constraint_and_it_pickles():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bytegate import Reply, ToolCall
+from bytegate import ConstraintError, Reply, ToolCall
 from chat_formats import called, tokens, tool
 from templates import FOLDER, TOOLS, accepts, faults, format_for
 
@@ -126,6 +126,11 @@ def test_an_answer_follows_its_reasoning_and_its_header(load, name, thinking, te
     reader = turn.reader()
     reader.read(ids)
     assert (reader.reply().reasoning, reader.reply().value) == ("Hm." * ("Hm." in text), True)
+
+
+def test_a_tool_may_not_be_named_as_answers_begin(load):
+    with pytest.raises(ConstraintError, match="answers with 'all'"):
+        load("meetkai-functionary-medium-v3.2").constraint(tools=[tool("all")])
 
 
 def test_an_id_that_the_model_wrote_is_kept_unless_it_is_taken(load):

@@ -17,7 +17,7 @@ from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
 from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import GenerationError, UsageError
+from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.free import FREE_TEXT
 from bytegate_grammars.toolcalls.grammar import ReplyConstraint
 from bytegate_grammars.toolcalls.plan import Plan
@@ -127,14 +127,7 @@ class ChatFormat:
         reader = PlanReader(self.vocab.table, plan, [secrets.randbits(64)])
         stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
         reader.read(ids[:stop])
-        if stop is not None:
-            return reader.reply(complete=True)
-        if reader.may_be_whole:
-            with suppress(
-                GenerationError
-            ):  # An answer that does not parse yet. A bad call fails again below.
-                return reader.reply(complete=True)
-        return reader.reply(complete=False)
+        return reader.reply(complete=True) if stop is not None else reader.reply_so_far()
 
     @cached_property
     def _probe(self) -> Probe:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Delta, Reply
@@ -63,10 +64,17 @@ class PlanReader:
     def reply(self, complete: bool = True) -> Reply:
         return self._collector.reply(complete)
 
-    @property
-    def may_be_whole(self) -> bool:
-        """False in the middle of reasoning or of a call."""
-        return not (self._collector.thinking or self._collector.in_call)
+    def reply_so_far(self) -> Reply:
+        """For tokens without a stop token, which may or may not be the whole reply."""
+        collector = self._collector
+        if collector.thinking or collector.in_call:
+            return collector.reply(complete=False)
+        try:
+            return collector.reply(complete=True)
+        except GenerationError:
+            if collector.has_called:
+                raise
+            return collector.reply(complete=False)
 
     def _call_id(self, index: int, written: str | None) -> str:
         """The model's own id where it can be kept, so that the next prompt repeats its tokens."""

@@ -60,7 +60,11 @@ class Collector(Parser):
         calls = []
         for call_id, (tool, data) in zip(self._ids, self._finished, strict=False):
             json = data.decode(errors="replace")
-            calls.append(ToolCall(call_id, tool.name, tool.arguments(json), json, tool.function))
+            try:
+                calls.append(ToolCall(call_id, tool.name, tool.arguments(json), json, tool.function))
+            except Exception:  # A user's validator may raise anything. An unfinished reply omits the call.
+                if complete:
+                    raise
         value = plan.output.parse(text) if complete and plan.output and not calls else None
         return Reply(text, self._reasoning.whole(), calls, value, plan.format, complete)
 

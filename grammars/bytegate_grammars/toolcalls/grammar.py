@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bytegate_grammars.constraint import Constraint, Deferred, Markers, Watcher
+from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.intake import step
 from bytegate_grammars.toolcalls import wire
@@ -152,6 +153,8 @@ class _Writer:
     def _arguments_of(self, tool: Tool) -> str:
         calls, checks = self.plan.calls, list(tool.json.deferred)
         assert calls
+        if calls.heads[0].replace(wire.NAME, tool.name).strip() == self.plan.frame.prefix.strip():
+            raise ConstraintError(f"This model begins its answers with {tool.name!r}: rename that tool.")
         if calls.fields:
             fields = FieldsGrammar(tool, calls.fields, self.rules)
             for key, keywords in fields.loose.items():
