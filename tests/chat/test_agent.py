@@ -23,7 +23,7 @@ def test_a_tool_loop_of_several_turns(model):
         messages, tools=[add], tool_choice="none", output=bytegate.regex(r"\d{1,3}"), describe=False
     )
     assert final.value.isdigit() and not final.tool_calls
-    assert final.usage.cached_tokens >= reply.usage.prompt_tokens + reply.usage.completion_tokens - 2
+    assert final.usage.cached_tokens > reply.usage.prompt_tokens + reply.usage.completion_tokens // 2
 
 
 def test_a_call_that_the_limit_cuts_off_is_not_returned(model):

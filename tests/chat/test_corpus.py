@@ -2,9 +2,10 @@
 
 import pytest
 
-from bytegate import ConstraintError, Reply, ToolCall
+from bytegate import ChatFormat, ConstraintError, Reply, ToolCall
 from chat_formats import called, tokens, tool
-from templates import FOLDER, TOOLS, accepts, faults, format_for
+from support import byte_vocab
+from templates import FOLDER, TOOLS, accepts, faults, format_for, rendered
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja")) or ["none"]
 TOOL = [tool("f", ["s"], s="string", b="boolean")]
@@ -126,6 +127,14 @@ def test_an_answer_follows_its_reasoning_and_its_header(load, name, thinking, te
     reader = turn.reader()
     reader.read(ids)
     assert (reader.reply().reasoning, reader.reply().value) == ("Hm." * ("Hm." in text), True)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "R1-Distill" in name])
+def test_one_call_ends_where_the_template_ends_it(load, name):
+    chat = ChatFormat(load(name).template, byte_vocab())
+    ids = rendered(chat, ("now", {}))
+    assert accepts(chat, ids, tools=TOOLS, thinking=False)
+    assert "sentence" not in chat.vocab.decode(ids)
 
 
 def test_a_tool_may_not_be_named_as_answers_begin(load):

@@ -173,8 +173,10 @@ class Probe:
         whole = self._tail([_ASK, Message("assistant", "", calls=calls)], style, tools=True)
         prompt, answered = self._with_tools
         text = derive.without_block(derive.reply_part(prompt, whole), self.frame.thinking)
-        text = text.removesuffix(wire.common_suffix(text, answered.partition(ANSWER)[2]))
-        return derive.until_stop(text, self._stops)
+        ending = answered.partition(ANSWER)[2]
+        text = text.removesuffix(wire.common_suffix(text, ending))
+        # What ends an answer ends the calls too, even if this vocabulary does not stop at it.
+        return derive.until_stop(text, [*self._stops, *wire.TAG.findall(ending)[-1:]])
 
     @cached_property
     def _with_tools(self) -> tuple[str, str]:

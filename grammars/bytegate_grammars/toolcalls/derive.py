@@ -142,6 +142,7 @@ def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
     again = None if again is None else again + NAME + named
     numbered = not any(call_id in render(_SCALARS) for call_id in IDS)
     calls = Calls((head, *_channel_heads(head, vocab)), again, end, finish, fields, whitespace)
+    calls = calls._replace(needs_finish=finish.strip() in rest[-1])
     return calls._replace(id_pattern="[0-9]{1,4}") if numbered else calls
 
 

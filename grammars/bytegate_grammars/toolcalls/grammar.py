@@ -130,7 +130,8 @@ class _Writer:
         more = f"({self._named(calls, calls.again)})*" if calls.again else ""
         finish = calls.finish.rstrip()
         space = rules.terminal(SPACE) if finish != calls.finish or (more and not finish) else ""
-        return rules.rule(f"{rules.either(firsts)} {more} {rules.text(finish)} {space}")
+        ending = rules.text(finish) if calls.needs_finish else f"({rules.text(finish)})?"
+        return rules.rule(f"{rules.either(firsts)} {more} {ending} {space}")
 
     def _named(self, calls: Calls, head: str) -> str:
         before, name, after = head.partition(wire.NAME)

@@ -51,6 +51,7 @@ class Calls(NamedTuple):
     fields: Fields | None = None  # None for one JSON object.
     whitespace: str = "spaced"
     id_pattern: str = "[A-Za-z0-9]{9}"
+    needs_finish: bool = True  # False if the template leaves it out after a single call.
 
     @property
     def trigger(self) -> str:
