@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,19 @@ def test_results_from_a_pipe_come_as_they_are_ready_until_ctrl_c(spawn, gguf_pat
     assert process.wait(60) == 130
     [message] = process.stderr.readlines()
     assert message.startswith(b"Interrupted after")
+
+
+def test_ctrl_c_is_not_lost_in_llama_cpps_log_while_the_model_loads(gguf_path):
+    source = """if True:
+        import signal, sys
+        from bytegate.cli import main
+        from bytegate.vocab import llamacpp_log as log
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        log._hearing = log._Callback(lambda *_: signal.raise_signal(signal.SIGINT))
+        main(["generate", sys.argv[1], "Go", "--regex", "a"])
+    """
+    done = subprocess.run([sys.executable, "-c", source, gguf_path], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, b"", b"")
 
 
 def test_a_bad_line_in_a_pipe_loses_no_result_before_it(spawn, gguf_path):

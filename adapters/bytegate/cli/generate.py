@@ -9,7 +9,7 @@ import bytegate
 from bytegate.cli import constraints, files
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
 from bytegate.cli.files import STDIN, read_text
-from bytegate.cli.terminal import Status
+from bytegate.cli.terminal import Status, killable
 from bytegate_grammars.errors import UsageError
 
 
@@ -105,9 +105,9 @@ def generate(
         "n_threads": n_threads,
         "n_gpu_layers": n_gpu_layers,
     }
-    with bytegate.load(
-        model, **{key: value for key, value in runtime.items() if value is not None}
-    ) as loaded:
+    with killable():
+        loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
+    with loaded:
         run = running.Run(loaded, output, options, system, trace)
         if input is not None:
             return run.batch(files.read_rows(input, field), total, sys.stderr.isatty() and not no_progress)
