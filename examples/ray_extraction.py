@@ -67,9 +67,10 @@ def extract(notes, source, workers):
     return notes.map_batches(
         Extractor,
         fn_constructor_args=(source, bytegate.json_schema(Order.model_json_schema())),
-        compute=ray.data.ActorPoolStrategy(size=workers),
+        # One block at a time, or the first worker to load its model would queue the others' blocks.
+        compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
         num_cpus=1,
-        batch_size=None,  # A block at a time: the model keeps its own slots full.
+        batch_size=None,  # The whole block: the model keeps its own slots full.
         batch_format="pyarrow",
     )
 
@@ -103,7 +104,6 @@ def main():
     if out and out.exists():
         raise SystemExit(f"{out} exists already: name a new folder.")
     with local_ray(cpus=workers + 1) as (ray, scratch):  # One more, to read and write.
-        ray.data.DataContext.get_current().enable_operator_progress_bars = False
         out = str(out or scratch / "orders")
         blocks = max(workers, rows // 256)
         notes = ray.data.range(rows, override_num_blocks=blocks).map(lambda row: note(int(row["id"])))
