@@ -19,7 +19,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from scripted import scripted_model
 from support import SHARED
 
-BUDGETS = (96, 2048)  # The second is for schemas whose shortest value does not fit the first.
+BUDGETS = (128, 512, 2048)  # Each is tried if the one before is refused at the start.
 
 
 def outcome(model, schema):

@@ -72,6 +72,41 @@ def llama3_gguf() -> Path:
     return _built("llama3-vocab.gguf", write)
 
 
+def widened_gguf() -> Path:
+    """SmolLM2-135M in Q4_0, filled up to 128,256 tokens with Llama 3's, whose logits are always 0.
+
+    It writes the same text, at the cost of a large vocabulary in both the model and the masks.
+    """
+    import gguf
+    import numpy as np
+
+    from convert_model import cached_gguf
+
+    def write(path: Path) -> None:
+        reader, writer = gguf.GGUFReader(cached_gguf(quantization="Q4_0")), gguf.GGUFWriter(path, "llama")
+        values = {name: field.contents() for name, field in reader.fields.items()}
+        known = set(values["tokenizer.ggml.tokens"])
+        extra = [token for token in _tokens_and_merges(llama3_tiktoken())[0] if token not in known]
+        extra = extra[: 128_256 - len(known)]
+        values["tokenizer.ggml.tokens"] += extra
+        values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(extra)
+        values["llama.vocab_size"] = 128_256
+        for name, field in reader.fields.items():
+            if not name.startswith(("GGUF.", "general.architecture")):
+                writer.add_key_value(name, values[name], field.types[0])
+        for tensor in reader.tensors:
+            data = tensor.data
+            if tensor.name in ("token_embd.weight", "output.weight"):
+                data = np.pad(data, ((0, len(extra)), (0, 0)))
+            writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    return _built("SmolLM2-135M-widened-Q4_0.gguf", write)
+
+
 def _built(name: str, write: Callable[[Path], None]) -> Path:
     if not (CACHE / name).exists():
         CACHE.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import os
 import re
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from bytegate.model import Model
@@ -59,6 +60,13 @@ def _borrow_llama(
 def _locate(source: str | os.PathLike[str]) -> str:
     """A local path, downloaded if need be, or the hub id of a transformers model."""
     path = os.path.expanduser(source)
+    if os.path.isdir(path) and not Path(path, "config.json").exists():
+        files = sorted(file.name for file in Path(path).glob("*.gguf"))
+        if len(files) != 1:
+            raise UsageError(
+                f"{path} holds no transformers model, and these GGUF files: {files}. Name one file."
+            )
+        return os.path.join(path, files[0])
     if os.path.exists(path):
         return path
     hub = _HUB_ID.fullmatch(path) if isinstance(source, str) else None

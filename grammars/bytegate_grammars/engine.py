@@ -12,7 +12,11 @@ from bytegate_grammars.stack import with_stack
 _STACK_PER_LEVEL = 6_000
 _MOST_STACK = 256 * 2**20
 _LIMITS = LLParserLimits(
-    max_items_in_row=20_000, step_max_items=5_000_000, step_lexer_fuel=5_000_000, verbose_errors=False
+    max_items_in_row=20_000,
+    initial_lexer_fuel=20_000_000,
+    step_max_items=5_000_000,
+    step_lexer_fuel=5_000_000,
+    verbose_errors=False,
 )
 
 
@@ -27,8 +31,14 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMat
     depth = sum(map(grammar.count, "\n({["))  # Each rule or bracket may take the engine one level down.
     matcher = with_stack(min(depth * _STACK_PER_LEVEL, _MOST_STACK), build)
     if matcher.is_error():
-        raise ConstraintError(f"The grammar does not compile: {matcher.get_error()}")
+        raise ConstraintError(f"The grammar does not compile: {failure(matcher)}")
     return matcher
+
+
+def failure(matcher: LLMatcher) -> str:
+    """Why the engine stopped, without the backtrace of a panic."""
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return error.partition("\n")[0] if error.startswith("panic") else error
 
 
 def make_tokenizer(

@@ -26,6 +26,10 @@ GBNF_RULES = 2_000
 VOCABULARY_SIZE = 2**20
 TOKEN_BYTES = 1_024
 
+CONTEXT = 2**24
+TEMPLATE_SECONDS = 5.0
+TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
+
 CACHED_GRAMMARS = 128
-STEP_SECONDS = 1.0  # For the engine's work on one token.
+STEP_SECONDS = 2.0  # Of processor time, for the engine's work on one token.
 RETRIES = 64  # How often one output may go back after a deferred check fails.

@@ -1,5 +1,7 @@
 """Loading, borrowing, closing and interrupting real llama.cpp."""
 
+import os
+
 import gguf
 import llama_cpp
 import numpy as np
@@ -31,11 +33,19 @@ def test_loading_is_silent_and_the_context_is_useful(gguf_path, capfd):
         (None, {"parallel": 0}, "parallel=0"),
         (None, {"parallel": 5000}, "parallel=5000"),
         (None, {"n_ctx": -1}, "n_ctx=-1"),
+        (None, {"n_ctx": 10**11}, "at most 16,777,216"),
+        (os.path.dirname(__file__), {}, "holds no transformers model"),
     ],
 )
 def test_a_bad_source_or_option_is_named(gguf_path, source, options, message):
     with pytest.raises(UsageError, match=message):
         bytegate.load(source or gguf_path, **options)
+
+
+def test_a_folder_with_one_gguf_and_a_quantized_cache(gguf_path, tmp_path):
+    (tmp_path / "only.gguf").symlink_to(gguf_path)
+    with bytegate.load(tmp_path, n_ctx=256, n_threads=1, type_k=8, type_v=8) as model:
+        assert model("1996, 1997, 1998, ", bytegate.regex(r"\d{4}"), raw=True) == "1999"
 
 
 def test_a_file_cut_off_in_its_weights_is_refused(gguf_path, tmp_path):

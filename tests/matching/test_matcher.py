@@ -141,6 +141,12 @@ def test_a_worn_out_lexer_is_replaced_unseen(monkeypatch):
             matcher.advance(dice.randrange(2))
 
 
+def test_an_ambiguous_grammar_ends_in_an_error_and_not_in_a_hang(monkeypatch):
+    monkeypatch.setattr(limits, "STEP_SECONDS", 0.01)
+    with pytest.raises(GenerationError, match="less ambiguous"):
+        matcher_after(bytegate.lark('start: s\ns: s s | "a"'), "a" * 400)
+
+
 def test_compiled_grammars_are_reused_and_bounded():
     vocab = Vocabulary.from_tokens([*(bytes([i]) for i in range(256)), b"<stop>"], eos=STOP)
     first = vocab.matcher({"const": 0}).grammar

@@ -58,9 +58,6 @@ def test_refuses_early_and_names_the_innermost_value(schema, text, refused):
     assert watch(schema, text) == refused
 
 
-@pytest.mark.xfail(
-    reason="a partial match of an anchored pattern always succeeds, so this waits for the quote"
-)
 def test_a_back_reference_is_refused_as_the_string_grows():
     assert watch({"items": STR | {"pattern": r"^(.)\1-"}}, '["aa-", "ab-"]') == ('["aa-", "ab', '"ab')
 

@@ -15,10 +15,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 
+from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
-_SECONDS = 5.0
-_REPEATS = 1_000_000
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -39,7 +38,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         raise UsageError("The chat template nests too deeply to be compiled.") from None
 
     def render(variables: dict[str, Any]) -> str:
-        _deadline.set(time.monotonic() + _SECONDS)
+        _deadline.set(time.monotonic() + limits.TEMPLATE_SECONDS)
         try:
             return template.render(variables)
         except Exception as error:  # A template fails in any way that Python can.
@@ -56,7 +55,7 @@ class _Sandbox(SandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         a, b = (len(side) if isinstance(side, Sized) else abs(side) for side in (left, right))
-        if a * b > _REPEATS or (operator == "**" and b > 64):
+        if a * b > limits.TEMPLATE_REPEATS or (operator == "**" and b > 64):
             raise TemplateError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
@@ -73,7 +72,7 @@ class _Generation(Extension):
 
 def _in_time(value: Any) -> Any:
     if time.monotonic() > _deadline.get():
-        raise TemplateError(f"it runs for more than {_SECONDS:g} s")
+        raise TemplateError(f"it runs for more than {limits.TEMPLATE_SECONDS:g} s")
     return value
 
 

@@ -165,7 +165,9 @@ class Job:
         if self._ending is not None:
             if length >= self._next_search:
                 self._has_ending(self.matcher)
-                self._next_search = 2 * length - self._safe + _TOKENS_BETWEEN_ENDINGS
+                # A search costs as much as its ending is long, and one that fails costs more.
+                gap = max(_TOKENS_BETWEEN_ENDINGS, len(self._ending) // 4, length - self._safe)
+                self._next_search = length + gap
             length = self._safe
         if self.matcher.watched:
             # Keep one choice from before the open value: the mistake may be that it was begun at all.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
-from time import perf_counter
+from functools import cache
+from time import thread_time
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from bytegate.vocab.gaps import is_stuck, refuse_unspellable
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher
+from bytegate_grammars.engine import failure
 from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError
 
 if TYPE_CHECKING:
@@ -130,6 +132,7 @@ class Matcher:
             piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
             reason = self.violation or "choose one that matcher.mask() allows"
             raise TokenRejected(f"Token {token} ({piece}) may not come {self._place()}: {reason}.")
+        start = thread_time() if len(self.tokens) % 8 == 7 else None  # The clock costs as much as a token.
         if token in self._stops:
             self.stopped = True
         else:
@@ -138,6 +141,8 @@ class Matcher:
             self._watcher = self._next[1]
         self._next = _UNASKED
         self.tokens.append(token)
+        if start is not None:
+            self._seconds_since(start)
 
     def forced(self) -> list[int]:
         """The ids that must come next, in the tokenizer's own split."""
@@ -204,12 +209,27 @@ class Matcher:
             token = token if ids is None else int(ids[token])
             if self._watcher is None or self.allows(token):
                 return token
-            for index in top(row, weeded).tolist():
-                if not self.allows(index if ids is None else ids[index]):
-                    row[index] = -np.inf
+            likely = top(row, weeded)
+            row[likely[self._refused((likely if ids is None else ids[likely]).tolist())]] = -np.inf
             if row.max() == -np.inf:
                 break
         raise self.dead_end()
+
+    def _refused(self, tokens: list[int]) -> list[bool]:
+        """Which of these fail a deferred check. One look at a first byte often settles thousands."""
+
+        @cache
+        def may_start(byte: bytes) -> bool:
+            try:
+                return self._watcher is None or bool(self._watcher.after(byte))
+            except Violation as violation:
+                self.violation = violation
+                return False
+
+        pieces, kinds = self.table.pieces, self.table.kinds
+        return [
+            not ((kinds[token] or may_start(pieces[token][:1])) and self.allows(token)) for token in tokens
+        ]
 
     def fork(self) -> "Matcher":
         twin = object.__new__(Matcher)
@@ -255,7 +275,7 @@ class Matcher:
         outcome = call(self._engine, *arguments)
         if not self._engine.is_error():
             return outcome
-        reason = self._engine.get_error().strip()
+        reason = failure(self._engine)
         self._recompile()  # An engine never leaves its error state.
         if is_stuck(reason):
             refuse_unspellable(self.table, self.grammar.text, self.tokens)
@@ -291,21 +311,25 @@ class Matcher:
         size = (self._size + 31) // 32 * 4
         if self.stopped:
             return sum(1 << token for token in self._stops).to_bytes(size, "little")
-        start = perf_counter()
+        start = thread_time()
         bits = self._engine.compute_bitmask()
-        seconds = perf_counter() - start
+        seconds = self._seconds_since(start)
         if self._engine.is_error():
             bits = self._again(LLMatcher.compute_bitmask)
-        elif seconds > _SLOW_MASK_SECONDS:
-            if seconds > limits.STEP_SECONDS * 10:
-                raise self._error(f"one mask took {seconds:.0f} s. Make the grammar less ambiguous")
-            if self.grammar.cache.note_slow_mask(seconds, self.grammar):
-                self._recompile()
+        elif seconds > _SLOW_MASK_SECONDS and self.grammar.cache.note_slow_mask(seconds, self.grammar):
+            self._recompile()
         if self.grammar.names_tokens:
             for token in self._stops:
                 if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
                     bits = (int.from_bytes(bits, "little") ^ 1 << token).to_bytes(len(bits), "little")
         return bits[:size]
+
+    def _seconds_since(self, start: float) -> float:
+        """An ambiguous grammar gets slower with every token, and the engine's own limits never fire."""
+        seconds = thread_time() - start
+        if seconds > limits.STEP_SECONDS:
+            raise self._error(f"one token took the engine {seconds:.1f} s. Make the grammar less ambiguous")
+        return seconds
 
     def _check(self, highest: float) -> None:
         if math.isfinite(highest):

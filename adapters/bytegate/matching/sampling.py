@@ -48,7 +48,7 @@ class Sampling:
             ("frequency_penalty", Real, -1e6, 1e6, "a number; 0 turns it off"),
         ):
             value = getattr(self, name)
-            if not (isinstance(value, kind) and lowest <= float(value) <= highest):
+            if not (isinstance(value, kind) and not value < lowest and value <= highest):
                 raise UsageError(f"{name}={value!r} is out of range: use {wanted}.")
 
     def adjust(self, logits: Logits, history: Sequence[int]) -> Logits:

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import os
+import weakref
 from typing import Any, cast
 
 import llama_cpp
@@ -13,6 +14,7 @@ from bytegate.options import check_counts, check_names
 from bytegate.runtimes.llamacpp import LlamaRuntime, is_recurrent
 from bytegate.vocab.gguf import check_gguf
 from bytegate.vocab.llamacpp_log import quiet
+from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
 _DEFAULT_CONTEXT = 8192
@@ -27,16 +29,19 @@ def open_gguf(
     check_names(options, [*inspect.signature(Llama).parameters, "parallel"])
     check_counts(0, n_ctx=n_ctx)
     check_counts(**{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch")})
+    if n_ctx and n_ctx > limits.CONTEXT:
+        raise UsageError(f"n_ctx={n_ctx:,} is too large: use at most {limits.CONTEXT:,}.")
     check_gguf(path)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
     options = {"verbose": False, "n_threads": threads, "n_threads_batch": threads, **options}
     with quiet(options["verbose"]) as errors:
         try:
-            llm = Llama(path, n_ctx=options.get("n_batch", 512), **options)
+            llm = Llama(path, n_ctx=options.get("n_batch", 512), **{"flash_attn": True, **options})
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
         llm._ctx._exit_stack.close()  # This context serves one sequence only.
+    weakref.finalize(llm, llm._stack.close)  # At exit, before llama_cpp's own functions are torn down.
     trained = llama_cpp.llama_model_n_ctx_train(llm.model)
     try:
         size = trained if n_ctx == 0 else n_ctx or min(trained, _DEFAULT_CONTEXT)
@@ -60,7 +65,7 @@ def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
 def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:
     check_counts(parallel=parallel)
     params = llama_cpp.llama_context_params.from_buffer_copy(llm.context_params)
-    params.n_ctx = min(n_ctx, 2**31 - 1)
+    params.n_ctx = n_ctx
     params.n_seq_max = parallel or (_DEFAULT_PARALLEL_RECURRENT if is_recurrent(llm) else _DEFAULT_PARALLEL)
     most = min(llama_cpp.llama_max_parallel_sequences(), params.n_batch, n_ctx)
     if parallel and parallel > most:

@@ -1,10 +1,12 @@
 """Keeping llama.cpp's log off the terminal, and its errors for our messages."""
 
 import ctypes
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 _ERROR = 4  # ggml_log_level
@@ -29,13 +31,17 @@ def _hear(level: int, text: bytes, _: Any) -> None:
 _hearing = _Callback(_hear)
 
 
+@cache
+def _native(name: str) -> Any:
+    from llama_cpp import llama_cpp
+
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)((name, llama_cpp._lib))
+
+
 @contextmanager
 def quiet(verbose: bool = False) -> Iterator[list[str]]:
     """Silences this thread's log, or prints it all if `verbose`. Yields a list that collects its errors."""
-    from llama_cpp import llama_cpp
-
-    set_log = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_set", llama_cpp._lib))
-    get_log = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(("llama_log_get", llama_cpp._lib))
+    set_log, get_log = _native("llama_log_set"), _native("llama_log_get")
     errors: list[str] = []
     thread = threading.get_ident()
     with _lock:
@@ -44,7 +50,8 @@ def quiet(verbose: bool = False) -> Iterator[list[str]]:
             set_log(_hearing, None)
         _listeners.setdefault(thread, []).append((verbose, errors))
     try:
-        yield errors
+        with _interrupt_deferred():
+            yield errors
     finally:
         with _lock:
             _listeners[thread].pop()
@@ -52,3 +59,21 @@ def quiet(verbose: bool = False) -> Iterator[list[str]]:
                 del _listeners[thread]
             if not _listeners:
                 set_log(_usual_callback, _usual_data)
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Holds Ctrl-C until the block ends: ctypes would swallow it if it were raised in the log's callback."""
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        usual := signal.getsignal(signal.SIGINT)
+    ):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if held:
+            usual(signal.SIGINT, held[0])

@@ -19,7 +19,16 @@ from bytegate_grammars.regexes.charsets import spans
 from bytegate_grammars.regexes.dialects import EcmaReader, PythonReader, RegexModuleReader
 from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
 from bytegate_grammars.regexes.reading import Reader, refuse
-from bytegate_grammars.regexes.tree import ANYTHING, Node, Repeat, sequence
+from bytegate_grammars.regexes.tree import (
+    ANYTHING,
+    EMPTY,
+    START,
+    Node,
+    Repeat,
+    items_of,
+    options_of,
+    sequence,
+)
 from bytegate_grammars.regexes.writing import write
 
 _FLAGS = {"a": "ASCII", "i": "IGNORECASE", "m": "MULTILINE", "s": "DOTALL", "x": "VERBOSE", "u": "UNICODE"}
@@ -89,7 +98,10 @@ class Translated:
 def from_ecma(pattern: str) -> Translated:
     """The strings in which a JSON Schema `pattern` is found."""
     _check_text(pattern)
-    return Translated(pattern, sequence(ANYTHING, _read(EcmaReader(pattern)), ANYTHING))
+    tree = _read(EcmaReader(pattern))
+    # With text allowed in front, a partial match of an anchored pattern could never fail.
+    anchored = all(START in items_of(option) for option in options_of(tree))
+    return Translated(pattern, sequence(EMPTY if anchored else ANYTHING, tree, ANYTHING))
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS)

@@ -1,0 +1,72 @@
+"""Every Python block of the manual runs, and so does every example."""
+
+import os
+import re
+import runpy
+import sys
+
+import pytest
+
+from bytegate_grammars import limits
+from support import ROOT, run_python
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
+# The converter and the Ray job have tests of their own.
+EXAMPLES = sorted(
+    {*ROOT.glob("examples/*.py")} - {ROOT / "examples/convert_model.py", ROOT / "examples/ray_extraction.py"}
+)
+
+
+@pytest.fixture(autouse=True)
+def _beside_a_model(gguf_path, tmp_path, monkeypatch):
+    import huggingface_hub
+
+    (tmp_path / "model.gguf").symlink_to(gguf_path)
+    monkeypatch.chdir(tmp_path)
+    download = huggingface_hub.hf_hub_download
+
+    def small_download(repo, file, **options):  # The manual names models that are too big for a test.
+        return str(gguf_path) if file.endswith(".gguf") else download(repo, file, **options)
+
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *a, **k: small_download(*a, **k) if a else download(**k)
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_python_runs(page):
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    for block in re.finditer(r"(?ms)^```python\n(.*?)^```", text):
+        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_an_example_runs(example, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(example)])
+    monkeypatch.delitem(os.environ, "MODEL", raising=False)
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out.strip()
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+        for target in re.findall(r"\]\(([^):#]+)[)#]", prose):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_table_of_limits_is_true():
+    rows = re.findall(r"\| ([\d,.]+) \| `([A-Z_]+)` \|", (ROOT / "docs/limits.md").read_text())
+    assert {name: float(value.replace(",", "")) for value, name in rows} == {
+        name: value for name, value in vars(limits).items() if name.isupper()
+    }
+
+
+def test_importing_loads_no_runtime_tokenizer_or_validator():
+    heavy = "llama_cpp tokenizers tiktoken transformers torch pydantic jsonschema_rs jinja2 openai"
+    source = (
+        "import sys, bytegate; bytegate.Vocabulary, bytegate.regex; print(sys.modules.keys() & sys.argv[1:])"
+    )
+    assert run_python(source, *heavy.split()) == "set()"
