@@ -52,8 +52,8 @@ def large_tasks(count, seed=0):
         text = (
             f"Order {dice.randint(1000, 9999)} is {dice.choice(STATES)}. It was placed by {name} "
             f"({name.split()[0].lower()}@example.com) for {dice.randint(1, 5)} of the {first} and one "
-            f"{second}, {dice.randint(20, 400)}.50 EUR in all. It goes to {dice.randint(1, 99)} Station Road, "
-            f"{dice.choice(CITIES)} {dice.randint(10000, 99999)}, with no gift wrap."
+            f"{second}, {dice.randint(20, 400)}.50 EUR in all. It goes to {dice.randint(1, 99)} "
+            f"Station Road, {dice.choice(CITIES)} {dice.randint(10000, 99999)}, with no gift wrap."
         )
         yield text, LARGE
 

@@ -50,8 +50,6 @@ def _borrow_llama(
 
     if options:
         raise UsageError(f"This Llama is open already: pass {', '.join(options)} to Llama(...) instead.")
-    if llm.model is None:
-        raise UsageError("This Llama is closed: open it again.")
     runtime = BorrowedRuntime(llm)
     batch_runtime = None if parallel == 1 else lambda: second_runtime(llm, parallel)
     return Model(runtime, vocabulary_of(llm, tokenizer), chat_template, batch_runtime)

@@ -195,7 +195,7 @@ def test_a_template_stays_in_its_sandbox(source, message):
 
 
 def test_a_template_that_does_not_end_is_stopped(monkeypatch):
-    monkeypatch.setattr("bytegate.chat.sandbox._SECONDS", 0.01)
+    monkeypatch.setattr("bytegate_grammars.limits.TEMPLATE_SECONDS", 0.01)
     source = "{% set r = range(99999) | list %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
     with pytest.raises(UsageError, match="runs for more than"):
         ChatFormat(source, byte_vocab()).render("Hi")

@@ -9,7 +9,8 @@ GROWTH = """
     from scripted import random_model
 
     def megabytes():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        unit = 2**20 if sys.platform == "darwin" else 2**10
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
     model, count = random_model(0), int(sys.argv[2])
     for n in range(count):

@@ -142,7 +142,7 @@ def test_a_worn_out_lexer_is_replaced_unseen(monkeypatch):
 
 
 def test_an_ambiguous_grammar_ends_in_an_error_and_not_in_a_hang(monkeypatch):
-    monkeypatch.setattr(limits, "STEP_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "STEP_SECONDS", 0.001)
     with pytest.raises(GenerationError, match="less ambiguous"):
         matcher_after(bytegate.lark('start: s\ns: s s | "a"'), "a" * 400)
 

@@ -16,6 +16,7 @@ from bytegate.decoding.runtime import CacheFull, Feed, Logits
 from bytegate.vocab.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
+_CLOSED = "This model is closed: load it again."
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
 
@@ -23,22 +24,22 @@ class LlamaRuntime:
     def __init__(self, llm: Llama, context: LlamaContext, owned: Any = None) -> None:
         """`owned` is what `close` closes."""
         self._llm, self._context, self._owned = llm, context, owned
-        self._lock = _lock_of(context)
-        self._memory = context.memory
-        model = llm.model
-        if self._memory is None or context.params.embeddings or llama_cpp.llama_model_has_encoder(model):
-            raise UsageError(
-                f"{llm.model_path} is an encoder or was opened for embeddings: it cannot generate."
-            )
-        self.n_ctx = llama_cpp.llama_n_ctx(context.ctx)
-        self.n_batch = llama_cpp.llama_n_batch(context.ctx)
-        self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
-        self.can_trim = not is_recurrent(llm)
-        self._window = llama_cpp.llama_model_n_swa(model)
-        self._n_vocab = llm.n_vocab()
-        count = ctypes.c_int32()
-        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(llm._model.vocab, ctypes.pointer(count))
-        self._suppressed = [suppressed[index] for index in range(count.value)] if suppressed else []
+        with holding(context):
+            self._memory = context.memory
+            model = llm.model
+            if self._memory is None or context.params.embeddings or llama_cpp.llama_model_has_encoder(model):
+                raise UsageError(
+                    f"{llm.model_path} is an encoder or was opened for embeddings: it cannot generate."
+                )
+            self.n_ctx = llama_cpp.llama_n_ctx(context.ctx)
+            self.n_batch = llama_cpp.llama_n_batch(context.ctx)
+            self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
+            self.can_trim = not is_recurrent(llm)
+            self._window = llama_cpp.llama_model_n_swa(model)
+            self._n_vocab = llm.n_vocab()
+            count = ctypes.c_int32()
+            suppressed = llama_cpp.llama_vocab_get_suppress_tokens(llm._model.vocab, ctypes.pointer(count))
+            self._suppressed = [suppressed[index] for index in range(count.value)] if suppressed else []
         self._held: list[list[int]] = [[] for _ in range(self.n_slots)]
         self._batch = _Batch(self.n_batch, self.n_slots)
         self._closed = False
@@ -46,9 +47,9 @@ class LlamaRuntime:
 
     @contextmanager
     def using(self) -> Iterator[bool]:
-        with self._lock:
-            if self._closed or self._context.ctx is None:
-                raise UsageError("This model is closed: load it again.")
+        with holding(self._context):
+            if self._closed:
+                raise UsageError(_CLOSED)
             unsure, self._unsure = self._unsure, True
             if unsure:
                 self._reconcile()
@@ -92,7 +93,7 @@ class LlamaRuntime:
         return outputs
 
     def close(self) -> None:
-        with self._lock:
+        with _lock_of(self._context):
             self._closed = True
             if self._owned is not None:
                 self._owned.close()
@@ -178,10 +179,18 @@ def is_recurrent(llm: Llama) -> bool:
     return bool(llm._is_recurrent or llm._is_hybrid)
 
 
+@contextmanager
+def holding(context: LlamaContext) -> Iterator[None]:
+    """Keeps a context, and so its model, open and to ourselves."""
+    with _lock_of(context):
+        if context.ctx is None:
+            raise UsageError(_CLOSED)
+        yield
+
+
 def _lock_of(context: LlamaContext) -> threading.RLock:
     """One lock for all who borrow a context. Closing it from another thread waits for the pass in flight."""
-    lock = threading.RLock()
-    if _locks.setdefault(context, lock) is lock:
+    if context not in _locks and _locks.setdefault(context, lock := threading.RLock()) is lock:
         free = context._exit_stack.pop_all()
 
         def close() -> None:

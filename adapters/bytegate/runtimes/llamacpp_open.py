@@ -11,7 +11,7 @@ from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
 from bytegate.options import check_counts, check_names
-from bytegate.runtimes.llamacpp import LlamaRuntime, is_recurrent
+from bytegate.runtimes.llamacpp import LlamaRuntime, holding, is_recurrent
 from bytegate.vocab.gguf import check_gguf
 from bytegate.vocab.llamacpp_log import quiet
 from bytegate_grammars import limits
@@ -55,11 +55,10 @@ def open_gguf(
 
 def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
     """A context for batches, beside the `Llama`'s own."""
-    if llm.model is None:
-        raise UsageError("This model is closed: load it again.")
-    size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), _DEFAULT_CONTEXT))
-    context = shared_context(llm, size, parallel, flash_attn=None)
-    return LlamaRuntime(llm, context, owned=context)
+    with holding(llm._ctx):
+        size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), _DEFAULT_CONTEXT))
+        context = shared_context(llm, size, parallel, flash_attn=None)
+        return LlamaRuntime(llm, context, owned=context)
 
 
 def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:
