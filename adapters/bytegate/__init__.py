@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from bytegate_grammars.errors import BytegateError as BytegateError
     from bytegate_grammars.errors import ConstraintError as ConstraintError
     from bytegate_grammars.errors import GenerationError as GenerationError
+    from bytegate_grammars.errors import PromptTooLong as PromptTooLong
     from bytegate_grammars.errors import TokenRejected as TokenRejected
     from bytegate_grammars.errors import Truncated as Truncated
     from bytegate_grammars.errors import UsageError as UsageError
@@ -52,8 +53,8 @@ else:
         "bytegate.vocab.table": "TokenKind",
         "bytegate.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",
-        "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError TokenRejected Truncated "
-        "UsageError VocabularyError",
+        "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError PromptTooLong "
+        "TokenRejected Truncated UsageError VocabularyError",
         "bytegate_grammars.gbnf": "gbnf",
         "bytegate_grammars.lark": "lark",
         "bytegate_grammars.schema": "json_schema",

@@ -11,7 +11,7 @@ from bytegate.decoding.scheduler import Scheduler
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
 from bytegate.options import check_counts, check_names
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import PromptTooLong, UsageError
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
 
@@ -66,7 +66,7 @@ class Request:
         if not turn.prompt:
             raise UsageError("The prompt is empty, and this model has no start token: give it some text.")
         if room < 1:
-            raise UsageError(
+            raise PromptTooLong(
                 f"The prompt has {len(turn.prompt):,} tokens and the context holds {n_ctx:,}. Cut at least "
                 f"{1 - room:,} tokens, and more for the output, or load the model with a larger n_ctx."
             )

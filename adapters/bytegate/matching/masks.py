@@ -1,66 +1,72 @@
 """Writing a packed mask over logits. Bit `i % 8` of byte `i // 8` is set where token `i` is allowed."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.floating[Any]]
+Ids = NDArray[np.intp]
 
 # fmin(logit, NaN) is the logit and fmin(logit, -inf) is -inf, so one fmin applies a whole mask.
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BYTE_BITS, np.nan, -np.inf).astype(np.float32)
+_FEW = 16  # Listing tokens beats a sweep over all when they are under one in this many.
+_KEPT = 32
 
 
-class _LastMask(threading.local):
-    """Every token of a string has the same mask, so the last one is kept unpacked."""
+class Plan(NamedTuple):
+    """A mask in the form that is quickest to apply. One field is set."""
 
-    bits = b""
-    ceilings = np.empty((0, 8), np.float32)
+    allowed: Ids | None = None
+    banned: Ids | None = None
+    ceilings: NDArray[np.float32] | None = None
 
 
-_last = _LastMask()
+class _Recent(threading.local):
+    """Every token of a string has the same mask. Comparing masks is far quicker than hashing them."""
+
+    def __init__(self) -> None:
+        self.plans: list[tuple[bytes, int, Plan]] = []
+
+
+_recent = _Recent()
 
 
 def unpack(bits: bytes, size: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(np.bool_)
 
 
-def few_allowed(bits: bytes, width: int) -> NDArray[np.intp] | None:
-    """The allowed ids below `width`, if they are so few that listing them beats a sweep over all."""
-    words = np.frombuffer(bits, np.uint32)
-    used = (words != 0).nonzero()[0]
-    if len(used) > len(words) // 16:
-        return None
-    places = np.unpackbits(words[used].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
-    ids: NDArray[np.intp] = used[places >> 5] * 32 + (places & 31)
-    return ids if len(bits) * 8 <= width else ids[ids < width]
+def plan(bits: bytes, width: int) -> Plan:
+    plans = _recent.plans
+    for index, (known_bits, known_width, known) in enumerate(plans):
+        if known_bits == bits and known_width == width:
+            plans.insert(0, plans.pop(index))
+            return known
+    mask = unpack(bits, width)
+    count = np.count_nonzero(mask)
+    if count <= width // _FEW:
+        made = Plan(allowed=mask.nonzero()[0])
+    elif width - count <= width // _FEW:
+        made = Plan(banned=(~mask).nonzero()[0])
+    else:
+        padded = np.frombuffer(bits.ljust((width + 7) // 8, b"\0"), np.uint8)
+        made = Plan(ceilings=_CEILINGS.take(padded, axis=0).reshape(-1)[:width])
+    plans[:] = [(bits, width, made), *plans[: _KEPT - 1]]
+    return made
 
 
 def apply(bits: bytes, logits: Logits) -> float:
-    """Sets each banned logit to -inf. Returns the highest one left, NaN first, in the worst row."""
-    width = logits.shape[-1]
-    if bits != _last.bits and (ids := few_allowed(bits, width)) is not None:
-        left = logits[..., ids]
+    """Sets each banned logit of a row to -inf. Returns the highest one left, or NaN if one is NaN."""
+    allowed, banned, ceilings = plan(bits, len(logits))
+    left = logits
+    if allowed is not None:
+        left = logits[allowed]
         logits.fill(-np.inf)
-        logits[..., ids] = left
+        logits[allowed] = left
+    elif ceilings is not None:
+        np.fmin(logits, ceilings, out=logits)
     else:
-        left = logits[..., : len(bits) * 8]
-        np.fmin(left, _ceilings(bits)[:width], out=left)
-        if width > len(bits) * 8:
-            logits[..., len(bits) * 8 :] = -np.inf
-    if left.ndim == 1 and len(left):
-        return float(left[left.argmax()])  # argmax finds a NaN too, and is faster than max.
-    highest = left.max(axis=-1, initial=-np.inf)
-    return float(highest.flat[np.isfinite(highest).argmin()])
-
-
-def _ceilings(bits: bytes) -> NDArray[np.float32]:
-    if bits != _last.bits:
-        _last.bits = b""
-        if len(_last.ceilings) != len(bits):
-            _last.ceilings = np.empty((len(bits), 8), np.float32)
-        _CEILINGS.take(np.frombuffer(bits, np.uint8), axis=0, out=_last.ceilings, mode="clip")
-        _last.bits = bits
-    return _last.ceilings.reshape(-1)
+        logits[banned] = -np.inf
+    return float(left[left.argmax()]) if len(left) else -np.inf  # argmax finds a NaN, and beats max.

@@ -169,7 +169,9 @@ class Matcher:
             raise UsageError(
                 f"apply() changes its logits: pass a writable numpy array of floats, not {logits!r}."
             )
-        self._check(masks.apply(self._bits(), logits))
+        bits = self._bits()
+        for row in [logits] if logits.ndim == 1 else map(logits.__getitem__, np.ndindex(logits.shape[:-1])):
+            self._check(masks.apply(bits, row))
 
     def pick(self, logits: Logits, *, seed: int | np.random.Generator | None = None, **options: Any) -> int:
         """The best allowed id, or with `temperature` and other `Sampling` options, a drawn one.
@@ -196,7 +198,7 @@ class Matcher:
         if token is not None:
             return token
         bits = self._bits()
-        ids = masks.few_allowed(bits, len(logits))
+        ids = masks.plan(bits, len(logits)).allowed
         if ids is None:
             row = logits.copy()
             self._check(masks.apply(bits, row))
