@@ -22,11 +22,11 @@ LENGTHS = (100, 1_000, 10_000)
 class Parrot:
     """A runtime whose best token is always the next of a given text."""
 
-    n_ctx, n_batch, n_slots, can_trim = 10**6, 512, 16, True
+    n_ctx, n_batch, n_slots, can_trim, wants_even_passes = 10**6, 512, 16, True, False
 
     def __init__(self, vocab, prompt_length, tokens):
         self.slots = [[] for _ in range(self.n_slots)]
-        self.rows = np.zeros((self.n_slots, 1, len(vocab)), np.float32)
+        self.rows = np.random.default_rng(0).normal(size=(self.n_slots, 1, len(vocab))).astype(np.float32)
         self.wanted = [0] * prompt_length + tokens + [min(vocab.eos_ids)]
         self.best = [0] * self.n_slots
 

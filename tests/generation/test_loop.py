@@ -103,6 +103,16 @@ def test_a_batch_computes_its_prefix_once_and_keeps_its_slots_busy():
     assert [len(feeds) for feeds in fed(model)][1:31] == [4] * 30
 
 
+def test_a_crowded_batch_keeps_its_passes_even_where_the_runtime_wants_that():
+    prompts = [[n] * 20 for n in range(12)]
+    even, plain = random_model(0, n_slots=12, even=True), random_model(0, n_slots=12)
+    assert [r.text for r in even.batch(prompts, PAIR)] == [r.text for r in plain.batch(prompts, PAIR)]
+    words = bytegate.regex("[a-z](x|yy|zzz)[a-z](x|yy|zzz)[a-z]")
+    even.runtime.passes.clear()
+    assert [r.text for r in even.batch(prompts, words)] == [r.text for r in plain.batch(prompts, words)]
+    assert {len(text) for feeds in fed(even) if len(feeds) >= 8 for text in feeds} == {1}
+
+
 def test_an_endless_supply_of_prompts_is_read_as_needed():
     numbers = itertools.count()
     results = random_model(0).iter_batch((str(n) for n in numbers), bool)

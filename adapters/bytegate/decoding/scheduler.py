@@ -11,6 +11,7 @@ from bytegate.decoding.job import Job
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
 from bytegate_grammars.errors import BytegateError, GenerationError
 
+_CROWD = 8
 _WORTH_WAITING = 8  # Tokens of a prompt that another job is about to compute.
 _WORTH_KEEPING = 256  # Cached tokens that a new job should not overwrite while another slot is free.
 
@@ -117,7 +118,13 @@ class Scheduler:
             if tokens and not job.done:
                 feeds.append(Feed(slot, tokens, outputs=int(job.fed + len(tokens) == len(job.ids))))
                 room -= len(tokens)
-        return feeds
+        if len(feeds) < _CROWD or not getattr(self.runtime, "wants_even_passes", False):
+            return feeds
+        # Prompts go apart, and forced text a token at a time. The pass is full enough without.
+        prompts = [feed for feed in feeds if len(feed.tokens) > _CROWD]
+        return prompts or [
+            Feed(slot, tokens[:1], outputs * (len(tokens) == 1)) for slot, tokens, outputs in feeds
+        ]
 
     def _make_room(self) -> None:
         """Drops an idle slot's cache, or else has the newest job wait until another has finished."""

@@ -35,6 +35,10 @@ class LlamaRuntime:
             self.n_batch = llama_cpp.llama_n_batch(context.ctx)
             self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
             self.can_trim = not is_recurrent(llm)
+            # On a CPU, attention skips other sequences' cells only in a pass where all add as many tokens.
+            self.wants_even_passes = not (
+                llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
+            )
             self._window = llama_cpp.llama_model_n_swa(model)
             self._n_vocab = llm.n_vocab()
             count = ctypes.c_int32()

@@ -18,7 +18,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
 _DEFAULT_CONTEXT = 8192
-_DEFAULT_PARALLEL = 16
+_DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
 
 
