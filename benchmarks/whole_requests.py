@@ -11,6 +11,7 @@ from statistics import median, quantiles
 import jsonschema
 
 import bytegate
+from chart import draw
 from convert_model import cached_gguf
 from timing import print_table
 from vocabularies import widened_gguf
@@ -74,10 +75,11 @@ def report(title, rounds):
         low, _, high = quantiles(ratios, method="inclusive")
         valid = [flag for run in runs for flag in run["valid"]]
         outside = 1 - sum(run["model_seconds"] for run in runs) / sum(run["seconds"] for run in runs)
-        speedups[name] = median(ratios)
+        label = name.replace("built_in", "built-in grammar")
+        speedups[label] = median(ratios)
         rows.append(
             [
-                name.replace("built_in", "built-in grammar"),
+                label,
                 f"{median(run['seconds'] for run in runs):.2f} s",
                 "" if name == "bytegate" else f"{median(ratios):.2f}x ({low:.2f} to {high:.2f})",
                 f"{outside:.1%}",
@@ -116,7 +118,7 @@ def compare(path, label, threads, workloads, names=tuple(PYTHONS)):
 def main():
     everything = ["small", "large", "unseen", "batch"]
     q4, q8 = (cached_gguf(quantization=name) for name in ("Q4_0", "Q8_0"))
-    return (
+    draw(
         compare(q4, "Q4_0", 1, everything)
         | compare(q4, "Q4_0", 2, ["small", "large", "batch"])
         | compare(widened_gguf(), "Q4_0 at 128k", 1, ["small"])
@@ -127,9 +129,12 @@ def main():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a GGUF file")
+    parser.add_argument("model", nargs="?", help="a GGUF file, in place of the whole set")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--workloads", nargs="+", default=["small", "large", "unseen", "batch"])
     parser.add_argument("--libraries", nargs="+", default=list(PYTHONS))
     given = parser.parse_args()
-    compare(given.model, Path(given.model).stem, given.threads, given.workloads, given.libraries)
+    if given.model:
+        compare(given.model, Path(given.model).stem, given.threads, given.workloads, given.libraries)
+    else:
+        main()
