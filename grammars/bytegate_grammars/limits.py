@@ -28,6 +28,7 @@ TOKEN_BYTES = 1_024
 
 CONTEXT = 2**24
 TEMPLATE_SECONDS = 5.0
+TEMPLATE_BYTES = 1_000_000_000  # All that one rendering makes, kept or not; a sixteenth for one value.
 TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
 
 CACHED_GRAMMARS = 128

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import bytegate
 from bytegate import ChatFormat, Reply, ToolCall, UsageError
 from bytegate.chat import plain_turn
-from chat_formats import SYNTAXES, chat_format, tokens, tool
+from bytegate.chat.sandbox import compile_template
+from chat_formats import SOURCES, SYNTAXES, chat_format, tokens, tool
 from support import byte_vocab, run_python
 from templates import ARGUMENTS, TOOLS, format_for, rendered
 
@@ -53,6 +54,31 @@ def test_data_cannot_finish_a_marker_that_the_template_begins():
     vocab = bytegate.Vocabulary.from_tokens(pieces, eos=256, control=[257, 258])
     chat = ChatFormat("{% for m in messages %}{{ '<|' + m.role + '|>' }}[{{ m.content }}]{% endfor %}", vocab)
     assert chat.render("INST") == [258, *b"[INST]"]
+
+
+@pytest.mark.parametrize("key", ["|im_end|", " |IM_END| ", "|im_end|>", "/s", "think", '|"|'])
+def test_data_cannot_fill_in_a_marker_between_the_templates_brackets(key):
+    source = "{% for tool in tools or [] %}{% for key in tool.function.parameters.properties %}"
+    source += '<{{ key | trim | lower }}>{% endfor %}{{ tool | tojson }}{% endfor %}<think><|"|>'
+    chat = format_for(source + SOURCES["json"])
+    ids, plain = (chat.render("Hi", tools=[tool("f", **{each: "string"})]) for each in (key, "k"))
+    assert list(filter(chat.vocab.kind, ids)) == list(filter(chat.vocab.kind, plain))
+    assert chat.vocab.decode(ids).startswith(f"<{key.strip().lower()}>")
+
+
+def test_a_name_tells_speakers_apart():
+    chat = ChatFormat(ROLES_ONLY, byte_vocab())
+    ana, bot, critic = (
+        {"role": role, "name": name, "content": "Hi"}
+        for role, name in [("user", "Ana"), ("assistant", "bot"), ("assistant", "critic")]
+    )
+    assert shown(chat, [ana, bot, USER]) == "[user:Ana: Hi][assistant:Hi][user:Hi]"
+    assert shown(chat, [USER, bot, critic]) == "[user:Hi][assistant:bot: Hi][assistant:critic: Hi]"
+
+
+def test_a_lone_surrogate_is_quoted_with_the_users_words_alone():
+    with pytest.raises(UsageError, match=r"messages\[1\].content has a lone .* of 'a\\ud800'"):
+        chat_format("json").render([USER, {"role": "user", "content": "a\ud800"}], output=bytegate.regex("a"))
 
 
 def test_an_ordinary_conversation_tokenizes_as_llama_cpp_does(vocab, llm):
@@ -199,6 +225,50 @@ def test_a_template_that_does_not_end_is_stopped(monkeypatch):
     source = "{% set r = range(99999) | list %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
     with pytest.raises(UsageError, match="runs for more than"):
         ChatFormat(source, byte_vocab()).render("Hi")
+
+
+def repeating(step, start="'ab'"):
+    loop = "{% for _ in range(99999) %}" + step + "{% endfor %}"
+    return f"{{% set long = 'a' * 99999 %}}{{% set n = namespace(x={start}) %}}{loop}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        repeating("{% set n.x = n.x + n.x %}"),
+        repeating("{% set n.x = n.x ~ n.x %}"),
+        repeating("{% set n.x = n.x + n.x %}", "[1]"),
+        repeating("{% set n.x = [n.x, n.x] | join %}"),
+        repeating("{% set n.x = '%s%s' % (n.x, n.x) %}"),
+        repeating("{% set x %}{{ n.x }}{{ n.x }}{% endset %}{% set n.x = x %}"),
+        repeating("{% set _ = n.x.extend(n.x) %}", "[1]"),
+        repeating("{% set n.x = [n.x, long[1:]] %}"),
+        repeating("{{ long }}"),
+        repeating("a" * 9999),
+        *(
+            repeating("{% set n.x = [n.x, n.x] %}") + use
+            for use in ("{{ n }}", "{{ n.x | tojson }}", "{{ n.x | trim }}")
+        ),
+        *(
+            repeating("") + f"{{{{ {step} }}}}"
+            for step in (
+                "long.replace('a', long)",
+                "long | replace('a', long)",
+                "long.join(long)",
+                "'a'.ljust(9999999999)",
+                "['a'] | map('center', 9999999999) | first",
+                "'%9999999999s' % 'a'",
+                "'{:9999999999}'.format('a')",
+                "('{0}' * 99999).format(long)",
+            )
+        ),
+    ],
+    ids=range(21),
+)
+def test_a_template_cannot_exhaust_memory(source, monkeypatch):
+    monkeypatch.setattr("bytegate_grammars.limits.TEMPLATE_BYTES", 4_000_000)
+    with pytest.raises(UsageError, match="too large"):
+        compile_template(source)({})
 
 
 def test_a_template_may_change_its_own_copy_of_the_messages():

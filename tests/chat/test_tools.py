@@ -1,5 +1,6 @@
 """Tools as users give them."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -106,3 +107,9 @@ def test_only_a_plain_function_can_be_run():
         ToolCall("1", "later", {}, function=later).run()
     with pytest.raises(UsageError, match=r"use call.answer\(result\)"):
         ToolCall("1", "f", {}).run()
+
+
+def test_too_many_tools_are_refused_before_any_is_read():
+    with pytest.raises(ConstraintError, match="more than 1,000 tools") as caught:
+        as_tools(itertools.repeat("no tool"))
+    assert not caught.value.problems

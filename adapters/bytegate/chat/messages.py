@@ -24,12 +24,13 @@ class Message(NamedTuple):
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # For a tool's result.
+    name: str = ""  # Of the speaker.
 
 
 def read_messages(messages: str | Iterable[Any]) -> list[Message]:
     """Takes a string (one user message), or dicts in OpenAI's shape, the SDK's objects and replies."""
     if isinstance(messages, str):
-        return [Message("user", messages)]
+        return [Message("user", _text(messages, "The prompt"))]
     if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
         raise UsageError(f"messages is {reprlib.repr(messages)}: pass a string or a list of messages.")
     found: list[Message] = []
@@ -39,14 +40,7 @@ def read_messages(messages: str | Iterable[Any]) -> list[Message]:
         waiting = list(found[-1].calls) or waiting
     if not found:
         raise UsageError("messages is empty: pass at least one message.")
-    return found
-
-
-def with_system(messages: list[Message], text: str) -> list[Message]:
-    """The conversation with `text` at the end of its system message."""
-    if messages[0].role == "system":
-        return [Message("system", f"{messages[0].text}\n\n{text}"), *messages[1:]]
-    return [Message("system", text), *messages]
+    return _with_names(found)
 
 
 def with_prefix(messages: list[Message], text: str) -> list[Message]:
@@ -54,7 +48,30 @@ def with_prefix(messages: list[Message], text: str) -> list[Message]:
     for index in reversed(range(len(messages))):
         if messages[index].role == "user":
             return [*messages[:index], Message("user", text + messages[index].text), *messages[index + 1 :]]
-    return with_system(messages, text.rstrip())
+    if messages[0].role == "system":
+        return [Message("system", f"{messages[0].text}\n\n{text.rstrip()}"), *messages[1:]]
+    return [Message("system", text.rstrip()), *messages]
+
+
+def check_text(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.start + 1]
+        raise UsageError(
+            f"{place} has a lone surrogate, which is no character, at the end of {near!r}: remove it."
+        ) from None
+
+
+def _with_names(messages: list[Message]) -> list[Message]:
+    """Hardly any template shows names. A sole assistant is the model, which would copy its label."""
+    is_alone = len({each.name for each in messages if each.role == "assistant"} - {""}) < 2
+    return [
+        each._replace(text=f"{each.name}: {each.text}")
+        if each.name and each.text and not (each.role == "assistant" and is_alone)
+        else each
+        for each in messages
+    ]
 
 
 def _message(given: Any, place: str, waiting: list[Call]) -> Message:
@@ -64,11 +81,12 @@ def _message(given: Any, place: str, waiting: list[Call]) -> Message:
         raise UsageError(f"{place} has the role {reprlib.repr(role)}: use one of {', '.join(ROLES)}.")
     if role == "tool":
         content = given.get("content")
-        text = to_json(content) if isinstance(content, dict) else _text(content, f"{place}.content")
+        text = _text(to_json(content) if isinstance(content, dict) else content, f"{place}.content")
         return Message(role, text, answers=_answered(given.get("tool_call_id"), waiting, place))
     text = _text(given.get("content"), f"{place}.content")
+    name = _text(given.get("name"), f"{place}.name")
     if role != "assistant":
-        return Message("system" if role == "developer" else role, text)
+        return Message("system" if role == "developer" else role, text, name=name)
     reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
     calls = given.get("tool_calls") or ()
     if not isinstance(calls, list | tuple):
@@ -78,6 +96,7 @@ def _message(given: Any, place: str, waiting: list[Call]) -> Message:
         text,
         _text(reasoning, f"{place}.reasoning_content"),
         tuple(_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        name=name,
     )
 
 
@@ -90,6 +109,7 @@ def _fields(given: Any, place: str) -> Mapping[str, Any]:
 
 def _text(content: Any, place: str) -> str:
     if content is None or isinstance(content, str):
+        check_text(content or "", place)
         return content or ""
     if not isinstance(content, list | tuple):
         raise UsageError(f"{place} is {reprlib.repr(content)}: pass a string or a list of text parts.")
@@ -101,7 +121,7 @@ def _text(content: Any, place: str) -> str:
                 f"{place}[{index}] is {reprlib.repr(part)}, and only text is supported: "
                 'pass {"type": "text", "text": ...}.'
             )
-        texts.append(text)
+        texts.append(_text(text, f"{place}[{index}]"))
     return "\n".join(texts)
 
 

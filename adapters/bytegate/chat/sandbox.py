@@ -1,33 +1,36 @@
 """Jinja as chat templates expect it, in a sandbox: a template is code that came with a download."""
 
 import json
-import time
 from collections.abc import Callable, Iterator, Sized
 from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, wraps
+from types import BuiltinMethodType, FunctionType, GeneratorType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
+from bytegate.chat.allowance import Allowance
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
-_deadline: ContextVar[float] = ContextVar("deadline")
+_allowance: ContextVar[Allowance] = ContextVar("allowance")
+# Filters that pick or count, and so never turn a list into text.
+_PICKING = {"length", "count", "first", "last", "default", "d", "items", "dictsort", "list", "map", "attr"}
+_PICKING |= {"select", "reject", "selectattr", "rejectattr", "reverse"}
 
 
 @lru_cache(16)
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     """A function from the template's variables to its text. The template may change what it is given."""
     try:
-        tree = _SANDBOX.parse(source)
-        for loop in tree.find_all(nodes.For):
-            loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+        tree = _Metering().visit(_SANDBOX.parse(source))
         tree.set_environment(_SANDBOX)
         template = _SANDBOX.from_string(tree)
         # Templates that were written for llama.cpp's engine also assign to a message's fields.
@@ -38,26 +41,58 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         raise UsageError("The chat template nests too deeply to be compiled.") from None
 
     def render(variables: dict[str, Any]) -> str:
-        _deadline.set(time.monotonic() + limits.TEMPLATE_SECONDS)
+        outer = _allowance.set(Allowance())
         try:
             return template.render(variables)
         except Exception as error:  # A template fails in any way that Python can.
             raise UsageError(f"The chat template refuses this conversation: {error}") from None
+        finally:
+            _allowance.reset(outer)
 
     return render
 
 
+class _Metering(NodeTransformer):
+    """Puts a charge on what the sandbox has no hook for: loops, slices, `~` and output."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("charge", node.iter)
+        elif isinstance(node, nodes.Output | nodes.Concat):
+            node.nodes = [_through("charge_text", part) for part in node.nodes]
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return _through("charge", node)
+        return node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
 class _Sandbox(SandboxedEnvironment):
-    intercepted_binops = frozenset(["*", "**"])
+    intercepted_binops = frozenset(["+", "%", "*", "**"])
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return super().call(context, _in_time(function), *args, **kwargs)
+        allowance = _allowance.get()
+        method = (
+            getattr(function, "__wrapped__", function) if isinstance(function, FunctionType) else function
+        )
+        if isinstance(method, BuiltinMethodType):
+            args = tuple(map(_unlazy, args))
+            allowance.foresee(method.__name__, method.__self__, [*args, *kwargs.values()])
+            if method.__name__ == "extend":
+                allowance.charge(method.__self__)
+        return allowance.charge(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        a, b = (len(side) if isinstance(side, Sized) else abs(side) for side in (left, right))
-        if a * b > limits.TEMPLATE_REPEATS or (operator == "**" and b > 64):
-            raise TemplateError(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
+        if operator == "%":
+            _allowance.get().foresee("format", left, [right])
+        elif operator != "+":
+            a, b = (len(side) if isinstance(side, Sized) else abs(side) for side in (left, right))
+            if a * b > limits.TEMPLATE_REPEATS or (operator == "**" and b > 64):
+                raise TemplateError(f"the result of {operator} is too large")
+        return _allowance.get().charge(self.binop_table[operator](left, right))
 
 
 class _Generation(Extension):
@@ -70,10 +105,36 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _in_time(value: Any) -> Any:
-    if time.monotonic() > _deadline.get():
-        raise TemplateError(f"it runs for more than {limits.TEMPLATE_SECONDS:g} s")
-    return value
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    start = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts an argument of its own first.
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        allowance = _allowance.get()
+        if name not in _PICKING:
+            args = tuple(map(_unlazy, args))
+            allowance.weigh([*args, *kwargs.values()])
+            allowance.foresee(name, args[start], [*args[start + 1 :], *kwargs.values()])
+        return allowance.charge(function(*args, **kwargs))
+
+    return run
+
+
+def _unlazy(value: Any) -> Any:
+    return list(value) if isinstance(value, GeneratorType) else value
+
+
+@pass_context  # So that Jinja does not run it once, as it compiles.
+def _charge(_: Context, value: Any) -> Any:
+    return _allowance.get().charge(value)
+
+
+@pass_context
+def _charge_text(_: Context, value: Any) -> Any:
+    allowance = _allowance.get()
+    if not isinstance(value, str):
+        allowance.weigh([value])
+    return allowance.charge(str(value))
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -92,5 +153,8 @@ def _raise(message: str) -> NoReturn:
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
-_SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, fromjson=json.loads, in_time=_in_time)
+_SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, fromjson=json.loads)
+_SANDBOX.filters = {name: _metered(name, function) for name, function in _SANDBOX.filters.items()}
+_SANDBOX.filters.update(charge=_charge, charge_text=_charge_text)
+del _SANDBOX.globals["lipsum"]
 _SANDBOX.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))

@@ -1,22 +1,26 @@
 """A chat template over one vocabulary: data in, token ids out, and no data ever becomes a marker.
 
-Before rendering, a random number goes after each character of the data that could begin a marker. So the
-markers in the rendered text are the template's own. They are marked, and the number is taken out again.
+Before rendering, a random number goes after each character of the data that could begin a marker, and after
+an opening that could continue one, as in `'<' + key + '>'`. So the markers in the rendered text are the
+template's own. They are marked, and the number is taken out again.
 """
 
 import re
 import secrets
+from collections.abc import Iterable
 from datetime import date
 from typing import Any
 
-from bytegate.chat.messages import ROLES
+from bytegate.chat.messages import ROLES, check_text
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls import wire
 
 _NONCE = str(10**23 + secrets.randbelow(10**23))  # Digits pass through every filter unchanged.
 _WORD = re.compile(r"[^\W_]+")
 _OUR_WORDS = " ".join([*ROLES, *map(str.upper, ROLES), *map(str.title, ROLES), "<tool_call> <tool_response>"])
+# Templates look these up in a tool, so they must arrive unchanged.
+_TOOL_WORDS = {"name", "description", "parameters", "type", "properties", "required", "items", "enum"}
+_TOOL_WORDS |= {"object", "array", "string", "integer", "number", "boolean", "null"}
 _PLAIN = "{{ messages | map(attribute='content') | join('\n\n') }}"
 
 
@@ -27,24 +31,27 @@ class Template:
         self.source = source or _PLAIN
         self.vocab = vocab
         self._render = compile_template(self.source)
-        ends = {
-            "bos_token": vocab.bos_id,
-            "eos_token": vocab.eos_id,
-        }
+        ends = {"bos_token": vocab.bos_id, "eos_token": vocab.eos_id}
         self._ends = {key: "" if token is None else vocab[token].decode() for key, token in ends.items()}
         # A template may assemble a marker, as in '<|' + role + '|>', but only from words that it has.
         known = " ".join([self.source, _OUR_WORDS, *self._ends.values()])
         markers = [name for name in vocab.markers if all(word in known for word in _WORD.findall(name))]
         markers.sort(key=len, reverse=True)
-        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})(?!{_NONCE})")
+        self._markers = re.compile(f"({_any_of(markers)})(?!{_NONCE})")
         starts = {name[0] for name in markers if not name[0].isalnum() and not name[0].isspace()}
         others = [f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers if m[0] not in starts]
         self._starts = re.compile("|".join([*map(re.escape, starts), *others]) or "(?!)")
+        middles = {re.sub(r"^\W+|\W+$", "", name) or name[1:-1].strip() for name in markers} - {""}
+        self._middles = re.compile(
+            rf"\s*+[^\w\s]{{0,4}}(?:{_any_of(sorted(middles, key=len))})(?!\w)", re.IGNORECASE
+        )
 
     def guard(self, data: Any) -> Any:
-        """A copy of JSON data in which no marker can begin."""
+        """A copy of JSON data that can neither begin a marker nor continue one."""
         if isinstance(data, str):
-            check_text(data)
+            check_text(data, "A tool or a call")
+            if data not in _TOOL_WORDS and (middle := self._middles.match(data)):
+                data = middle[0] + _NONCE + data[middle.end() :]
             return self._starts.sub(rf"\g<0>{_NONCE}", data)
         if isinstance(data, dict):
             return {self.guard(key): self.guard(value) for key, value in data.items()}
@@ -84,11 +91,5 @@ class Template:
         return ids if [token for token in ids if kinds[token]] == markers else None
 
 
-def check_text(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end]
-        raise UsageError(
-            f"The text {near!r} ends in a lone surrogate, which is no character: remove it."
-        ) from None
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from bytegate_grammars import limits
@@ -55,6 +56,11 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
         return ()
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise ConstraintError(f"tools is {reprlib.repr(tools)}: pass a list of tools.")
+    tools = list(islice(tools, limits.BRANCHES + 1))
+    if len(tools) > limits.BRANCHES:
+        raise ConstraintError(
+            f"There are more than {limits.BRANCHES:,} tools, which is the limit: pass fewer."
+        )
     found: dict[str, Tool] = {}
     problems: list[Problem] = []
     for index, given in enumerate(tools):
@@ -67,8 +73,6 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
             name = _name(given)
             label = name if isinstance(name, str) and _NAME.fullmatch(name) else f"tools[{index}]"
             problems += [problem._replace(pointer=f"{label}#{problem.pointer}") for problem in listed]
-    if len(found) > limits.BRANCHES:
-        raise ConstraintError(f"There are {len(found):,} tools, and the limit is {limits.BRANCHES:,}.")
     if problems:
         raise ConstraintError("These tools cannot be used:", problems)
     return tuple(found.values())
