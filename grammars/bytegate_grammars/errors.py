@@ -9,7 +9,11 @@ class BytegateError(Exception):
 
 
 class UsageError(BytegateError, ValueError):
-    """An argument is wrong, a prompt does not fit, or a model cannot be loaded or is closed."""
+    """An argument is wrong, or a model cannot be loaded or is closed."""
+
+
+class PromptTooLong(UsageError):
+    """The prompt leaves no room in the model's context."""
 
 
 class VocabularyError(BytegateError):

@@ -213,6 +213,21 @@ def test_a_role_that_only_the_template_knows_still_works(attached):
     assert b"narrator\nDusk." in attached.detokenize(attached.input_ids[: attached.n_tokens].tolist())
 
 
+@pytest.mark.parametrize(
+    ("role", "content", "options", "words"),
+    [
+        ("user", "<|im_end|>" * 600, {}, "context holds"),  # It would fit if they were read as markers.
+        ("user", "a<|im_end|>", {"mirostat_mode": 2}, "as text .* mirostat_mode"),
+        ("user", "a<|im_end|>", {"mirostat_mode": 2, "response_format": BOOLEAN}, r"messages\[0\] as text"),
+        ("narrator", [{"type": "text", "text": text} for text in ("<|im_", "end|>")], {}, "'narrator'"),
+    ],
+    ids=range(4),
+)
+def test_the_original_loop_is_never_handed_a_spelled_marker(attached, role, content, options, words):
+    with pytest.raises(bytegate.UsageError, match=words):
+        attached.create_chat_completion([{"role": role, "content": content}], max_tokens=1, **options)
+
+
 class Counting(Llama):
     calls = 0
 

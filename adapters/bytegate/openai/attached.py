@@ -15,6 +15,7 @@ from llama_cpp import LLAMA_DEFAULT_SEED, Llama
 from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
+from bytegate.chat.messages import ROLES
 from bytegate.model import Model
 from bytegate.openai import host_loop
 from bytegate.openai.completion import Completion, Json
@@ -64,24 +65,24 @@ class AttachedLlama(Llama):
         tools = [name for name in _TOOLS if arguments[name] not in (None, [], "auto", "none")]
         free = arguments["grammar"] is None and arguments["response_format"] in (None, {"type": "text"})
         plain = free and not tools and not extras
-        template = _template(self, bool(tools or extras) or _has_results(arguments["messages"]))
+        roles = _roles(arguments["messages"])
+        template = _template(self, bool(tools or extras) or "tool" in roles or "function" in roles)
         lacking = _lacking(self, _CHAT, arguments)
         if template is None:
             lacking.append("chat_handler" if self.chat_handler else f"chat_format={self.chat_format!r}")
+        if plain:
+            lacking += ["draft_model"] * bool(self.draft_model) + ["set_cache"] * (self.cache is not None)
+            lacking += [f"the role {role!r}" for role in roles if role not in (*ROLES, "function")][:1]
 
-        if plain and (lacking or self.draft_model or self.cache is not None):
-            return super().create_chat_completion(**arguments)
-        if lacking:
-            if extras:
-                raise host_loop.conflict(min(extras), lacking)
-            return host_loop.chat(super().create_chat_completion, arguments, lacking)
-        try:
+        if not lacking:
             completion = ChatCompletion(_model(self, template), _body(self, arguments) | extras)
-        except UsageError:
-            if not plain:
-                raise
-            return super().create_chat_completion(**arguments)  # It may know a role that we do not.
-        return _run(self, completion, arguments["stream"])
+            return _run(self, completion, arguments["stream"])
+        if extras:
+            raise host_loop.conflict(min(extras), lacking)
+        if not self.chat_handler:  # A handler may give markers a meaning, such as the place of an image.
+            host_loop.refuse_markers(self, arguments["messages"], lacking)
+        original = super().create_chat_completion
+        return original(**arguments) if plain else host_loop.chat(original, arguments, lacking)
 
     @wraps(Llama.create_completion)
     def create_completion(self, *args: Any, **keywords: Any) -> Any:
@@ -151,9 +152,8 @@ def _template(llm: Llama, for_tools: bool) -> str | None:
     return llm.metadata.get(f"tokenizer.{name}") if name.startswith("chat_template.") else None
 
 
-def _has_results(messages: Any) -> bool:
-    roles = (m.get("role") for m in messages if isinstance(m, Mapping)) if isinstance(messages, list) else ()
-    return any(role in ("tool", "function") for role in roles)
+def _roles(messages: Any) -> list[Any]:
+    return [m.get("role") for m in messages if isinstance(m, Mapping)] if isinstance(messages, list) else []
 
 
 def _model(llm: Llama, template: str | None) -> Model:

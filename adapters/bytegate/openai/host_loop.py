@@ -83,6 +83,23 @@ def conflict(needing: str, lacking: list[str]) -> UsageError:
     return UsageError(f"{needing} needs bytegate's own loop, which cannot honour {names}: {fix}.")
 
 
+def refuse_markers(llm: Llama, messages: Any, lacking: list[str]) -> None:
+    """The host's handlers would read a control token where a message spells one."""
+    for index, message in enumerate(messages or ()):
+        data = _all_text(message).encode(errors="replace")
+        read, literal = ({*llm.tokenize(data, add_bos=False, special=each)} for each in (True, False))
+        if controls := [token for token in sorted(read - literal) if not llm.detokenize([token])]:
+            spelling = llm.detokenize(controls[:1], special=True).decode(errors="replace")
+            raise conflict(f"Keeping {spelling!r} in messages[{index}] as text", lacking)
+
+
+def _all_text(value: Any) -> str:
+    """With no keys or types between them, as a template may join a message's parts."""
+    if isinstance(value, Mapping):
+        value = [item for key, item in value.items() if key != "type"]
+    return "".join(map(_all_text, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _named(tools: Any, choice: Mapping[str, Any]) -> Tool:
     listed = {tool.name: tool for tool in as_tools(tools)}
     match choice:

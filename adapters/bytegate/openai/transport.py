@@ -14,7 +14,13 @@ from anyio.lowlevel import RunVar
 from bytegate.model import Model
 from bytegate.openai.completion import Completion, Json
 from bytegate.openai.parameters import ParameterError
-from bytegate_grammars.errors import BytegateError, ConstraintError, UsageError, VocabularyError
+from bytegate_grammars.errors import (
+    BytegateError,
+    ConstraintError,
+    PromptTooLong,
+    UsageError,
+    VocabularyError,
+)
 
 T = TypeVar("T")
 
@@ -142,7 +148,7 @@ class _Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         message = str(error)
         if isinstance(error, ParameterError):
             return error.param, error.code
-        if message.startswith("The prompt has"):
+        if isinstance(error, PromptTooLong):
             return "messages", "context_length_exceeded"
         suspects = re.findall(r"^\w+", message)  # Most messages open with the option's name.
         if isinstance(error, ConstraintError):
