@@ -59,10 +59,10 @@ def test_ctrl_c_is_not_lost_in_llama_cpps_log_while_the_model_loads(gguf_path):
         from bytegate.vocab import llamacpp_log as log
         signal.signal(signal.SIGINT, signal.default_int_handler)
         log._hearing = log._Callback(lambda *_: signal.raise_signal(signal.SIGINT))
-        main(["generate", sys.argv[1], "Go", "--regex", "a"])
+        sys.exit(main(["generate", sys.argv[1], "Go", "--regex", "a"]))
     """
     done = subprocess.run([sys.executable, "-c", source, gguf_path], capture_output=True, timeout=60)
-    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, b"", b"")
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
 
 
 def test_a_bad_line_in_a_pipe_loses_no_result_before_it(spawn, gguf_path):

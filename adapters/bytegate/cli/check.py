@@ -9,7 +9,7 @@ import bytegate
 from bytegate.cli import constraints
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
 from bytegate.cli.files import name_of, parse_json, read_text
-from bytegate.cli.terminal import Status, count, killable, report, say, write
+from bytegate.cli.terminal import Status, count, report, say, write
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 
@@ -47,8 +47,7 @@ def check(
     name, kind, parts = _read(file, constraints.inline(regex, choice, stock), extra_keys)
     if extra_keys and kind != "JSON Schema":
         raise UsageError(f"--extra-keys is for a JSON Schema, and {name} is a {kind}: leave it out.")
-    with killable():
-        vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
+    vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
     for label, constraint in parts.items():
         with constraints.naming(f"{name} {label}".strip()):
             samples.start(constraint) if vocabulary is None else vocabulary.matcher(constraint)

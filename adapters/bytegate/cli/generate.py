@@ -9,7 +9,7 @@ import bytegate
 from bytegate.cli import constraints, files
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
 from bytegate.cli.files import STDIN, read_text
-from bytegate.cli.terminal import Status, killable
+from bytegate.cli.terminal import Status
 from bytegate_grammars.errors import UsageError
 
 
@@ -105,8 +105,7 @@ def generate(
         "n_threads": n_threads,
         "n_gpu_layers": n_gpu_layers,
     }
-    with killable():
-        loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
+    loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
     with loaded:
         run = running.Run(loaded, output, options, system, trace)
         if input is not None:

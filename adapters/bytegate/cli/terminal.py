@@ -4,10 +4,8 @@ import io
 import json
 import os
 import re
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from enum import IntEnum
 from itertools import groupby
 from typing import Any, TextIO
@@ -39,17 +37,6 @@ def use_utf8() -> None:
     """The output's bytes must not depend on the locale or the system's line endings."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-
-
-@contextmanager
-def killable() -> Iterator[None]:
-    """Lets Ctrl-C end the process at once. Python would wait for llama.cpp to load the whole model."""
-    usual = signal.getsignal(signal.SIGINT)
-    signal.signal(signal.SIGINT, signal.SIG_DFL if usual is signal.default_int_handler else usual)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
 
 
 def escape(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import bytegate
-from bytegate.cli.terminal import Status, count, killable, ranges, report, spell, write_json
+from bytegate.cli.terminal import Status, count, ranges, report, spell, write_json
 
 if TYPE_CHECKING:
     from bytegate.vocabulary import Vocabulary
@@ -35,8 +35,7 @@ def vocab(
       bytegate vocab model.gguf --encode 'Hello, world'
     """
     sources = [source] if other is None else [source, other]
-    with killable():
-        loaded = [bytegate.Vocabulary.load(each) for each in sources]
+    loaded = [bytegate.Vocabulary.load(each) for each in sources]
     limit = None if all else _SHOWN
     if encode is not None:
         splits = [[_token(each, token) for token in each.encode(encode)] for each in loaded]
