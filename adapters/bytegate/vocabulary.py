@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from bytegate.vocab.handoff import to_llguidance
 from bytegate.vocab.table import Table, TokenKind, TokenName
 from bytegate_grammars.errors import VocabularyError
 
@@ -170,6 +169,8 @@ class Vocabulary:
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""
+        from bytegate.vocab.handoff import to_llguidance
+
         return to_llguidance(self.table, slices)
 
     def save_tiktoken(self, path: "str | PathLike[str]") -> None:

@@ -101,14 +101,14 @@ def test_a_bad_constraint_fails_before_any_token(llm):
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_an_exception_inside_stops_generation_and_reaches_the_caller(llm, monkeypatch, failure):
-    bitmask = bytegate.Matcher.bitmask
+    apply = bytegate.Matcher.apply
 
-    def fail_at_the_third_step(matcher):
+    def fail_at_the_third_step(matcher, logits):
         if len(matcher.tokens) == 2:
             raise failure
-        return bitmask(matcher)
+        apply(matcher, logits)
 
-    monkeypatch.setattr(bytegate.Matcher, "bitmask", fail_at_the_third_step)
+    monkeypatch.setattr(bytegate.Matcher, "apply", fail_at_the_third_step)
     with pytest.raises(failure), logits_processor(llm, Person) as processor:
         text = complete(llm, processor)
         json.loads(text)  # Our error wins over this one, which it caused.

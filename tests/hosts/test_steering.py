@@ -9,15 +9,13 @@ FEW, HALF, MOST = "[a-c]", "[ -~]", r'[^"]+'
 
 
 @pytest.mark.parametrize("pattern", [FEW, "[a-z ]+", MOST])
-@pytest.mark.parametrize("in_place", [False, True])
-def test_steering_leaves_exactly_the_masked_logits(vocab, pattern, in_place):
+def test_steering_leaves_exactly_the_masked_logits(vocab, pattern):
     matcher = vocab.matcher(bytegate.regex(pattern))
     logits = np.random.default_rng(0).normal(size=(len(vocab), 3)).astype(np.float32)[:, 1]
     logits[~matcher.mask() & (logits > 2)] = np.nan  # A banned NaN does no harm.
     expected = np.where(matcher.mask(), logits, -np.inf)
-    out = logits if in_place else np.zeros_like(logits)
-    steer(matcher, logits, out)
-    np.testing.assert_array_equal(out, expected)
+    steer(matcher, logits)
+    np.testing.assert_array_equal(logits, expected)
 
 
 @pytest.mark.parametrize("pattern", [FEW, HALF, MOST])
@@ -27,7 +25,7 @@ def test_a_row_that_cannot_be_sampled_raises(vocab, pattern, bad):
     matcher, logits = vocab.matcher(bytegate.regex(pattern)), np.zeros(len(vocab), np.float32)
     logits[matcher.mask() if bad < 0 else vocab.encode("b")] = bad
     with pytest.raises(bytegate.GenerationError, match=str(bad)):
-        steer(matcher, logits, np.zeros_like(logits))
+        steer(matcher, logits)
 
 
 def test_under_deferred_checks_the_likeliest_allowed_tokens_are_left():

@@ -237,3 +237,11 @@ def test_the_vocabulary_is_kept_until_the_tokenizer_changes(make_tiny, hf_tokeni
     assert vocabulary_of(model, tokenizer).marker_id("<new>") == 49_152
     with pytest.raises(UsageError, match="tokenizer="):
         logits_processor(model, bool)
+
+
+def test_an_output_that_begins_like_its_prompt_keeps_its_beginning(processor_for):
+    with processor_for(bytegate.regex("(12)+")) as processor:
+        row = [*processor.vocab.encode("121212"), 2]
+        for length in range(2, len(row)):
+            offered(processor, [row[:length]])
+    assert processor.parse(row) == processor.parse(row[2:]) == "1212"

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from pydantic import BaseModel
+from transformers import AutoConfig
 
 import bytegate
 from bytegate import UsageError
 from bytegate.decoding.runtime import CacheFull, Feed
-from bytegate.runtimes.transformers import TransformersRuntime, open_transformers
+from bytegate.runtimes.transformers import open_transformers
+from bytegate.runtimes.transformers_runtime import TransformersRuntime
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 ARCHITECTURES = {
@@ -163,3 +165,29 @@ def test_bad_options_are_named(tiny, hf_tokenizer, options, message):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(UsageError, match=tmp_path.name):
         open_transformers(tmp_path)
+
+
+def test_an_option_of_llama_cpp_is_named_for_a_folder_too(tiny, hf_tokenizer, tmp_path):
+    tiny.save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"no option 'n_gpu_layers'.*device"):
+        bytegate.load(tmp_path, hf_tokenizer, n_gpu_layers=1)
+
+
+@pytest.mark.parametrize("kind", ["big_bird", "megatron-bert", "rembert", "roformer"])
+def test_a_model_that_looks_ahead_is_refused_at_load(make_tiny, hf_tokenizer, kind):
+    sizes = {"input_embedding_size": 8, "output_embedding_size": 8} if kind == "rembert" else {}
+    with pytest.raises(UsageError, match="see those after it"):
+        bytegate.load(make_tiny(kind, **sizes), hf_tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["xlstm", "openai-gpt"])
+def test_a_model_that_cannot_use_our_cache_is_refused_at_load(make_tiny, hf_tokenizer, kind):
+    with pytest.raises(UsageError, match=r"cannot run this.*logits_processor"):
+        bytegate.load(make_tiny(kind), hf_tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_a_folder_never_loses_its_encoder(hf_tokenizer, tmp_path, kind):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=f"{kind} model has an encoder"):
+        bytegate.load(tmp_path, hf_tokenizer)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -40,11 +41,25 @@ def llama_data():
     return Path(find_spec("llama_models").submodule_search_locations[0])
 
 
+def add_weights(writer, size, width=32):
+    writer.add_context_length(64)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(width)
+    writer.add_block_count(1)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    shapes = dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], width)
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        shapes[f"blk.0.{name}"] = (width, width)
+    for name, shape in (shapes | {"token_embd": (size, width)}).items():
+        writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+
+
 @pytest.fixture
 def write_gguf(tmp_path):
-    """Writes a GGUF file without weights. `tokens` are pairs of a spelling and a `gguf.TokenType` name."""
+    """Writes a GGUF file. `tokens` are pairs of a spelling and a `gguf.TokenType` name."""
 
-    def write(model, tokens, merges=None, scores=None, name="tiny.gguf", pre="gpt-2", **ids):
+    def write(model, tokens, merges=None, scores=None, name="tiny.gguf", pre="gpt-2", weights=False, **ids):
         writer = gguf.GGUFWriter(tmp_path / name, "llama")
         writer.add_tokenizer_model(model)
         writer.add_token_list([spelling for spelling, _ in tokens])
@@ -55,6 +70,8 @@ def write_gguf(tmp_path):
             writer.add_token_merges(merges)
         for role, token in ids.items():
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
+        if weights:
+            add_weights(writer, len(tokens))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -211,6 +211,25 @@ def test_files_that_abort_or_hang_llama_cpp_are_refused(write_gguf, sentencepiec
         assert cause in line and str(path) in line
 
 
+def test_a_model_whose_tokenizer_would_hang_is_refused_by_load(write_gguf):
+    letters = [f"\\x{byte:02x}" for byte in range(256)]
+    paths = [
+        write_gguf("rwkv", [("<s>", "CONTROL"), *normal(*kept, "雨雨")], name=name, weights=True, eos=0)
+        for name, kept in {"whole": letters, "short": letters[:128]}.items()
+    ]
+    source = """
+        import sys, bytegate, llama_cpp
+        for source in (*sys.argv[1:], llama_cpp.Llama(sys.argv[2], n_threads=1, verbose=False)):
+            try:
+                options = {"n_threads": 1} if isinstance(source, str) else {}
+                print(bytegate.load(source, **options)("雨", bytegate.choice(["yes"]), raw=True))
+            except bytegate.VocabularyError as error:
+                print(error)
+    """
+    answer, from_file, from_llama = run_python(source, *paths).splitlines()
+    assert answer == "yes" and from_file == from_llama and "byte 0x80, and llama.cpp can hang" in from_file
+
+
 def test_a_very_long_word_overflows_no_stack(write_gguf, byte_level_tokens):
     path = write_gguf("gpt2", byte_level_tokens + normal("aa"), ["a a"], pre="deepseek-coder")
     source = """

@@ -13,6 +13,7 @@ import pytest
 import tiktoken
 from tiktoken.load import load_tiktoken_bpe
 
+import bytegate
 from bytegate import TokenKind, Vocabulary, VocabularyError
 from bytegate.vocab.tiktoken import TEKKEN_PATTERN
 
@@ -225,3 +226,11 @@ def test_a_tekken_file_shorter_than_it_states_is_refused(write_json, tekken_entr
     path = write_json("tekken.json", {"config": {"default_vocab_size": 2000}, "vocab": tekken_entries})
     with pytest.raises(VocabularyError, match="states 2000 tokens and has 1261"):
         Vocabulary.load(path)
+
+
+def test_a_reserved_id_answers_to_its_number_and_to_the_name_that_its_version_implies(
+    write_json, tekken_entries
+):
+    vocab = Vocabulary.load(write_json("tekken.json", {"config": {"version": "v3"}, "vocab": tekken_entries}))
+    assert vocab.marker_id("[INST]") == vocab.marker_id("<SPECIAL_3>") == 3 and vocab[3] == b"[INST]"
+    assert vocab.matcher(bytegate.lark("start: <SPECIAL_3>")).mask().nonzero()[0].tolist() == [3]

@@ -145,3 +145,12 @@ FUZZ = """
 
 def test_a_damaged_file_gives_a_result_or_our_error(files):
     assert run_python(FUZZ, 60, *files) == "read refused"
+
+
+def test_reading_a_vocabulary_imports_neither_the_engine_nor_a_web_client():
+    source = """
+        import sys, bytegate
+        bytegate.Vocabulary.load(bytegate.Vocabulary.from_tokens([b"a"]))
+        print(sorted({"llguidance", "urllib.request", "numpy"} & set(sys.modules)))
+    """
+    assert run_python(source).strip() == "['numpy']"

@@ -4,6 +4,7 @@ import operator
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any, Self, SupportsIndex, TypeVar
 
 from bytegate.runtimes.steering import Guide, text_of
@@ -85,10 +86,13 @@ class Processor(Guide[T], ABC):
             raise UsageError(
                 f"parse() takes text or one row of token ids, not {reprlib.repr(row)}."
             ) from None
-        for prompt in self._prompts:
-            if tokens[: len(prompt)] == prompt:
-                return tokens[len(prompt) :]
-        return tokens
+        prompt = next((prompt for prompt in self._prompts if tokens[: len(prompt)] == prompt), [])
+        # An output can begin by repeating its prompt. Then we were asked about all that is before its stop.
+        padding = self._padding()
+        body = list(takewhile(lambda token: token not in padding, tokens))
+        if len(body) >= len(prompt) and self._was_at(self.vocab.decode_bytes(body, special=True)):
+            return tokens
+        return tokens[len(prompt) :]
 
     def _padding(self) -> frozenset[int]:
         """What a host puts after an output that it has cut."""

@@ -17,6 +17,7 @@ from bytegate.matching.matcher import DeadEnd
 from bytegate.runtimes.known import stop_ids
 from bytegate.runtimes.processor_base import REUSED, Processor
 from bytegate.runtimes.steering import follow, force, steer
+from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 
@@ -64,6 +65,8 @@ class TransformersProcessor(Processor[T]):
                     "tokens. An assistant must have the same tokenizer: drop it, or choose one that has."
                 )
             ids = input_ids.numpy(force=True).copy()
+            if ids.shape[1] == 1 and self._is_forced_start(scores):
+                return scores
             self._catch_up(ids)
             length = ids.shape[1] - len(self._prompts[0])
             live = [row.matcher if row.is_open_at(length) else None for row in self._rows]
@@ -77,6 +80,11 @@ class TransformersProcessor(Processor[T]):
             self._error = error
             raise
 
+    def _is_forced_start(self, scores: Any) -> bool:
+        """`forced_bos_token_id`, as in BART and NLLB, leaves one marker, which belongs to the prompt."""
+        left = scores.isfinite().any(dim=0).nonzero()[:2, 0].tolist()
+        return len(left) == 1 and left[0] not in self._pads and self.vocab.kind(left[0]) == TokenKind.CONTROL
+
     def _mask_with_numpy(self, matchers: list[Matcher | None], scores: Any) -> Any:
         rows = scores.float().numpy(force=True)
         masked = np.empty_like(rows)
@@ -85,7 +93,8 @@ class TransformersProcessor(Processor[T]):
                 if matcher is None:
                     force(self._stop, masked[index])
                 else:
-                    steer(matcher, rows[index], masked[index])
+                    masked[index] = rows[index]  # Row by row, so that it is masked while still in cache.
+                    steer(matcher, masked[index])
             except DeadEnd as error:
                 self._rows[index].error = error
                 masked[index] = -np.inf

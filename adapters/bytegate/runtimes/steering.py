@@ -1,13 +1,10 @@
 """What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
 
-import math
-from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bytegate.matching import Matcher, masks
+from bytegate.matching import Matcher
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import DeadEnd
 from bytegate.matching.sampling import top
@@ -17,7 +14,6 @@ from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
 
 T = TypeVar("T")
-Ids = NDArray[np.intp]
 
 # Deferred checks run on one token at a time, so only the likely ones can be offered. These bounds are
 # no tighter than the default filters of llama.cpp (top-k 40, min-p 0.05) and transformers (top-k 50).
@@ -25,40 +21,14 @@ _CHECKED_TOKENS = 50
 _CHECKED_LOGITS = 10.0
 
 
-def steer(matcher: Matcher, logits: Logits, out: Logits | None = None) -> None:
-    """Leaves only tokens that `matcher` would advance over, in `out` or in place. Raises if none are left."""
-    out = logits if out is None else out
-    allowed, banned = _short_list(matcher.bitmask().tobytes(), len(logits))
-    if allowed is not None:
-        left = _keep_only(allowed, logits, out)
-    else:
-        left = out
-        if out is not logits:
-            out[:] = logits
-        if banned is not None:
-            out[banned] = -np.inf
-    unlisted = allowed is None and banned is None
-    if unlisted or not math.isfinite(left[left.argmax()]):  # argmax finds a NaN too.
-        matcher.apply(out)  # It sweeps the whole row, and says what is wrong with one.
+def steer(matcher: Matcher, logits: Logits) -> None:
+    """Leaves only tokens that `matcher` would advance over. Raises if none are left."""
+    matcher.apply(logits)
     if matcher.watched:
-        _keep_only(_likely_allowed(matcher, out), out, out)
-
-
-@lru_cache(64)
-def _short_list(bits: bytes, width: int) -> tuple[Ids | None, Ids | None]:
-    """The allowed ids or the banned ones, if either are few. Most masks are like that, and most recur."""
-    mask = masks.unpack(bits, width)
-    count = np.count_nonzero(mask)
-    if 0 < count <= width // 8:
-        return mask.nonzero()[0], None
-    return None, (~mask).nonzero()[0] if width - count <= width // 8 else None
-
-
-def _keep_only(tokens: Ids | list[int], logits: Logits, out: Logits) -> Logits:
-    kept = logits[tokens]
-    out.fill(-np.inf)
-    out[tokens] = kept
-    return kept
+        tokens = _likely_allowed(matcher, logits)
+        kept = logits[tokens]
+        logits.fill(-np.inf)
+        logits[tokens] = kept
 
 
 def force(token: int, logits: Logits) -> None:

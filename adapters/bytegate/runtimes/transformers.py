@@ -1,27 +1,24 @@
-"""A transformers model as a runtime. Each slot has a cache of its own."""
+"""Opening a transformers model, and finding out at once whether our loop can run it."""
 
-import copy
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
+from bytegate.decoding.runtime import Feed, Runtime
 from bytegate.options import check_counts
 from bytegate.runtimes.known import vocabulary_of
-from bytegate.runtimes.transformers_packing import can_pack, forward_packed
+from bytegate.runtimes.transformers_runtime import TransformersRuntime
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 _DEFAULT_CONTEXT = 8192
-_LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone.
 _MOST_WIDENED = 2_000_000_000  # Parameters. For more, twice the memory is too high a price.
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
+_OTHER_WAY = "Use bytegate.logits_processor with the model's own generate()."
 
 
 def open_transformers(
@@ -45,30 +42,37 @@ def open_transformers(
     else:
         model = source
     vocab = vocabulary_of(model, tokenizer)
-    if model.config.is_encoder_decoder:
-        raise UsageError(
-            f"{type(model).__name__} has an encoder, and bytegate's loop runs decoders only: "
-            "use bytegate.logits_processor with its generate()."
-        )
+    _refuse_encoder(model.config)
     trained = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     if n_ctx and trained and n_ctx > trained:
         raise UsageError(f"n_ctx={n_ctx} is more than the model's {trained} positions: use at most that.")
     if n_threads:
         torch.set_num_threads(n_threads)
+    _try_out(model, vocab)
     n_ctx = n_ctx or min(trained or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     return TransformersRuntime(model, n_ctx, n_batch, parallel), vocab
 
 
 def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    where = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
     options = {"trust_remote_code": False, **options}  # Otherwise transformers asks at the terminal.
+    where = {key: options[key] for key in _WHERE if key in options}
+    config = None
+    with suppress(Exception):  # An adapter has none, and the load below reports any other trouble.
+        config = AutoConfig.from_pretrained(name, **where)
+    _refuse_encoder(config)  # Of BART and its like, transformers would load the decoder alone.
     try:
         if tokenizer is None:
-            tokenizer = AutoTokenizer.from_pretrained(name, **{k: options[k] for k in where if k in options})
+            tokenizer = AutoTokenizer.from_pretrained(name, **where)
         model = AutoModelForCausalLM.from_pretrained(name, **options)
         if device is not None:
             model.to(device)
     except Exception as error:
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if unknown and unknown[1] in options:
+            raise UsageError(
+                f"A transformers model has no option {unknown[1]!r}: use n_ctx, n_batch, parallel, "
+                "n_threads, device (such as 'cuda'), or a keyword of from_pretrained."
+            ) from None
         raise UsageError(f"Cannot load {name!r} with transformers: {error}") from error
     # Most CPUs read a prompt several times faster in float32 than in a checkpoint's 16 bits.
     chosen = options.keys() & {"dtype", "torch_dtype"} or getattr(model, "is_quantized", False)
@@ -77,119 +81,27 @@ def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tu
     return model, tokenizer
 
 
-class TransformersRuntime:
-    def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
-        self.n_ctx, self.n_batch, self.n_slots = n_ctx, n_batch, n_slots
-        self._model = model
-        self._lock = threading.RLock()
-        self._held: list[list[int]] = [[] for _ in range(n_slots)]
-        self._caches: list[Any] = [None] * n_slots
-        self.can_trim = all(type(layer) is DynamicLayer for layer in self._new_cache().layers)
-        self._packs = can_pack(model)
-        # transformers' Mamba 1 layers forget their state when given several tokens. So only a first pass may.
-        self._steps = not self.can_trim and any("dt_proj" in name for name, _ in model.named_parameters())
-        if self._steps:
-            self.n_batch = n_ctx
-
-    @contextmanager
-    def using(self) -> Iterator[None]:
-        with self._lock, torch.inference_mode():
-            if self._model is None:
-                raise UsageError("This model is closed: load it again.")
-            # Dropout must be off, though the owner may be in the middle of training.
-            training = (
-                [module for module in self._model.modules() if module.training]
-                if self._model.training
-                else []
-            )
-            for module in training:
-                module.training = False
-            try:
-                yield
-            finally:
-                for module in training:
-                    module.training = True
-
-    def held(self, slot: int) -> Sequence[int]:
-        return self._held[slot]
-
-    def trim(self, slot: int, length: int) -> None:
-        held = self._held[slot]
-        if length >= len(held):
-            return
-        cache = self._take(slot)
-        if length and self.can_trim:
-            cache.crop(length - len(held))
-            self._caches[slot], self._held[slot] = cache, held[:length]
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        if source != target:
-            self._take(target)
-            if length and (self.can_trim or length == len(self._held[source])):
-                cache = copy.copy(self._caches[source])
-                # Attention layers never write into their tensors, so copies can share them.
-                cache.layers = list(map(copy.copy if self.can_trim else copy.deepcopy, cache.layers))
-                self._caches[target], self._held[target] = cache, self._held[source].copy()
-        self.trim(target, length)
-
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        if sum(map(len, self._held)) + sum(len(feed.tokens) for feed in feeds) > self.n_ctx:
-            raise CacheFull
-        short = [feed for feed in feeds if len(feed.tokens) <= _LONGEST_PACKED]
-        packed = short if self._packs and len(short) > 1 else []
-        passes = [[feed] for feed in feeds if feed not in packed] + [packed] * bool(packed)
-        logits = {
-            feed.slot: rows for group in passes for feed, rows in zip(group, self._run(group), strict=True)
-        }
-        return [logits[feed.slot] for feed in feeds]
-
-    def close(self) -> None:
-        with self._lock:
-            self._model = None
-            for slot in range(self.n_slots):
-                self._take(slot)
-
-    def _run(self, feeds: list[Feed]) -> list[Logits]:
-        held = [self._held[feed.slot] for feed in feeds]
-        caches = [self._take(feed.slot) or self._new_cache() for feed in feeds]
-        if len(feeds) == 1:
-            logits = self._forward_alone(feeds[0], caches[0], len(held[0]))
-        else:
-            logits = forward_packed(self._model, feeds, caches)
-        for feed, cache, tokens in zip(feeds, caches, held, strict=True):
-            self._caches[feed.slot], self._held[feed.slot] = cache, [*tokens, *feed.tokens]
-        rows = logits.to("cpu", torch.float32).numpy()
-        return np.split(rows, np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=np.intp))
-
-    def _forward_alone(self, feed: Feed, cache: Any, start: int) -> Any:
-        if self._steps and start and len(feed.tokens) > 1:
-            first = len(feed.tokens) - feed.outputs
-            singles = (Feed(feed.slot, [token], int(i >= first)) for i, token in enumerate(feed.tokens))
-            return torch.cat([self._forward_alone(one, cache, start + i) for i, one in enumerate(singles)])
-        device = self._model.device
-        output = self._model(
-            input_ids=torch.tensor([list(feed.tokens)], device=device),
-            position_ids=torch.arange(start, start + len(feed.tokens), device=device)[None],
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=max(feed.outputs, 1),
-            return_dict=True,
+def _refuse_encoder(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise UsageError(
+            f"This {config.model_type} model has an encoder, and bytegate's loop runs none. {_OTHER_WAY}"
         )
-        if output.get("cache") is not cache:
-            raise UsageError(
-                f"{type(self._model).__name__} does not use transformers' standard cache: "
-                "upgrade transformers, or use bytegate.logits_processor with the model's generate()."
-            )
-        return output.logits[0, output.logits.shape[1] - feed.outputs :]
 
-    def _take(self, slot: int) -> Any:
-        """Empties a slot and gives its cache, so that an interrupted change leaves nothing half done."""
-        cache = self._caches[slot]
-        self._held[slot], self._caches[slot] = [], None
-        return cache
 
-    def _new_cache(self) -> Any:
-        cache = DynamicCache(config=self._model.config)
-        # The mask keeps the window. Keeping what slid out of it lets the cache be cut anywhere.
-        cache.layers = [DynamicLayer() if type(x) is DynamicSlidingWindowLayer else x for x in cache.layers]
-        return cache
+def _try_out(model: Any, vocab: Vocabulary) -> None:
+    """No flag tells whether a model works with a cache of ours, or whether it looks ahead as BERT does."""
+    name, runtime = type(model).__name__, TransformersRuntime(model, n_ctx=8, n_batch=8, n_slots=2)
+    first, one, other = (len(vocab) * quarter // 4 for quarter in (1, 2, 3))
+    try:
+        with runtime.using():
+            [rows] = runtime.forward([Feed(0, [first, one], 2)])
+            [other_rows] = runtime.forward([Feed(1, [first, other], 2)])
+            runtime.forward([Feed(0, [other, one], 1), Feed(1, [one], 1)])
+    except Exception as error:
+        raise UsageError(f"bytegate's loop cannot run this {name}: {error}. {_OTHER_WAY}") from error
+    noise = max(16 * torch.finfo(model.dtype).eps, 0.005) * abs(rows[0]).max()
+    if abs(rows[0] - other_rows[0]).max() > noise:
+        raise UsageError(
+            f"This {name} lets a token see those after it, so it cannot write text: load a causal "
+            "language model. A BERT-like one needs to be trained and loaded with is_decoder=True."
+        )

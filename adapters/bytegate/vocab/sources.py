@@ -14,8 +14,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from bytegate.vocab import gguf
 from bytegate.vocab.files import File, check_hash, fetch, refuse_placeholder, refusing
@@ -124,11 +122,12 @@ def _read_object(source: Any) -> Table:
 
 def _location(source: Any) -> str:
     location = os.fsdecode(source)
-    return (
-        url2pathname(urlsplit(location).path)
-        if location.startswith("file://")
-        else os.path.expanduser(location)
-    )
+    if not location.startswith("file://"):
+        return os.path.expanduser(location)
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    return url2pathname(urlsplit(location).path)
 
 
 def _read_location(source: str | os.PathLike[str], request: Request) -> Table:

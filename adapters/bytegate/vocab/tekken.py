@@ -78,7 +78,8 @@ def _piece(entry: dict[str, Any], rank: int) -> bytes:
 
 
 def _table(name: str, listed: list[Any], reserved: int, texts: list[bytes], pattern: str) -> Table:
-    names = [f"<SPECIAL_{rank}>" for rank in range(reserved)]
+    numbered = {f"<SPECIAL_{rank}>": rank for rank in range(reserved)}
+    names = list(numbered)
     kinds = bytearray([TokenKind.CONTROL]) * reserved + bytes(len(texts))
     for entry in listed:
         rank, spelling = entry["rank"], getattr(entry["token_str"], "value", entry["token_str"])
@@ -98,7 +99,7 @@ def _table(name: str, listed: list[Any], reserved: int, texts: list[bytes], patt
         bos_id=ids.get("<s>"),
         pad_id=ids.get("<pad>", eos_id),
         adds_bos=True,
-        unread=ids,
+        unread=ids | {alias: rank for alias, rank in numbered.items() if alias not in ids},
     )
     table.tokenizer = RankTokenizer(table, pattern)
     return table
