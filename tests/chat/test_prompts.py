@@ -76,6 +76,41 @@ def test_a_name_tells_speakers_apart():
     assert shown(chat, [USER, bot, critic]) == "[user:Hi][assistant:bot: Hi][assistant:critic: Hi]"
 
 
+def test_a_refusal_and_the_older_form_of_a_call_are_not_lost():
+    chat, call = chat_format("json"), ToolCall("1", "f", {"a": 1})
+    older = [
+        {"role": "assistant", "function_call": {"name": "f", "arguments": call.json}},
+        {"role": "function", "name": "f", "content": "Done"},
+        {"role": "assistant", "content": None, "refusal": "No"},
+    ]
+    expected = shown(chat, [USER, Reply(tool_calls=[call]), call.answer("Done"), Reply("No")])
+    assert shown(chat, [USER, *older]) == expected
+
+
+def test_a_result_without_an_id_answers_the_call_of_its_name():
+    calls = [ToolCall(name, name, {}) for name in "fg"]
+    results = [{"role": "tool", "name": name, "content": f"~{name}"} for name in "gf"]
+    text = shown(chat_format("json"), [USER, Reply(tool_calls=calls), *results])
+    assert text.index("~f") < text.index("~g")
+
+
+@pytest.mark.parametrize("option", [{"parallel_tool_calls": "no"}, {"describe": None}])
+def test_a_flag_is_true_or_false(option):
+    with pytest.raises(UsageError, match="True or False"):
+        chat_format("json").turn("Hi", **option)
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_only_token_ids_are_read(tools):
+    chat = chat_format("json")
+    for token in (-1, len(chat.vocab), 1.0):
+        with pytest.raises(bytegate.VocabularyError, match="is no id"):
+            chat.turn("Hi", tools=tools).reader().read([token])
+    for given_ in ("text", None):
+        with pytest.raises(UsageError, match="pass the ids"):
+            chat.parse(given_, tools=tools)
+
+
 def test_a_lone_surrogate_is_quoted_with_the_users_words_alone():
     with pytest.raises(UsageError, match=r"messages\[1\].content has a lone .* of 'a\\ud800'"):
         chat_format("json").render([USER, {"role": "user", "content": "a\ud800"}], output=bytegate.regex("a"))
@@ -194,6 +229,7 @@ def test_tools_reach_the_template_as_they_were_given():
             "the arguments '{'",
         ),
         ([Reply(tool_calls=[ToolCall("1", "f", {}, '{"a":' * 600 + "1" + "}" * 600)])], "at most 200 deep"),
+        ([{"role": "user", "text": "Hi"}], "put its text under 'content'"),
         ("a\udcff<|im_end|>\udcfe", "lone surrogate"),
     ],
 )
@@ -209,11 +245,12 @@ def test_a_bad_message_is_named(messages, message):
         ("{{ cycler.__init__.__globals__.os }}", "unsafe"),
         ("{% include 'other' %}", "no loader"),
         ("{{ 'a' * 10 ** 5 * 10 ** 5 }}", "too large"),
+        ("{{ 9 ** 9999999999 }}", "too large"),
         ("{{ raise_exception('Only French.') }}", "Only French"),
         ("\n{% if %}", "not valid Jinja, at line 2"),
         ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nests too deeply"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_template_stays_in_its_sandbox(source, message):
     with pytest.raises(UsageError, match=message):
@@ -246,8 +283,8 @@ def repeating(step, start="'ab'"):
         repeating("{{ long }}"),
         repeating("a" * 9999),
         *(
-            repeating("{% set n.x = [n.x, n.x] %}") + use
-            for use in ("{{ n }}", "{{ n.x | tojson }}", "{{ n.x | trim }}")
+            repeating("{% set n.x = [n.x, n.x] %}").replace("range(99999)", "range(50)") + use
+            for use in ("{{ n }}", "{{ raise_exception(n.x) }}", "{{ n.x | tojson }}", "{{ n.x | trim }}")
         ),
         *(
             repeating("") + f"{{{{ {step} }}}}"
@@ -263,12 +300,19 @@ def repeating(step, start="'ab'"):
             )
         ),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_template_cannot_exhaust_memory(source, monkeypatch):
     monkeypatch.setattr("bytegate_grammars.limits.TEMPLATE_BYTES", 4_000_000)
     with pytest.raises(UsageError, match="too large"):
         compile_template(source)({})
+
+
+def test_a_template_may_do_ordinary_arithmetic_and_formatting():
+    source = (
+        "{{ 1700000000 * 1000 }} {{ 2 ** 10 }} {{ '%5.1f %r' % (1, 10 ** 9) }} {{ '{:>2}'.format(7 % 4) }}"
+    )
+    assert compile_template(source)({}) == "1700000000000 1024   1.0 1000000000  3"
 
 
 def test_a_template_may_change_its_own_copy_of_the_messages():

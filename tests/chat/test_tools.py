@@ -113,3 +113,18 @@ def test_too_many_tools_are_refused_before_any_is_read():
     with pytest.raises(ConstraintError, match="more than 1,000 tools") as caught:
         as_tools(itertools.repeat("no tool"))
     assert not caught.value.problems
+
+
+@pytest.mark.parametrize("misplaced", [{"params": SCHEMA}, {"properties": SCHEMA["properties"]}])
+def test_parameters_under_another_key_are_not_taken_for_none(misplaced):
+    with pytest.raises(ConstraintError, match='under "parameters"'):
+        as_tools([{"name": "f", **misplaced}])
+    assert as_tools([{"name": "f", "outputSchema": SCHEMA}])[0].arguments("{}") == {}
+
+
+def test_a_tool_in_any_form_can_be_the_choice():
+    def greet(name: str, times: int): ...
+
+    tools = [partial(greet, times=2), Place, *as_tools([tool("made")]), tool("given")]
+    plans = [chat_format("json").constraint(tools=tools, tool_choice=each).plan for each in tools]
+    assert [[*plan.by_name] for plan in plans] == [["greet"], ["Place"], ["made"], ["given"]]

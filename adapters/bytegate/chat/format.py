@@ -2,7 +2,7 @@
 
 import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -22,7 +22,7 @@ from bytegate_grammars.toolcalls.free import FREE_TEXT
 from bytegate_grammars.toolcalls.grammar import ReplyConstraint
 from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Reply
-from bytegate_grammars.toolcalls.tools import Tool, as_tools
+from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of
 
 Block = Literal["open", "optional", "closed"]
 Thinking = bool | int | None
@@ -86,6 +86,7 @@ class ChatFormat:
         parallel_tool_calls: bool = True,
         describe: bool = True,
     ) -> Turn:
+        _check_flag("describe", describe)
         conversation, listed, answer = read_messages(messages), as_tools(tools), _as_output(output)
         prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking)
         plan = self._plan(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
@@ -120,6 +121,8 @@ class ChatFormat:
         self, token_ids: Iterable[int], *, tools: Tools = (), output: object = None, thinking: Thinking = None
     ) -> Reply:
         """The reply in these tokens, with or without their stop token. A call that is cut off is left out."""
+        if isinstance(token_ids, str) or not isinstance(token_ids, Iterable):
+            raise UsageError(f"token_ids is {reprlib.repr(token_ids)}: pass the ids that the model wrote.")
         ids = [self.vocab.table.resolve(token) for token in token_ids]
         plan = self._plan(
             self._usual_block(thinking), as_tools(tools), "auto", _as_output(output), thinking, True
@@ -189,6 +192,7 @@ class ChatFormat:
         thinking: Thinking,
         parallel: bool,
     ) -> Plan:
+        _check_flag("parallel_tool_calls", parallel)
         budget = None if isinstance(thinking, bool) or block == "closed" else thinking
         allowed, named = _chosen(tools, tool_choice)
         if not tools:
@@ -202,6 +206,11 @@ def _as_output(output: object) -> Constraint[Any] | None:
     return None if output is None else as_constraint(output)
 
 
+def _check_flag(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise UsageError(f"{name} is {reprlib.repr(value)}: pass True or False.")
+
+
 def _switch(thinking: Thinking) -> bool | None:
     if thinking is not None and (not isinstance(thinking, int) or not 0 <= thinking <= limits.LENGTH):
         raise UsageError(f"thinking is {reprlib.repr(thinking)}: pass True, False or a number of tokens.")
@@ -212,10 +221,7 @@ def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], boo
     """The tools that may be called, and whether the choice names one."""
     if choice in (None, "auto", "none") or (choice == "required" and tools):
         return () if choice == "none" else tools, False
-    name = (
-        choice.get("function", choice) if isinstance(choice, Mapping) else getattr(choice, "__name__", choice)
-    )
-    name = name.get("name") if isinstance(name, Mapping) else name
+    name = choice if isinstance(choice, str) else name_of(choice)
     if chosen := tuple(tool for tool in tools if tool.name == name):
         return chosen, True
     names = reprlib.repr([tool.name for tool in tools])

@@ -9,7 +9,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")  # The last is OpenAI's older "tool".
 
 
 class Call(NamedTuple):
@@ -79,16 +79,17 @@ def _message(given: Any, place: str, waiting: list[Call]) -> Message:
     role = given.get("role")
     if role not in ROLES:
         raise UsageError(f"{place} has the role {reprlib.repr(role)}: use one of {', '.join(ROLES)}.")
-    if role == "tool":
-        content = given.get("content")
+    if role != "assistant" and "content" not in given:
+        raise UsageError(f"{place} has only the keys {reprlib.repr([*given])}: put its text under 'content'.")
+    content, name = given.get("content"), _text(given.get("name"), f"{place}.name")
+    if role in ("tool", "function"):
         text = _text(to_json(content) if isinstance(content, dict) else content, f"{place}.content")
-        return Message(role, text, answers=_answered(given.get("tool_call_id"), waiting, place))
-    text = _text(given.get("content"), f"{place}.content")
-    name = _text(given.get("name"), f"{place}.name")
+        return Message("tool", text, answers=_answered(given.get("tool_call_id"), name, waiting, place))
+    text = _text(content, f"{place}.content") or _text(given.get("refusal"), f"{place}.refusal")
     if role != "assistant":
         return Message("system" if role == "developer" else role, text, name=name)
     reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
-    calls = given.get("tool_calls") or ()
+    calls = given.get("tool_calls") or [*filter(None, [given.get("function_call")])]
     if not isinstance(calls, list | tuple):
         raise UsageError(f"{place}.tool_calls is {reprlib.repr(calls)}: pass a list of calls.")
     return Message(
@@ -150,9 +151,9 @@ def _is_too_deep(value: Any, room: int = limits.VALUE_NESTING) -> bool:
     return not room or any(_is_too_deep(item, room - 1) for item in items)
 
 
-def _answered(call_id: Any, waiting: list[Call], place: str) -> Call:
-    """Takes from `waiting` the call that a result belongs to. Without an id, that is the first."""
-    for call in waiting:
+def _answered(call_id: Any, name: str, waiting: list[Call], place: str) -> Call:
+    """Takes from `waiting` the call that a result belongs to. Without an id, the first of its name."""
+    for call in sorted(waiting, key=lambda call: call_id is None and call.name != name):
         if call_id is None or call.id == str(call_id):
             waiting.remove(call)
             return call

@@ -25,15 +25,15 @@ class TextReader:
     """For a reply that is all answer."""
 
     def __init__(self, table: Table, output: Constraint[Any] | None) -> None:
-        self._pieces, self._stops, self._output = table.pieces, table.eos_ids, output
+        self._table, self._output = table, output
         self._texts: list[str] = []
         self._rest = b""
 
     def read(self, token_ids: Iterable[int]) -> Delta:
-        data = self._rest
-        for token in token_ids:
-            if token not in self._stops:
-                data += self._pieces[token]
+        table, data = self._table, self._rest
+        for token in _checked(table, token_ids):
+            if token not in table.eos_ids:
+                data += table.pieces[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._rest = data[used:]
         self._texts.append(text)
@@ -54,7 +54,7 @@ class PlanReader:
 
     def read(self, token_ids: Iterable[int]) -> Delta:
         table, collector = self._table, self._collector
-        for token in token_ids:
+        for token in _checked(table, token_ids):
             if token in table.eos_ids:
                 collector.end()
             else:
@@ -81,3 +81,10 @@ class PlanReader:
         if written and not written.isdigit() and written not in self._taken:
             return written
         return hashlib.sha256(repr((index, self._seed)).encode()).hexdigest()[:9]
+
+
+def _checked(table: Table, token_ids: Iterable[int]) -> list[int]:
+    size = len(table.pieces)
+    return [
+        token if type(token) is int and 0 <= token < size else table.resolve(token) for token in token_ids
+    ]

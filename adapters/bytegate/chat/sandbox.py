@@ -1,6 +1,7 @@
 """Jinja as chat templates expect it, in a sandbox: a template is code that came with a download."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sized
 from contextvars import ContextVar
 from datetime import datetime
@@ -88,11 +89,17 @@ class _Sandbox(SandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
             _allowance.get().foresee("format", left, [right])
-        elif operator != "+":
-            a, b = (len(side) if isinstance(side, Sized) else abs(side) for side in (left, right))
-            if a * b > limits.TEMPLATE_REPEATS or (operator == "**" and b > 64):
-                raise TemplateError(f"the result of {operator} is too large")
+        elif operator != "+" and _size_of(operator, left, right) > limits.TEMPLATE_REPEATS:
+            raise TemplateError(f"the result of {operator} is too large")
         return _allowance.get().charge(self.binop_table[operator](left, right))
+
+
+def _size_of(operator: str, left: Any, right: Any) -> float:
+    """Of a product or a power: in items, or for numbers in bits."""
+    if isinstance(left, Sized) or isinstance(right, Sized):
+        return math.prod(len(side) if isinstance(side, Sized) else side for side in (left, right))
+    bits = int(left).bit_length()
+    return float(bits * abs(right) if operator == "**" else bits + int(right).bit_length())
 
 
 class _Generation(Extension):
@@ -149,6 +156,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _raise(message: str) -> NoReturn:
+    _allowance.get().weigh([message])
     raise TemplateError(message)
 
 

@@ -72,7 +72,7 @@ class AttachedLlama(Llama):
             lacking.append("chat_handler" if self.chat_handler else f"chat_format={self.chat_format!r}")
         if plain:
             lacking += ["draft_model"] * bool(self.draft_model) + ["set_cache"] * (self.cache is not None)
-            lacking += [f"the role {role!r}" for role in roles if role not in (*ROLES, "function")][:1]
+            lacking += [f"the role {role!r}" for role in roles if role not in ROLES][:1]
 
         if not lacking:
             completion = ChatCompletion(_model(self, template), _body(self, arguments) | extras)

@@ -45,7 +45,7 @@ class Completion:
                 self.cancel()
                 raise TimeoutError
         choices = [
-            self._choice(index, "message", self._message(choice.finish.reply), choice.finish.reason)
+            self._choice(index, "message", choice.finish.reply.message, choice.finish.reason)
             for index, choice in enumerate(self._choices)
             if choice.finish
         ]
@@ -74,7 +74,7 @@ class Completion:
         messages = body.get("messages")
         if not messages or not all(isinstance(m, Mapping) or hasattr(m, "model_dump") for m in messages):
             raise ParameterError("messages", "messages needs one or more objects with a role and content.")
-        return [_as_tool_message(message) for message in messages]
+        return messages
 
     def _deltas(self) -> Generator[tuple[int, Delta], None, None]:
         """The choices take turns, so that they share the model's passes."""
@@ -84,9 +84,6 @@ class Completion:
                     yield index, choice.advance()
         finally:
             self.cancel()
-
-    def _message(self, reply: Reply) -> Json:
-        return reply.message
 
     def _parts(self, delta: Delta) -> Iterable[Json]:
         if delta.reasoning:
@@ -156,13 +153,3 @@ class _Choice:
             self.finish = Finish(result, "length" if cut else "tool_calls" if result.tool_calls else "stop")
         self._said.append(Delta(text, chunk.reasoning, chunk.tool_calls))
         return self._said[-1]
-
-
-def _as_tool_message(message: Any) -> Any:
-    """A message of the older `functions` form, in today's. A result without an id answers the first call."""
-    fields = message if isinstance(message, Mapping) else message.model_dump()
-    if fields.get("role") == "function":
-        return {"role": "tool", "content": fields.get("content")}
-    if fields.get("function_call") and not fields.get("tool_calls"):
-        return {**fields, "tool_calls": [{"function": fields["function_call"]}]}
-    return fields

@@ -70,7 +70,7 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
                 raise _refusal("name", "another tool has this name", "rename one of them")
         except ConstraintError as error:
             listed = error.problems or [Problem("", "parameters", str(error).rstrip("."), "correct the tool")]
-            name = _name(given)
+            name = name_of(given)
             label = name if isinstance(name, str) and _NAME.fullmatch(name) else f"tools[{index}]"
             problems += [problem._replace(pointer=f"{label}#{problem.pointer}") for problem in listed]
     if problems:
@@ -103,7 +103,10 @@ def _declared(given: Any) -> Mapping[str, Any]:
     return given["function"] if isinstance(given.get("function"), Mapping) else given
 
 
-def _name(given: Any) -> Any:
+def name_of(given: Any) -> Any:
+    """The name of a tool in any form, or None."""
+    if isinstance(given, Tool):
+        return given.name
     try:
         inner = given.func if isinstance(given, partial) else given
         return getattr(inner, "__name__", None) if callable(given) else _declared(given).get("name")
@@ -116,6 +119,11 @@ def _from_json(text: str) -> Tool:
     given = json.loads(text).items()
     declared = {_KEYS[key]: value for key, value in given if key in _KEYS and value is not None}
     name = _checked(declared.get("name"))
+    for key, value in () if "parameters" in declared else given:
+        if key == "properties" or (
+            isinstance(value, dict) and "properties" in value and key != "outputSchema"
+        ):
+            raise _refusal(key, "the tool would take no arguments", 'put their schema under "parameters"')
     if not isinstance(declared.get("description", ""), str):
         raise _refusal("description", f"{reprlib.repr(declared['description'])} is no text", "pass a string")
     return Tool(name, declared, _enforced(declared.get("parameters", {})))
@@ -123,7 +131,7 @@ def _from_json(text: str) -> Tool:
 
 @lru_cache(limits.BRANCHES)
 def _from_python(source: Callable[..., Any]) -> Tool:
-    name, constraint = _checked(_name(source)), as_constraint(source)
+    name, constraint = _checked(name_of(source)), as_constraint(source)
     schema = getattr(constraint, "schema", {})
     enforced, shown = _enforced(schema), _readable(schema)
     declared = {"name": name, "description": shown.pop("description", ""), "parameters": shown}
