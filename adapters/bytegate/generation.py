@@ -8,8 +8,9 @@ from bytegate.chat import Reply, Turn
 from bytegate.decoding.job import Job
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.results import Chunk, Failure, Result, Usage
-from bytegate_grammars.errors import BytegateError, Truncated
+from bytegate_grammars.errors import BytegateError, GenerationError, Truncated
 
+_OR_CLOSE = ", or pass on_limit='close' to get a valid but shortened value"
 _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
 
 
@@ -23,7 +24,7 @@ class Generation:
         self._texts: list[str] = []
 
     def __iter__(self) -> Generator[Chunk[Any], None, None]:
-        self.job.read = 0
+        self.job.read = self.job.read or 0
         self._scheduler.submit(self.job)
         try:
             while True:
@@ -37,14 +38,12 @@ class Generation:
             self.job.cancelled = True
 
     async def __aiter__(self) -> AsyncGenerator[Chunk[Any], None]:
-        import asyncio
-
-        self.job.read = 0
+        self.job.read = self.job.read or 0
         self._scheduler.submit(self.job)
         try:
             while True:
                 if (chunk := self.poll()) is None:
-                    await asyncio.to_thread(self._scheduler.step, self.job)
+                    await self._scheduler.astep()
                     continue
                 yield chunk
                 if chunk.result is not None:
@@ -71,6 +70,8 @@ class Generation:
 
     def _result(self) -> Result[Any]:
         job, error = self.job, self.job.error
+        if error is None and job.finish_reason is None:
+            error = GenerationError("This output was cancelled, and cannot go on: start a new one.")
         reply: Reply | None = None
         if error is None and job.finish_reason != "length":
             try:
@@ -82,7 +83,7 @@ class Generation:
             limit = "max_tokens" if job.max_tokens < self._room else "n_ctx, which the prompt shares"
             error = Truncated(
                 f"The output was not finished after {job.max_tokens:,} tokens, at {reply.text[-40:]!r}: "
-                f"raise {limit}, or pass on_limit='close' to get a valid but shortened value.",
+                f"raise {limit}{'' if reply.format else _OR_CLOSE}.",
                 reply.text,
                 _partial(self._turn, self._texts, len(self._texts)),
             )

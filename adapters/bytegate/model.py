@@ -45,6 +45,8 @@ class Model:
     def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any: ...
     def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any:
         """The value that the model writes: `model("Ana is 31.", Person)` is a `Person`."""
+        if options.get("tools"):
+            raise UsageError("A call of a tool has no value: use model.chat(prompt, tools=..., output=...).")
         return self.generate(prompt, as_constraint(output), **options).value
 
     @overload
@@ -56,13 +58,25 @@ class Model:
         with closing(_raising(self.start(prompt, output, **options))) as chunks:
             return next(chunk.result for chunk in chunks if chunk.result)
 
+    @overload
+    def chat(self, messages: Prompt, *, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
+    def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
     def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """The model's next turn: text, calls of `tools`, or an `output`, with any reasoning apart."""
         return self.generate(messages, output, **options)
 
+    @overload
     def stream(
-        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
-    ) -> Generator[Chunk[T], None, None]:
+        self, prompt: Prompt, output: Output[T], **options: Unpack[Options]
+    ) -> Generator[Chunk[T], None, None]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> Generator[Chunk[Any], None, None]: ...
+    def stream(
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> Generator[Chunk[Any], None, None]:
         """Chunks whose text is never taken back. Dropping or closing the stream frees the model."""
         return _raising(self.start(prompt, output, **options))
 
@@ -70,25 +84,61 @@ class Model:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
         return Request(self.chat_format, self._schedulers[0], options).start(prompt, output)
 
+    @overload
     def batch(
         self,
         prompts: Iterable[Prompt],
-        output: Output[T] | object = None,
+        output: Output[T],
         *,
         progress: bool = False,
         **options: Unpack[Options],
-    ) -> list[Result[T]]:
+    ) -> list[Result[T]]: ...
+    @overload
+    def batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Result[Any]]: ...
+    def batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Result[Any]]:
         """A result for each prompt, in order. `output` is one constraint, or a list with one for each."""
         return list(self.iter_batch(prompts, output, progress=progress, **options))
 
+    @overload
     def iter_batch(
         self,
         prompts: Iterable[Prompt],
-        output: Output[T] | object = None,
+        output: Output[T],
         *,
         progress: bool = False,
         **options: Unpack[Options],
-    ) -> Iterator[Result[T]]:
+    ) -> Iterator[Result[T]]: ...
+    @overload
+    def iter_batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> Iterator[Result[Any]]: ...
+    def iter_batch(
+        self,
+        prompts: Iterable[Prompt],
+        output: object = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> Iterator[Result[Any]]:
         """`batch`, reading prompts and yielding results as it goes."""
         pairs = _pairs(prompts, output)
         with self._lock:
@@ -110,22 +160,43 @@ class Model:
             else results
         )
 
+    @overload
+    async def agenerate(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
     async def agenerate(
-        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
-    ) -> Result[T]:
-        chunks: AsyncGenerator[Chunk[T], None] = self.astream(prompt, output, **options)
-        async with aclosing(chunks):
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> Result[Any]: ...
+    async def agenerate(
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> Result[Any]:
+        async with aclosing(self.astream(prompt, output, **options)) as chunks:
             (result,) = [chunk.result async for chunk in chunks if chunk.result]
         return result
 
+    @overload
+    async def achat(
+        self, messages: Prompt, *, output: Output[T], **options: Unpack[Options]
+    ) -> Result[T]: ...
+    @overload
+    async def achat(
+        self, messages: Prompt, *, output: object = None, **options: Unpack[Options]
+    ) -> Result[Any]: ...
     async def achat(
         self, messages: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Result[Any]:
         return await self.agenerate(messages, output, **options)
 
+    @overload
+    def astream(
+        self, prompt: Prompt, output: Output[T], **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk[T], None]: ...
+    @overload
+    def astream(
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk[Any], None]: ...
     async def astream(
-        self, prompt: Prompt, output: Output[T] | object = None, **options: Unpack[Options]
-    ) -> AsyncGenerator[Chunk[T], None]:
+        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk[Any], None]:
         import asyncio
 
         generation = await asyncio.to_thread(self.start, prompt, output, **options)

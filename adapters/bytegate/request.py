@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from bytegate.chat import ChatFormat, Turn, plain_turn
+from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
 from bytegate.decoding.job import Job
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.generation import Generation
@@ -53,7 +53,12 @@ class Request:
         if given.get("on_limit", "raise") not in ("raise", "close"):
             raise UsageError(f"on_limit={given['on_limit']!r} is not known: use 'raise' or 'close'.")
         if "tools" in given:
-            given["tools"] = list(given["tools"] or ())
+            given["tools"] = as_tools(given["tools"] or ())
+        if given.get("on_limit") == "close" and given.get("tools") and given.get("tool_choice") != "none":
+            raise UsageError(
+                "on_limit='close' would shorten a tool call into one that the model did not mean: "
+                "leave it out, or pass tool_choice='none'."
+            )
         self._format, self._scheduler, self._options = chat_format, scheduler, options
         self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
         self._chat = {name: given[name] for name in given.keys() & _CHAT}

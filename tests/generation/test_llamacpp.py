@@ -1,5 +1,6 @@
 """Loading, borrowing, closing and interrupting real llama.cpp."""
 
+import gc
 import os
 
 import gguf
@@ -11,6 +12,7 @@ import bytegate
 from bytegate import UsageError
 from support import run_python
 
+YEAR = bytegate.regex(r"\d{4}")
 WORDS = bytegate.regex("[a-z ]{24}")
 
 
@@ -79,6 +81,31 @@ def test_a_borrowed_llama_still_works_for_its_owner(llm):
     assert [result.value for result in model.batch(["Once upon a"] * 2, WORDS, raw=True)] == [alone.text] * 2
     model.close()
     assert owner() == before
+
+
+@pytest.mark.parametrize("logits_all", [False, True])
+def test_a_borrowed_cache_is_not_trusted_after_others_used_it(gguf_path, logits_all):
+    llm = llama_cpp.Llama(
+        str(gguf_path), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=logits_all, verbose=False
+    )
+    first, second = bytegate.load(llm), bytegate.load(llm)
+    for disturb in (
+        lambda: second("1886, 1887, 1888, ", YEAR, raw=True),
+        lambda: (llm("Two dogs and a cat went to the old town hall today", max_tokens=1), llm.reset()),
+        llm._ctx.kv_cache_clear,
+    ):
+        assert first("1996, 1997, 1998, ", YEAR, raw=True) == "1999"
+        disturb()
+        assert first("1996, 1997, 1998, 1999, ", YEAR, raw=True) == "2000"
+
+
+def test_a_dropped_model_frees_its_second_context(llm):
+    model = bytegate.load(llm, parallel=2)
+    model.batch([[5]], bool)
+    context = model._schedulers[-1].runtime._context
+    del model
+    gc.collect()
+    assert context.ctx is None and llm.ctx is not None
 
 
 def test_a_closed_llama_gives_an_exception_and_no_crash(gguf_path):

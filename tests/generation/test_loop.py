@@ -12,7 +12,7 @@ import pytest
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError
 from scripted import preferring, random_model, saying, scripted_model
-from support import byte_vocab
+from support import ROOT, byte_vocab, run_python
 
 PAIR = {"type": "object", "properties": {"first": {"type": "boolean"}, "second": {"type": "boolean"}}}
 PAIR["required"] = ["first", "second"]
@@ -163,6 +163,46 @@ def test_cancelling_a_task_frees_the_model():
     asyncio.run(main())
 
 
+def test_a_cancelled_output_is_never_passed_off_as_whole():
+    generation = saying("1234567").start([0], int)
+    next(iter(generation))
+    with pytest.raises(GenerationError, match="cancelled"):
+        _ = list(generation)[-1].result.value
+
+
+def test_many_tasks_compute_no_more_than_a_batch():
+    prompts, words = [[n] for n in range(40)], bytegate.regex("[a-z]{60}")
+    by_tasks, by_batch = random_model(0), random_model(0)
+
+    async def main():
+        return await asyncio.gather(*(by_tasks.agenerate(prompt, words) for prompt in prompts))
+
+    assert [r.text for r in asyncio.run(main())] == [r.text for r in by_batch.batch(prompts, words)]
+    assert sum(len(text) for feeds in fed(by_tasks) for text in feeds) == 40 * 60
+
+
+def test_interrupts_at_any_moment_never_hang_a_model():
+    source = """
+        import random, signal, sys
+        sys.path.append(sys.argv[1])
+        import bytegate
+        from scripted import random_model
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        model, short, long = random_model(0), bytegate.regex("[a-z]{4}"), bytegate.regex("[a-z]{3000}")
+        model.start([1], long)
+        expected, dice, same = model([0], short), random.Random(0), 0
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0002, 0.002))
+                model([1], long)
+            except KeyboardInterrupt:
+                pass
+            same += model([0], short) == expected
+        print(same)
+    """
+    assert run_python(source, ROOT / "tests", timeout=30) == "300"
+
+
 def test_finished_and_abandoned_jobs_are_let_go():
     model, jobs = random_model(0), []
     for n in range(20):
@@ -205,7 +245,8 @@ def test_a_check_that_nothing_passes_ends_in_an_error():
         ("Hi", {"seed": -1}, "seed=-1"),
         ("Hi", {"on_limit": "cut"}, "'raise' or 'close'"),
         ("Hi", {"temperature": "hot"}, "temperature='hot'"),
-        ("Hi", {"raw": True, "tools": [len]}, "tools= needs the chat template"),
+        ("Hi", {"raw": True, "thinking": True}, "thinking= needs the chat template"),
+        ("Hi", {"tools": [len]}, "use model.chat"),
         ([{"role": "user", "content": "Hi"}], {"raw": True}, "cannot take messages"),
         ([1, 999], {}, "999"),
         (None, {}, "The prompt is None"),

@@ -6,10 +6,14 @@ several threads share passes and a stream that nobody reads blocks no one.
 
 import threading
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from bytegate.decoding.job import Job
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
 from bytegate_grammars.errors import BytegateError, GenerationError
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 _CROWD = 8
 _WORTH_WAITING = 8  # Tokens of a prompt that another job is about to compute.
@@ -26,29 +30,32 @@ class Scheduler:
         # The last prompt and its logits. A pass of another size would give slightly different ones, and so
         # the same call with the same seed could write something else.
         self._opening: tuple[list[int], Logits] | None = None
-        self._turn = threading.Condition()
-        self._stepping: object = None
+        # Bare locks, because Ctrl-C cannot split their `with`. The second is held for one step only, so that
+        # those who wait for it get their turn though the first is taken again at once.
+        self._busy, self._this_step = threading.Lock(), threading.Lock()
+        self._awaited: Future[None] | None = None
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
 
     def step(self, job: Job | None = None) -> None:
         """Runs a step, or waits for the one that another thread runs. Does nothing if `job` is done."""
-        mine = object()
-        try:
-            with self._turn:
-                if job is not None and job.done:
-                    return
-                if self._stepping is not None:
-                    self._turn.wait()
-                    return
-                self._stepping = mine
-            self._step()
-        finally:
-            if self._stepping is mine:
-                with self._turn:
-                    self._stepping = None
-                    self._turn.notify_all()
+        if self._busy.locked():
+            with self._this_step:
+                return
+        with (this_step := threading.Lock()), self._busy:
+            self._this_step = this_step
+            if job is None or not job.done:
+                self._step()
+
+    async def astep(self) -> None:
+        """All tasks of a loop await the same step, so that they take one worker thread between them."""
+        import asyncio
+
+        loop, step = asyncio.get_running_loop(), self._awaited
+        if step is None or step.done() or step.get_loop() is not loop:
+            step = self._awaited = loop.run_in_executor(None, self.step)
+        await asyncio.shield(step)
 
     def _step(self) -> None:
         with self.runtime.using() as disturbed:

@@ -1,6 +1,7 @@
 """A llama.cpp context as a runtime. Each slot is one of its sequences."""
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from bytegate.decoding.runtime import CacheFull, Feed, Logits
 from bytegate.vocab.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
+_stamps = itertools.count()
 _CLOSED = "This model is closed: load it again."
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
@@ -122,27 +124,34 @@ class BorrowedRuntime(LlamaRuntime):
 
     def __init__(self, llm: Llama) -> None:
         super().__init__(llm, llm._ctx)
-        self._seen = b"?"
+        self._seen: object = None
 
     @contextmanager
     def using(self) -> Iterator[bool]:
         llm = self._llm
         with super().using() as disturbed:
-            if disturbed or self._seen != llm.input_ids[: llm.n_tokens].tobytes():
+            if disturbed or self._seen != self._fingerprint():
                 self._held[0] = llm.input_ids[: llm.n_tokens].tolist()
                 self._reconcile()
                 disturbed = True
-            self._seen = b"?"
+            self._seen = None
             try:
                 yield disturbed
             finally:
                 # With `logits_all` the owner keeps logits for each cached token, and we wrote none.
                 llm.n_tokens = 0 if llm._logits_all else min(llm.n_tokens, len(self._held[0]))
                 llm._requires_eval = True
-            if not llm._logits_all:
+            if llm._logits_all:
+                llm.input_ids[0] = -1 - next(_stamps) % 2**31  # Whoever uses the cache next overwrites it.
+            else:
                 llm.input_ids[llm.n_tokens : len(self._held[0])] = self._held[0][llm.n_tokens :]
                 llm.n_tokens = len(self._held[0])
-            self._seen = llm.input_ids[: llm.n_tokens].tobytes()
+            self._seen = self._fingerprint()
+
+    def _fingerprint(self) -> object:
+        """What changes when anyone else uses the cache."""
+        llm, last = self._llm, llama_cpp.llama_memory_seq_pos_max(self._memory, 0)
+        return llm.input_ids[: llm.n_tokens or 1].tobytes(), llm.n_tokens, last
 
     def trim(self, slot: int, length: int) -> None:
         self._llm.n_tokens = min(self._llm.n_tokens, length)

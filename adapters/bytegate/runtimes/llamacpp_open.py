@@ -58,7 +58,9 @@ def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
     with holding(llm._ctx):
         size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), _DEFAULT_CONTEXT))
         context = shared_context(llm, size, parallel, flash_attn=None)
-        return LlamaRuntime(llm, context, owned=context)
+        runtime = LlamaRuntime(llm, context, owned=context)
+    weakref.finalize(runtime, context.close)  # The Llama would keep it for as long as it lives.
+    return runtime
 
 
 def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:
