@@ -1,8 +1,9 @@
-"""A short text for each regex in a grammar. In `/.*THE END/` all is allowed, so masks give no hint.
+"""A short text for each regex and string of a grammar. Within `/.*END/`, masks give no hint.
 
 These are guesses: whoever uses one checks it against the grammar.
 """
 
+import json
 import re
 import warnings
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 
 from bytegate_grammars import limits
 
-_STRING_OR_REGEX = re.compile(r'"(?:[^"\\\n]|\\.)*"|/((?:[^/\\\n]|\\.)+)/')
+_STRING_OR_REGEX = re.compile(r'("(?:[^"\\\n]|\\.)*")|/((?:[^/\\\n]|\\.)+)/')
 _PLAIN = [*b"0aA", *range(0x21, 0x7F), 0x20]
 _LONGEST = 4096
 
@@ -21,14 +22,19 @@ _LONGEST = 4096
 def witnesses(grammar: str) -> list[str]:
     """Shortest first."""
     found = set()
-    for pattern in set(_STRING_OR_REGEX.findall(grammar)):
+    for literal, pattern in set(_STRING_OR_REGEX.findall(grammar)):
         python = re.sub(r"\\x\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern)
         with (
             suppress(re.error, ValueError, RecursionError, OverflowError),
             warnings.catch_warnings(action="ignore"),
         ):
-            found.add(_shortest(import_module("re._parser").parse(python)))
-    return sorted((text for text in found if text and text.isprintable()), key=lambda text: (len(text), text))
+            found.add(
+                json.loads(literal) if literal else _shortest(import_module("re._parser").parse(python))
+            )
+    return sorted(
+        (text for text in found if text and not re.search("[\ud800-\udfff]", text)),
+        key=lambda text: (len(text), text),
+    )
 
 
 def _shortest(nodes: Any) -> str:

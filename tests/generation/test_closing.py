@@ -73,6 +73,11 @@ def test_a_recursive_grammar_unwinds():
     assert preferring("b")("Hi", nested, max_tokens=25, on_limit="close") == "begin begin x end end"
 
 
+def test_free_text_is_left_by_the_words_that_end_it():
+    reasoning = bytegate.lark('start: thought "yes"\nthought[lazy]: /(?s:.*)/ "</think>"')
+    assert preferring("a")("Hi", reasoning, max_tokens=14, on_limit="close") == "aaa</think>yes"
+
+
 def test_a_named_token_can_be_part_of_an_ending():
     vocab = bytegate.Vocabulary.from_tokens([b"a", b"<done>", b"<stop>"], eos=2, control=[1])
     result = preferring("a", vocab).generate(

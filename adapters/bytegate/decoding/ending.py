@@ -124,26 +124,26 @@ class _Search:
                 return [token]
             self.effort -= 8
             looping.append(token)
-            if len(looping) == 8 and (step := self.witness(matcher, moves)):
+            if len(looping) == 8 and (step := self.witness(matcher, looping[0])):
                 return step
-        if 0 < len(looping) < 8 and (step := self.witness(matcher, moves)):
+        if 0 < len(looping) < 8 and (step := self.witness(matcher, looping[0])):
             return step
         looping = looping or list(islice(self.allowed(matcher, list(self.bytes.values())), 8))
         return [self.random.choice(looping[: self.random.choice((1, 4, 99))])] if looping else []
 
-    def witness(self, matcher: Matcher, moves: list[int]) -> list[int] | None:
-        """A text of the grammar's own after which a quote, a line break or the end is newly allowed."""
+    def witness(self, matcher: Matcher, looping: int) -> list[int] | None:
+        """A text of the grammar's own that ends the loop, or after which a quote or the end is allowed."""
         closers = [self.stop, *(self.bytes[byte] for byte in b'"\n' if byte in self.bytes)]
         closers = [closer for closer in closers if not matcher.allows(closer)]
         for text in witnesses(matcher.grammar.text):
-            step = [self.bytes.get(byte, -1) for byte in text.encode()]
+            whole = [self.bytes.get(byte, -1) for byte in text.encode()]
             self.effort -= 2
-            for skipped in range(min(len(step), 1 + len(moves), 3)):
-                if any(
-                    matcher.count_allowed([*step[skipped:], closer]) > len(step) - skipped
-                    for closer in closers
+            for step in (whole[skipped:] for skipped in range(min(len(whole), 3))):
+                beyond = matcher.count_allowed([*step, looping]) - len(step)
+                if beyond == 0 or (
+                    beyond > 0 and any(matcher.count_allowed([*step, c]) > len(step) for c in closers)
                 ):
-                    return step[skipped:]
+                    return step
         return None
 
     def allowed(self, matcher: Matcher, tokens: list[int]) -> Iterator[int]:

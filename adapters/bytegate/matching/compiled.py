@@ -27,8 +27,8 @@ class CompiledGrammar:
         self.cache = cache
         self.text = text
         self.tokenizer = cache.tokenizer()
-        self.named_ids = [int(digits) for digits in re.findall(r"<\[\^?(\d+)", text)]
-        self.names_tokens = "<[" in text
+        self.named_ids = [int(digits) for digits in re.findall(r"<\[(\d+)\]>", text)]
+        self.names_stop = not cache.table.eos_ids.isdisjoint(self.named_ids)
         try:
             self.start: LLMatcher = compile_grammar(grammar_for_engine(cache.table, text), self.tokenizer)
         except ConstraintError as error:

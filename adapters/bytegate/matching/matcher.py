@@ -121,7 +121,7 @@ class Matcher:
         """Whether the output may stop after these ids. Unlike `count_allowed`, it is quick to say no."""
         if self._engine.validate_tokens(text) < len(text):
             return False
-        stops = self._stops if self.grammar.names_tokens else [min(self._stops)]
+        stops = self._stops if self.grammar.names_stop else [min(self._stops)]
         return any(self._may_end(text, s) and self.count_allowed([*text, s]) > len(text) for s in stops)
 
     def advance(self, token_id: int) -> None:
@@ -304,7 +304,7 @@ class Matcher:
         if self._engine.is_error():
             self._again(LLMatcher.is_accepting)
             return self._may_end(draft, token)
-        if not self.grammar.names_tokens:
+        if not self.grammar.names_stop:
             return False
         engine = engine.deep_copy()  # A grammar may name a stop token as its last.
         return engine.consume_token(token) and engine.is_accepting()
@@ -320,7 +320,7 @@ class Matcher:
             bits = self._again(LLMatcher.compute_bitmask)
         elif seconds > _SLOW_MASK_SECONDS and self.grammar.cache.note_slow_mask(seconds, self.grammar):
             self._recompile()
-        if self.grammar.names_tokens:
+        if self.grammar.names_stop:
             for token in self._stops:
                 if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
                     bits = (int.from_bytes(bits, "little") ^ 1 << token).to_bytes(len(bits), "little")
