@@ -259,3 +259,16 @@ def test_a_second_grammar_or_a_closed_model_never_kills_the_process(gguf_path):
     )
     assert "second constraint" in printed
     assert printed.endswith("""b'"'""")
+
+
+def test_a_prompt_that_ends_where_the_last_answer_did_is_a_new_generation(llm):
+    processor, prompt = logits_processor(llm, bytegate.choice([" yes"])), "Say yes:"
+
+    def answer_twice():
+        options = {"logits_processor": processor, "temperature": 0}
+        first = llm.create_completion(prompt, **options)["choices"][0]["text"]
+        return first, llm.create_completion(prompt + first, **options)["choices"][0]["text"]
+
+    assert answer_twice() == (" yes", " yes")
+    with pytest.raises(UsageError, match="another generation"), processor:
+        answer_twice()

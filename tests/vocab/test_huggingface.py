@@ -243,3 +243,10 @@ def test_a_token_with_two_meanings_is_never_used(config):
     vocab = Vocabulary.load(live(config | {"added_tokens": []}))
     assert list(vocab) == [b"#", b"", b"##", b"a", b"a"]
     assert vocab.decode(vocab.encode("a###")) == "a###"
+
+
+def test_a_character_map_that_states_gigabytes_is_refused_before_they_are_allocated(write_json):
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": "/////w=="}
+    path = write_json("tokenizer.json", {"normalizer": normalizer, "model": {"type": "BPE"}})
+    with pytest.raises(VocabularyError, match=r"tokenizer.json.*states 4,294,967,295 bytes"):
+        Vocabulary.load(path)

@@ -230,6 +230,18 @@ def test_a_model_whose_tokenizer_would_hang_is_refused_by_load(write_gguf):
     assert answer == "yes" and from_file == from_llama and "byte 0x80, and llama.cpp can hang" in from_file
 
 
+def test_a_number_that_is_no_vocab_pointer_is_never_followed(write_gguf, sentencepiece_tokens):
+    source = """
+        import sys, llama_cpp, pytest
+        from bytegate import Vocabulary, VocabularyError
+        with pytest.raises(VocabularyError, match="128256 is not a pointer"):
+            Vocabulary.load(128_256)
+        llm = llama_cpp.Llama(sys.argv[1], n_threads=1, verbose=False)
+        print([len(Vocabulary.load(pointer)) for pointer in (llm.model, llm.ctx)])
+    """
+    assert run_python(source, write_gguf("llama", sentencepiece_tokens, weights=True)).strip() == "[259, 259]"
+
+
 def test_a_very_long_word_overflows_no_stack(write_gguf, byte_level_tokens):
     path = write_gguf("gpt2", byte_level_tokens + normal("aa"), ["a a"], pre="deepseek-coder")
     source = """

@@ -72,7 +72,9 @@ class LlamaProcessor(Processor[T]):
 
     def _catch_up(self, input_ids: NDArray[np.intc]) -> None:
         seen = input_ids.tobytes()
-        if self._called and seen != self._seen and seen[: -input_ids.itemsize] != self._seen:
+        # A host that was offered only a stop has taken it. If it asks there again, that is a new prompt.
+        is_repeat = seen == self._seen and not (self._matcher.tokens and self._matcher.must_stop)
+        if self._called and not is_repeat and seen[: -input_ids.itemsize] != self._seen:
             if self._in_block:
                 self._beside_grammar = _has_grammar(self._llm)
                 raise UsageError(REUSED)

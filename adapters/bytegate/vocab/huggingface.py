@@ -1,5 +1,6 @@
 """Hugging Face's `tokenizers`, 0.23 and 1.x: a `tokenizer.json`, or a live tokenizer."""
 
+import base64
 import copy
 import json
 import re
@@ -17,6 +18,7 @@ from bytegate.vocab.table import Table, TokenKind, by_id, check_ids
 from bytegate_grammars.errors import VocabularyError
 
 _MARKER_SHAPE = re.compile(r"<\|\w.*\|>|</?[a-z_]+>|\[[A-Z_]{2,}\]")
+_CHARSMAP = re.compile(r'"precompiled_charsmap"\s*:\s*"([\w+/=]{8})')
 _UNSEEN = "\U0002b739"  # A rare letter, to draw out the unknown token.
 
 
@@ -47,6 +49,10 @@ class HuggingFaceTokenizer:
 def read_json(file: File) -> Table:
     with refusing(f"{file.name} is cut off or is not a valid tokenizer.json"):
         text = file.data.decode("utf-8-sig")
+        if found := _CHARSMAP.search(text):  # The library allocates what it states, and aborts if it cannot.
+            stated = int.from_bytes(base64.b64decode(found[1])[:4], "little")
+            if stated > len(text):
+                raise ValueError(f"its precompiled_charsmap states {stated:,} bytes")
         table = _read(tokenizers.Tokenizer.from_str(text), file.name)
         # The library renumbers added tokens without a word.
         listed = _member(text, "added_tokens")

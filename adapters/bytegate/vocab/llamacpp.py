@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
-from llama_cpp._internals import LlamaModel
+from llama_cpp._internals import LlamaContext, LlamaModel
 
 from bytegate.vocab.files import File
-from bytegate.vocab.gguf import check_byte_fallback
-from bytegate.vocab.gguf import check_gguf as check_gguf
+from bytegate.vocab.gguf import check_byte_fallback, check_gguf
 from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
 from bytegate.vocab.markers import is_padding, user_defined_kind, with_roles
 from bytegate.vocab.spelling import missing_byte
 from bytegate.vocab.table import Table, TokenKind
+from bytegate_grammars import limits
 from bytegate_grammars.errors import VocabularyError
 
 _UNKNOWN, _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = 1, 4, 8, 16, 32  # Bits of llama_token_attr.
@@ -54,10 +54,16 @@ def read_model(model: LlamaModel, weightless: bytes | None = None) -> Table:
 
 def read_pointer(address: int) -> Table:
     """The pointer must be live now. It is not used again, unless we can see its owner and so its closing."""
-    if not 2**16 <= address < 2**63 or address % ctypes.sizeof(ctypes.c_void_p):
+    if not limits.VOCABULARY_SIZE < address < 2**63 or address % ctypes.sizeof(ctypes.c_void_p):
         raise VocabularyError(f"{address} is not a pointer from llama_cpp.llama_model_get_vocab.")
-    instances = (item for item in gc.get_referrers(LlamaModel) if type(item) is LlamaModel)
-    if owners := [model for model in instances if getattr(model, "vocab", None) == address]:
+    # All pointers are ints, so `llm.model` and `llm.ctx` are easy to pass instead, and would crash.
+    owners = []
+    for item in gc.get_referrers(LlamaModel, LlamaContext):
+        if type(item) is LlamaModel and address in (vars(item).get("vocab"), vars(item).get("model")):
+            owners.append(item)
+        elif type(item) is LlamaContext and address == vars(item).get("ctx"):
+            owners.append(item.model)
+    if owners:
         return read_model(max(owners, key=lambda model: model.model is not None))
     table = _read(address, "The llama.cpp vocabulary", lambda key: None)
     table.tokenizer = LlamaTokenizer(table, None, None)
