@@ -3,8 +3,9 @@
 import inspect
 import re
 import threading
+from datetime import date
 from functools import lru_cache, partial
-from typing import Annotated, Any, NotRequired, get_type_hints
+from typing import Annotated, Any, NotRequired, get_type_hints, is_typeddict
 
 from pydantic import (
     ConfigDict,
@@ -45,8 +46,9 @@ class TypeConstraint(JsonConstraint):
             schema = self._adapter.json_schema(schema_generator=WritableSchema)
         except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
             reason = str(error).partition("\n")[0].removesuffix(".")
-            fix = "Use types that JSON can hold, and define every name that they refer to."
-            raise ConstraintError(f"{name} cannot be written as JSON: {reason}. {fix}") from error
+            if type(error) is not TypeError:  # Our own give their fix.
+                reason += ". Use types that JSON can hold, and define every name that they refer to"
+            raise ConstraintError(f"{name} cannot be written as JSON: {reason}.") from error
         except RecursionError:
             raise ConstraintError(f"{name} nests too many types for Pydantic: flatten it.") from None
         try:
@@ -76,12 +78,12 @@ def from_type(source: Any, options: Options) -> TypeConstraint:
     except TypeError:
         return TypeConstraint(source, options)
     # Unions and literals compare equal in any order, but their order decides what is parsed.
-    return _cached(source, options, "" if isinstance(source, type) else repr(source))
+    return _cached(source, options, "" if isinstance(source, type) else repr(source), date.today())
 
 
 @lru_cache(limits.CACHED_GRAMMARS)
-def _cached(source: Any, options: Options, spelling: str) -> TypeConstraint:
-    return TypeConstraint(source, options)
+def _cached(source: Any, options: Options, spelling: str, today: date) -> TypeConstraint:
+    return TypeConstraint(source, options)  # `today` decides what a PastDate or a FutureDate may be.
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
@@ -91,11 +93,30 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
         if error.code != "typed-dict-version":
             raise
     # On Python 3.11 Pydantic refuses typing's own TypedDict, which only lacks the bases that it searches
-    # for configuration. The class may be nested anywhere, so it cannot be swapped for another.
+    # for configuration. The class may be a field of a dataclass, so it cannot be swapped for another.
     from unittest.mock import patch
 
-    with _PATCHING, patch("pydantic._internal._generate_schema._SUPPORTS_TYPEDDICT", True):
+    from pydantic._internal._decorators import get_bases
+
+    def known_bases(kind: type) -> tuple[type, ...]:
+        return () if is_typeddict(kind) and not hasattr(kind, "__orig_bases__") else get_bases(kind)
+
+    with (
+        _PATCHING,
+        patch("pydantic._internal._generate_schema._SUPPORTS_TYPEDDICT", _TrueOnThisThread()),
+        patch("pydantic._internal._decorators.get_bases", known_bases),
+    ):
         return TypeAdapter(annotation)
+
+
+class _TrueOnThisThread:
+    """So that Pydantic stays as it is for the rest of the program."""
+
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+
+    def __bool__(self) -> bool:
+        return threading.current_thread() is self._thread
 
 
 def _is_function(source: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache
 from importlib import import_module
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from bytegate_grammars import limits
@@ -38,11 +39,10 @@ def choice(options: Iterable[T]) -> Constraint[T]:
     """One of `options`, written bare, with no quotes. They may be strings, numbers or enum members."""
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise ConstraintError(f"A choice takes a list of options, not one {type(options).__name__}.")
-    listed = tuple(options)
+    listed = tuple(islice(options, limits.OPTIONS + 1))
     if not 0 < len(listed) <= limits.OPTIONS:
-        raise ConstraintError(
-            f"A choice takes 1 to {limits.OPTIONS:,} options, and this has {len(listed):,}."
-        )
+        count = "more" if listed else "0"
+        raise ConstraintError(f"A choice takes 1 to {limits.OPTIONS:,} options, and this has {count}.")
     kinds = tuple(map(type, listed))
     for kind in set(kinds):
         if not issubclass(kind, str | int | float | Enum):

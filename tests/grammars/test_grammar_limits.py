@@ -4,6 +4,7 @@ from support import run_python
 
 # Each would crash, hang or exhaust memory in a dependency. None: it must work. Else, words of the refusal.
 CASES = {
+    "choice(range(10**12))": "1 to 20,000 options",
     "regex('a?' * 9_000)": "limit is 16,384",
     r"regex(r'\w' * 8_000)": "too many Unicode classes",
     "regex('(' * 200 + 'a' + ')' * 200).parse('a')": None,
@@ -37,7 +38,7 @@ CASES = {
 
 SCRIPT = """
     import json, sys, threading
-    from bytegate import BytegateError, gbnf, lark, regex
+    from bytegate import BytegateError, choice, gbnf, lark, regex
     from bytegate_grammars.regexes import from_ecma
 
     def chain(line, count):

@@ -8,6 +8,7 @@ import pytest
 
 import bytegate
 from bytegate import ConstraintError, GenerationError
+from bytegate_grammars.constraint import Violation
 from bytegate_grammars.grammar import Grammar
 from support import STOP, accepts, byte_vocab, random_walk
 
@@ -108,6 +109,30 @@ def test_an_embedded_schema_keeps_its_deferred_checks(ending):
     assert accepts(constraint, f"x[1, 2]{ending}") and not accepts(constraint, f"x[1, 1]{ending}")
     with pytest.raises(GenerationError, match="schema at line 1, column 12"):
         constraint.parse(f"x[1, 1]{ending}")
+
+
+COUNTS = 'start: "Counts: " %json {"type": "object", "additionalProperties": {"type": "integer"}} "."'
+
+
+def test_an_embedded_object_repeats_no_key():
+    constraint = bytegate.lark(COUNTS)
+    assert accepts(constraint, 'Counts: {"a": 1, "b": 1}.')
+    assert not accepts(constraint, 'Counts: {"a": 1, "a": 1}.')
+    watcher = constraint.watcher().after(b'Counts: {"a": 1, ')
+    assert watcher.settled == len("Counts: ")
+    assert watcher.after(b'"b": 1}.').settled == len('Counts: {"a": 1, "b": 1}.')
+    with pytest.raises(Violation) as caught:
+        watcher.after(b'"a": 1}.')
+    assert caught.value.start == len('Counts: {"a": 1, ')
+
+
+def test_a_model_is_steered_away_from_a_repeated_key(model):
+    schema = {"type": "object", "propertyNames": {"pattern": "^[a-z]$"}, "additionalProperties": {"const": 1}}
+    constraint = bytegate.lark(
+        f"start: %json {json.dumps(schema | {'minProperties': 2, 'maxProperties': 2})}"
+    )
+    text = model('Copy this: {"a": 1, "a": 1}', constraint, max_tokens=60)
+    assert len(json.loads(text)) == 2
 
 
 @pytest.mark.parametrize(

@@ -178,3 +178,16 @@ def test_a_plain_schema_loads_no_heavy_library():
         print([name for name in ("pydantic", "jsonschema_rs", "regex") if name in sys.modules])
     """
     assert run_python(source) == "[]"
+
+
+def test_a_cached_constraint_is_out_of_the_callers_reach():
+    schema = {"const": 1}
+    json_schema(schema).schema["const"] = 2
+    assert json_schema(schema).schema == {"const": 1}
+    schema["const"] = True
+    assert accepts(schema, "true") and not accepts(schema, "1")
+
+
+def test_an_open_object_of_64_keys_takes_them_in_any_order():
+    schema = {"properties": {f"k{i}": {"type": "null"} for i in range(64)}}
+    assert accepts(json_schema(schema, extra_keys=True), '{"k63": null, "other": 1, "k0": null}')

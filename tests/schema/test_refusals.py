@@ -71,6 +71,11 @@ def test_what_nothing_satisfies_is_refused_if_needed_and_else_left_out(schema):
         ({"type": "json_schema", "json_schema": {"name": "r"}}, ("", "json_schema")),
         ({"type": "yaml"}, ("", "type")),
         ({"name": "f", "parameters": {}}, ("", "parameters")),
+        ({"name": "f", "inputSchema": {}, "annotations": {}}, ("", "inputSchema")),
+        ({"name": "string", "age": "integer"}, ("", "schema")),
+        ({"title": {"type": "string"}}, ("", "schema")),
+        ({"json_schema": {"name": "r", "schema": INT}}, ("", "schema")),
+        ({"type": "json_object", "schema": False}, ("", "false")),
         ({"enum": [*range(20_001)]}, ("", "enum")),
         ({"anyOf": [INT] * 1001}, ("", "anyOf")),
         ({"properties": dict.fromkeys(map(str, range(2001)), True)}, ("", "properties")),
@@ -103,7 +108,12 @@ def test_deep_and_exploding_schemas_end_well_on_a_small_stack():
         loop["items"] = loop
         for _ in range(20_000):
             deep = {"items": deep}
+        shared = {}
+        for _ in range(40):
+            shared = {"anyOf": [shared, shared]}
         schemas = [
+            shared,
+            {"examples": ["x" * 1_000_000] * 50},
             loop,
             deep,
             chain(3000, lambda ref: ref),
@@ -114,6 +124,8 @@ def test_deep_and_exploding_schemas_end_well_on_a_small_stack():
             {"oneOf": [{"items": {"not": {"$ref": "#"}}}, {"items": {"$ref": "#"}, "minItems": 1}]},
             {"properties": {str(i): {"type": "integer"} for i in range(2000)}},
             {"enum": [f"w{i}" for i in range(20_000)]},
+            {"patternProperties": {f"^a{i}": {"const": i} for i in range(500)}},
+            {"allOf": [{"pattern": f"a{i}"} for i in range(64)]},
             {"type": "array", "minItems": 10**6, "maxItems": 2**31 - 2},
         ]
 
@@ -131,7 +143,7 @@ def test_deep_and_exploding_schemas_end_well_on_a_small_stack():
         threading.stack_size(512 * 1024)
         threading.Thread(target=run).start()
     """
-    assert run_python(source, timeout=60).split() == ["refused"] * 3 + ["ok"] * 8
+    assert run_python(source, timeout=60).split() == ["refused"] * 5 + ["ok"] * 10
 
 
 def test_branches_that_contradict_each_other_name_the_property():

@@ -1,23 +1,29 @@
 """Python types and functions as constraints."""
 
+import collections
 import dataclasses
 import datetime as dt
 import enum
 import functools
+import ipaddress
 import json
 import pickle
 import re
+import sys
+import threading
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, NotRequired, TypedDict
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pydantic
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, Field, Json
 
 from bytegate import ConstraintError, GenerationError, json_schema
+from bytegate_grammars import python_types
 from bytegate_grammars.coerce import as_constraint
 from support import STOP, accepts, byte_vocab, random_walk
 
@@ -46,6 +52,24 @@ class Tree(BaseModel):
 class Row(TypedDict):
     n: int
     note: NotRequired[str]
+
+
+class LongRow(Row):
+    more: bool
+
+
+class Pathed(BaseModel):
+    city: bool = Field(validation_alias=AliasPath("at", "city"))
+    zip: bool = Field(False, validation_alias=AliasChoices(AliasPath("at", "zip")))
+    second: bool = Field(validation_alias=AliasPath("names", 1))
+    last: bool = Field(validation_alias=AliasPath("names", -1))
+
+
+class Hex(BaseModel, val_json_bytes="hex"):
+    data: bytes
+
+
+PATHED = {"at": {"city": True, "zip": True}, "names": [None, True, False]}
 
 
 @dataclasses.dataclass
@@ -112,6 +136,32 @@ TYPES = [
     ),
     (functools.partial(book, "Oslo", day=None), {"size": "l"}, {"size": Size.LARGE}, {"city": "Oslo"}),
     (lambda: None, {}, {}, {"a": 1}),
+    (LongRow, {"n": 1, "more": True}, {"n": 1, "more": True}, {"more": True}),
+    (Pathed, PATHED, Pathed(**PATHED), {"city": True, "second": True, "last": True}),
+    (Json[list[pydantic.PositiveInt]], "[1, 20]", [1, 20], "[0]"),
+    (Json[Cat], '{"kind": "cat", "lives": 3}', Cat(lives=3), "{"),
+    (Json, '{"a": ["b\\"", null]}', {"a": ['b"', None]}, ""),
+    (pydantic.Base64Str, "SGVsbG8sIH5+fiE=", "Hello, ~~~!", "/w=="),
+    (Hex, {"data": "00ff"}, Hex(data=b"\0\xff"), {"data": "0"}),
+    (Annotated[int | float, Field(gt=5)], 5.5, 5.5, 5),
+    (Annotated[int, AfterValidator(int), Field(le=3, multiple_of=3)], 3, 3, 2),
+    (Annotated[str, AfterValidator(str), Field(pattern="^a$")], "a", "a", "b"),
+    (Annotated[str, Field(pattern=re.compile("^a[^b]$", re.IGNORECASE))], "Ac", "Ac", "aB"),
+    (
+        Annotated[dt.time, Field(ge=dt.time(9), lt=dt.time(17, 30))],
+        "17:29:59",
+        dt.time(17, 29, 59),
+        "17:30:00",
+    ),
+    (set, [1, "a"], {1, "a"}, [[]]),
+    (collections.OrderedDict[int, bool], {"-1": True}, {-1: True}, {"a": True}),
+    (dict[int | bool, None], {"true": None}, {True: None}, {"a": None}),
+    (dict[Annotated[float, Field(gt=0, lt=1)], None], {"0.5": None}, {0.5: None}, {"7": None}),
+    (ipaddress.IPv4Network, "172.16.0.0/12", ipaddress.ip_network("172.16.0.0/12"), "172.17.0.0/12"),
+    (pydantic.IPvAnyNetwork, "2001:db8::/32", ipaddress.ip_network("2001:db8::/32"), "2001:db8::/16"),
+    (pydantic.IPvAnyInterface, "::1/64", ipaddress.ip_interface("::1/64"), "::1/129"),
+    (ZoneInfo, "Europe/Oslo", ZoneInfo("Europe/Oslo"), "Europe/Osaka"),
+    (pydantic.ByteSize, "2 KiB", 2048, "2 cups"),
 ]
 
 
@@ -155,6 +205,37 @@ def test_types_are_cached_and_pickle():
     assert pickle.loads(pickle.dumps(as_constraint(Cat))).parse("{}") == Cat()
 
 
+def test_a_future_date_moves_with_the_calendar(monkeypatch):
+    tomorrow = dt.date.today() + dt.timedelta(days=1)
+    assert accepts(pydantic.FutureDate, f'"{tomorrow}"')
+    later = type("later", (dt.date,), {"today": staticmethod(lambda: tomorrow)})
+    monkeypatch.setattr(python_types, "date", later)
+    monkeypatch.setattr("bytegate_grammars.schema.pydantic_patterns.date", later)
+    assert not accepts(pydantic.FutureDate, f'"{tomorrow}"')
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="Pydantic takes typing.TypedDict")
+def test_other_threads_see_pydantic_unchanged_while_a_typed_dict_is_read():
+    codes = []
+
+    def elsewhere():
+        try:
+            pydantic.TypeAdapter(Row)
+        except pydantic.PydanticUserError as error:
+            codes.append(error.code)
+
+    def meanwhile(source, handler):
+        (thread := threading.Thread(target=elsewhere)).start()
+        thread.join()
+        return handler(source)
+
+    assert as_constraint(tuple[Row, Annotated[int, pydantic.GetPydanticSchema(meanwhile)]]).parse(
+        '[{"n": 1}, 2]'
+    )
+    elsewhere()
+    assert codes == ["typed-dict-version"] * 2
+
+
 def test_a_compiled_pattern_is_a_constraint():
     assert as_constraint(re.compile("a+")).parse("aa") == "aa"
 
@@ -167,6 +248,14 @@ def test_a_compiled_pattern_is_a_constraint():
         (Cat(), "not a constraint"),
         (type("Opaque", (), {}), "Opaque cannot be written as JSON"),
         (dict[Literal[1, 2], int], "keys are strings"),
+        (dict[tuple[int, int], int], "an array cannot be a key"),
+        (set[Cat], "must be hashable"),
+        (enum.Enum("Day", {"FIRST": dt.date.min}), "cannot read the option"),
+        (Literal[b"a"], "cannot read the option"),
+        (type[int], "cannot hold the class"),
+        (pydantic.ImportString, "run any module"),
+        (Json[set[int]], "uniqueItems cannot be enforced inside Json"),
+        (Json[Tree], "nests too deeply"),
         (Annotated[int, Field(gt=1, lt=2)], "no value satisfies"),
     ],
 )

@@ -39,7 +39,9 @@ class Lark(Grammar):
         return text
 
     def watcher(self) -> Watcher | None:
-        return _SchemaWatcher(self, self._recognizer.start()) if self.deferred else None
+        if any(schema.watcher() for _, schema in self._schemas.values()):
+            return _SchemaWatcher(self, self._recognizer.start())
+        return None
 
     def advance(self, matcher: LLMatcher, piece: bytes, marker: bool) -> None:
         """Moves the recognizer past one of the model's tokens."""
@@ -65,16 +67,24 @@ class _SchemaWatcher(NamedTuple):
         matcher, output = self.matcher.deep_copy(), self.output + piece
         self.grammar.advance(matcher, piece, marker)
         captures = matcher.get_captures()
+        ended = self.settled
         for name, value in captures[self.checked :]:
-            if name in self.grammar._schemas and (fault := _fault(self.grammar._schemas[name], value)):
-                raise Violation(fault, max(output.rfind(value), 0))
-        return _SchemaWatcher(self.grammar, matcher, output, len(captures))
+            if embedded := self.grammar._schemas.get(name):
+                start = max(output.rfind(value), 0)
+                if fault := _fault(embedded, value):
+                    raise Violation(fault, max(start + _fault_offset(embedded, value), self.settled))
+                ended = max(ended, start + len(value))
+        if self.grammar.deferred:
+            settled = 0
+        elif (settled := output.find(b"{", ended)) < 0:  # Only an object can repeat a key.
+            settled = len(output)
+        return _SchemaWatcher(self.grammar, matcher, output, len(captures), settled)
 
     def finish(self) -> None:
         try:
             self.grammar.parse(self.output.decode())
         except GenerationError as error:
-            raise Violation(str(error), 0) from None
+            raise Violation(str(error), self.settled) from None
 
 
 def _fault(embedded: Embedded, value: bytes) -> str | None:
@@ -83,6 +93,16 @@ def _fault(embedded: Embedded, value: bytes) -> str | None:
     except GenerationError as error:
         return f"The schema at {embedded.place} of the grammar is not met. {error}"
     return None
+
+
+def _fault_offset(embedded: Embedded, value: bytes) -> int:
+    """Where the repeated key or item begins, so that what comes before it is not written again."""
+    try:
+        if watcher := embedded.schema.watcher():
+            watcher.after(value).finish()
+    except Violation as violation:
+        return violation.start
+    return 0
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS)

@@ -4,13 +4,15 @@ import json
 import re
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
 from bytegate_grammars.quoting import excerpt, place
+
+if TYPE_CHECKING:
+    from bytegate_grammars.schema import JsonConstraint
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _WORD = re.compile(
@@ -30,7 +32,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 class Embedded(NamedTuple):
     place: str
-    schema: Constraint[Any]
+    schema: "JsonConstraint"
 
 
 class LarkReader:

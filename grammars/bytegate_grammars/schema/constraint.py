@@ -1,7 +1,6 @@
 """The constraint that a JSON Schema makes."""
 
 import json
-import math
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,7 @@ from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema.document import read
 from bytegate_grammars.schema.grammar import WHITESPACE, write_grammar
-from bytegate_grammars.schema.intake import from_text
+from bytegate_grammars.schema.intake import finite, from_text
 from bytegate_grammars.schema.plan import Plan
 from bytegate_grammars.schema.sketch import sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
@@ -46,9 +45,9 @@ class JsonConstraint(Constraint[Any]):
     def __repr__(self) -> str:
         return f"JsonConstraint({excerpt(self.shape, 100)})"
 
-    @cached_property
+    @property
     def schema(self) -> Any:
-        """The JSON Schema that this was made from."""
+        """A copy of the JSON Schema that this was made from."""
         return json.loads(json.dumps(self._root.raw))
 
     @cached_property
@@ -99,12 +98,6 @@ class JsonConstraint(Constraint[Any]):
             return None
 
 
-def _finite(spelling: str) -> float:
-    if not math.isfinite(number := float(spelling)):
-        raise ValueError(f"{excerpt(spelling)} is not a finite number")
-    return number
-
-
 def _unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(members)) < len(members):
         repeated = next(key for key, _ in members if mapping.pop(key, members) is members)
@@ -125,4 +118,4 @@ def _check_nesting(value: Any) -> None:
         raise ValueError(f"it nests over {limits.VALUE_NESTING} deep")
 
 
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unrepeated)
+_DECODER = json.JSONDecoder(parse_float=finite, parse_constant=finite, object_pairs_hook=_unrepeated)

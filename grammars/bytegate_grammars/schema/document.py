@@ -7,6 +7,7 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema.formats import FORMATS
 from bytegate_grammars.schema.intake import REFUSAL, printable, step
 from bytegate_grammars.schema.references import Place, References
@@ -71,6 +72,8 @@ class _Reader:
         while self.unread:
             self.fill(*self.unread.pop())
         self.check_references()
+        if not pointer and not root.keywords:
+            self.check_is_schema(root.raw)
         if self.problems:
             raise ConstraintError(REFUSAL, sorted(self.problems))
         return root
@@ -105,6 +108,22 @@ class _Reader:
             _modernise(schema)
         if not _REFERENCES.isdisjoint(raw):
             self.referrers.append(schema)
+
+    def check_is_schema(self, raw: Any) -> None:
+        """A sample value or a bare table of fields is, by the letter, a schema that allows anything."""
+        if not isinstance(raw, dict) or self.problems or any(key.startswith("$") for key in raw):
+            return
+        unknown = [
+            key
+            for key, value in raw.items()
+            if not (key in _READERS or key in _ANNOTATIONS or key.startswith("x-"))
+            or (key in ("title", "description", "format") and isinstance(value, dict))
+        ]
+        if unknown:
+            message = f"it constrains nothing, and {excerpt(unknown[0])} is not used as a keyword"
+            self.report(
+                "", "schema", message, 'write {"type": "object", "properties": {...}}, or {} for any JSON'
+            )
 
     def check_references(self) -> None:
         """A loop of references that never enters an object or array gives no value a meaning."""
@@ -247,6 +266,10 @@ _READERS: dict[str, Callable[[_Reader, Any, str, str], Any]] = {
         _Reader.anything: "const format nullable",
     }.items()
     for keyword in keywords.split()
+}
+_ANNOTATIONS = {
+    *("title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("id", "definitions", "contentEncoding", "contentMediaType", "contentSchema"),
 }
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 _DIALECTAL = {

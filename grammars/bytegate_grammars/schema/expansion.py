@@ -26,6 +26,7 @@ from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, Test, both, 
 
 MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is deferred.
 _MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
+_MOST_KEY_PATTERNS = 64  # The terminal for each must rule out all the others.
 
 
 class Case(NamedTuple):
@@ -256,7 +257,9 @@ def _object(schema: Schema) -> Case:
     )
     otherwise = term_of(keywords.get("additionalProperties"))
     deferred: tuple[Deferred, ...] = ()
-    if not all(translated(pattern).parts_exact for pattern, _ in patterns):
+    if len(patterns) > _MOST_KEY_PATTERNS or not all(
+        translated(pattern).parts_exact for pattern, _ in patterns
+    ):
         patterns, otherwise, deferred = (), ANYTHING, (Deferred(schema.pointer, "patternProperties"),)
     for pattern, term in patterns:
         for key in filter(translated(pattern).matches, properties):

@@ -72,8 +72,9 @@ class Writer:
     def symbol(self, term: Term) -> str:
         if (name := self.symbols.get(term)) is None:
             forms = self.plan.forms[term]
-            if len(forms) == 1 and forms[0].text:
-                name = self.form(forms[0])
+            if all(form.text for form in forms):
+                options = dict.fromkeys(map(self.form, forms))
+                name = self.define("scalar", " | ".join(options)) if len(options) > 1 else next(iter(options))
             else:
                 name = f"value{len(self.unwritten)}"
                 self.unwritten.append(term)
@@ -146,7 +147,7 @@ class Writer:
         extra = self.define("extra", " | ".join(extras)) if extras else ""
         if shape.least > 1 or shape.most < UNBOUNDED:
             return self.counted(listed, extra, shape)
-        if self.any_order and 1 < len(listed) + bool(extra) <= _MOST_IN_ANY_ORDER:
+        if self.any_order and len(listed) + bool(extra) > 1 and len(listed) <= _MOST_IN_ANY_ORDER:
             text = self.shuffled(listed, extra)
         elif required:
             first = next(i for i, (_, is_required) in enumerate(listed) if is_required)

@@ -1,7 +1,9 @@
 """Taking in a user's schema: plain JSON within the limits, out of its envelope."""
 
+import gc
 import json
 import math
+from operator import length_hint
 from typing import Any, NoReturn
 
 from bytegate_grammars import limits
@@ -10,6 +12,8 @@ from bytegate_grammars.quoting import excerpt
 
 REFUSAL = "The schema cannot be enforced."
 _ENVELOPE_KEYS = {"name", "schema", "strict", "description"}
+_TOOL_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's.
+_TRIM = "remove the definitions that are not used"
 
 
 def refuse(pointer: str, keyword: str, message: str, fix: str) -> NoReturn:
@@ -28,6 +32,8 @@ def step(key: object) -> str:
 def to_text(schema: Any) -> str:
     """`schema` as JSON text, which is both its cache key and a copy that the caller cannot change."""
     if not isinstance(schema, str):
+        if not _is_small(schema):
+            _check_values(schema)
         try:
             schema = json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
         except (TypeError, ValueError, RecursionError) as error:
@@ -35,13 +41,28 @@ def to_text(schema: Any) -> str:
             refuse("", "schema", f"it is not JSON ({error})", "use only dicts, lists, strings and numbers")
     if len(schema) > limits.SCHEMA_BYTES:
         message = f"it takes {len(schema):,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
-        refuse("", "schema", message, "remove the definitions that are not used")
+        refuse("", "schema", message, _TRIM)
     return str(schema)
+
+
+def _is_small(schema: Any) -> bool:
+    """Parts that are shared, as YAML's aliases are, can make a few bytes unfold without end.
+
+    This runs for every repeated schema, so it leaves the walking to C.
+    """
+    level, size = [schema], 0
+    for _ in range(limits.SCHEMA_NESTING):
+        size += sum(map(length_hint, level))
+        if size > limits.SCHEMA_VALUES:
+            break
+        if not (level := gc.get_referents(*level)):
+            return True
+    return False
 
 
 def from_text(text: str) -> Any:
     try:
-        schema = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        schema = json.loads(text, parse_float=finite, parse_constant=finite)
         text.encode()
     except UnicodeEncodeError:
         pass
@@ -59,19 +80,22 @@ def from_text(text: str) -> Any:
     return _unwrap(schema)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
+def finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{excerpt(spelling)} is not a finite number")
     return number
 
 
 def _check_values(schema: Any) -> None:
     level: list[tuple[Any, Any]] = [(schema, None)]  # A value, and the way back from it as (key, way).
-    count = 0
+    count = characters = 0
     for _ in range(limits.SCHEMA_NESTING + 1):
         deeper: list[tuple[Any, Any]] = []
         for value, way in level:
             if isinstance(value, str):
+                characters += len(value)
+                if characters > limits.SCHEMA_BYTES:
+                    _refuse_at(None, f"it takes over {limits.SCHEMA_BYTES:,} bytes", _TRIM)
                 if not value.isascii() and any("\ud800" <= character <= "\udfff" for character in value):
                     _refuse_at(way, f"{excerpt(value)} holds a lone surrogate", "remove it")
             elif isinstance(value, dict | list | tuple):
@@ -108,7 +132,7 @@ def _unwrap(schema: Any) -> Any:
         return schema
     kind = schema.get("type")
     if kind == "json_object":
-        return schema.get("schema") or {"type": "object"}
+        return {"type": "object"} if schema.get("schema") in (None, {}) else schema["schema"]
     if kind == "json_schema":
         envelope = schema.get("json_schema", schema)
         if not isinstance(envelope, dict) or "schema" not in envelope:
@@ -117,8 +141,7 @@ def _unwrap(schema: Any) -> Any:
         return envelope["schema"]
     if "schema" in schema and schema.keys() <= _ENVELOPE_KEYS:
         return schema["schema"]
-    if "parameters" in schema and schema.keys() <= _ENVELOPE_KEYS | {"parameters"}:
-        refuse(
-            "", "parameters", "this is a tool, not a schema", 'pass its "parameters", or use it in `tools`'
-        )
+    for key in _TOOL_SCHEMA_KEYS:
+        if key in schema and schema.keys().isdisjoint(("type", "properties", "$ref", "$schema")):
+            refuse("", key, "this is a tool, not a schema", f'pass its "{key}", or use it in `tools`')
     return schema

@@ -152,6 +152,8 @@ def _scientific(low: Fraction, high: Fraction) -> Iterator[str]:
     first = max(-307, math.ceil(_log(2 * low))) if low else -307
     last = min(307, math.floor(_log(high / 2)) - 1) if high else -308
     signs = [(r"\+?", max(first, 0), last), ("-", max(-last, 1), -first)]
+    if first == -last:  # The usual case, in half the text: the engine is slow to read a pattern.
+        signs = [("[+-]?", 0, last)]
     if options := [f"{sign}0?(?:{_integers(a, b)})" for sign, a, b in signs if a <= b]:
         yield rf"[1-9](?:\.[0-9]{{1,{DIGITS}}})?[eE](?:{'|'.join(options)})"
 

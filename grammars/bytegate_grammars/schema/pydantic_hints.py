@@ -1,63 +1,148 @@
 """Pydantic's JSON Schema, tightened where Pydantic would refuse what its own schema allows."""
 
-from datetime import date
+import re
+from collections.abc import Hashable, Iterable
 from decimal import Decimal
 from typing import Any
+from zoneinfo import available_timezones
 
+from pydantic import ByteSize, ImportString
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
-from bytegate_grammars.schema.formats import CLOCK, DATE, IPV4, IPV6, OFFSET
-from bytegate_grammars.schema.numbers import digit_runs, write_number
-from bytegate_grammars.schema.shapes import Number
+from bytegate_grammars.schema import pydantic_patterns as patterns
+from bytegate_grammars.schema.formats import CLOCK, DATE, OFFSET
 
 _INTEGER = "-?[1-9][0-9]{0,18}|0"
-_NUMBER = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]{1,15})?"
 _HOST = r"(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?::[1-9][0-9]{0,3})?"
-_BASE64 = "(?:{0}{{4}})*(?:{0}[AQgw]==|{0}{{2}}[AEIMQUYcgkosw048]=)?"
-_FORMAT_PATTERNS = {
-    "ipvanyaddress": f"{IPV4}|{IPV6}",
-    "ipv4interface": f"{IPV4}(?:/(?:[12]?[0-9]|3[0-2]))?",
-    "ipv4network": f"{IPV4}(?:/(?:[12]?[0-9]|3[0-2]))?",
-    "base64": _BASE64.format("[A-Za-z0-9+/]"),
-    "base64url": _BASE64.format("[A-Za-z0-9_-]"),
-    "duration": "P(?:[0-9]{1,4}[YMWD])*(?:T(?:[0-9]{1,4}[HMS])+)?",
-}
+_BYTE_SIZE = r"[0-9]{1,15}(?:\.[0-9]{1,6})? ?(?:[kKmMgGtTpPeE]i?)?[bB]"
+_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
+_UNHASHABLE = ("list", "set", "dict", "typed-dict", "deque")
+
+# The keys and indexes that lead to a field, its schema, and whether it is required.
+_Placed = tuple[list[str | int], JsonSchemaValue, bool]
 
 
 def _matching(pattern: str) -> JsonSchemaValue:
     return {"type": "string", "pattern": f"^(?:{pattern})$"}
 
 
+def _starting(pattern: str | None) -> JsonSchemaValue:
+    return {"pattern": f"^(?:{pattern})"} if pattern else {}
+
+
 class WritableSchema(GenerateJsonSchema):
+    """Raises `TypeError` for a type that Pydantic would refuse whatever was written."""
+
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
         return value  # Sorting would reorder the keys of a constant.
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        function = schema.get("function", {}).get("function") if "function" in schema["type"] else None
+        if ImportString._serialize is schema.get("serialization", {}).get("function"):
+            raise TypeError("an ImportString would let the model run any module; use a Literal of names")
+        if getattr(function, "__self__", None) is ByteSize:
+            return {"anyOf": [{"type": "integer", "minimum": 0}, _matching(_BYTE_SIZE)]}
         result = super().generate_inner(schema)
-        if "pattern" not in result and (pattern := _FORMAT_PATTERNS.get(result.get("format", ""))):
-            result |= _matching(pattern)
-        if result.get("format") == "binary" and "maxLength" in result:
-            result.setdefault("pattern", r"^[\x00-\x7f]*$")  # The limit counts bytes.
-        for keyword in "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "default":
-            if result.get(keyword) in (float("inf"), float("-inf")) or result.get(keyword) != result.get(
-                keyword
-            ):
+        if schema["type"] in _MAPPINGS:
+            self._restrict_keys(schema, result)
+        if (name := result.get("format")) and "pattern" not in result:
+            if pattern := patterns.for_format(name, is_text=schema.get("schema", {}).get("type") == "str"):
+                result |= _matching(pattern)
+            elif name == "zoneinfo" and (zones := available_timezones()):
+                result |= _matching("|".join(map(re.escape, sorted(zones))))
+            elif name == "binary" and "maxLength" in result:
+                result["pattern"] = r"^[\x00-\x7f]*$"  # The limit counts bytes.
+        # On a union, or after a validator, Pydantic leaves a bound under its Python name.
+        for name, keyword in (*_BOUNDS.items(), ("multiple_of", "multipleOf")):
+            if type(result.get(name)) in (int, float):
+                result[keyword] = result.pop(name)
+        for keyword in *_BOUNDS.values(), "default":
+            if isinstance(value := result.get(keyword), float) and not abs(value) < float("inf"):
                 del result[keyword]
         return result
 
+    def str_schema(self, schema: core.StringSchema) -> JsonSchemaValue:
+        result = super().str_schema(schema)
+        if isinstance(pattern := schema.get("pattern"), re.Pattern):
+            flags = "".join(letter for letter in "imsx" if pattern.flags & re.RegexFlag[letter.upper()])
+            result["pattern"] = f"(?{flags})" * bool(flags) + pattern.pattern
+        return result
+
+    def chain_schema(self, schema: core.ChainSchema) -> JsonSchemaValue:
+        """A pattern on a union, or after a validator, is a later step, which Pydantic leaves out."""
+        result = super().chain_schema(schema)
+        for step in schema["steps"][1:]:
+            if "pattern" in step.get("schema", ()):
+                result.setdefault("pattern", self.str_schema(step["schema"])["pattern"])
+        return result
+
+    def bytes_schema(self, schema: core.BytesSchema) -> JsonSchemaValue:
+        encoding = self._config.val_json_bytes
+        if encoding == "utf8":
+            return super().bytes_schema(schema) | {"format": "binary"}
+        if encoding == "base64":
+            return {"type": "string", "format": "base64url"}
+        count = f"{schema.get('min_length', 0)},{schema.get('max_length', '')}"
+        return _matching(f"(?:[0-9a-fA-F]{{2}}){{{count}}}")
+
+    def json_schema(self, schema: core.JsonSchema) -> JsonSchemaValue:
+        result = super().json_schema(schema)
+        try:
+            pattern = patterns.json_text(result["contentSchema"], self.resolve_ref_schema)
+        except RuntimeError:  # It refers to a type that is still being written.
+            raise TypeError("a type cannot recur inside Json[...]; declare it without Json") from None
+        return result | _matching(pattern) | {"description": "JSON text"}
+
+    def literal_schema(self, schema: core.LiteralSchema) -> JsonSchemaValue:
+        _require_plain(getattr(option, "value", option) for option in schema["expected"])
+        return super().literal_schema(schema)
+
+    def enum_schema(self, schema: core.EnumSchema) -> JsonSchemaValue:
+        _require_plain(member.value for member in schema["members"])
+        return super().enum_schema(schema)
+
+    def is_subclass_schema(self, schema: core.IsSubclassSchema) -> JsonSchemaValue:
+        raise TypeError(
+            f"JSON cannot hold the class in type[{schema['cls'].__name__}]; use a Literal of names"
+        )
+
+    def _common_set_schema(self, schema: Any) -> JsonSchemaValue:
+        result = super()._common_set_schema(schema)
+        items = schema.get("items_schema", {"type": "any"})
+        if items["type"] == "any":
+            result["items"] = {"type": ["string", "number", "boolean", "null"]}
+        elif items["type"] in _UNHASHABLE or not issubclass(items.get("cls", str), Hashable):
+            raise TypeError("the items of a set must be hashable; use a list, tuples or a frozen model")
+        return result
+
+    def _named_required_fields_schema(self, named_required_fields: Any) -> JsonSchemaValue:
+        """Pydantic lists a field that has an `AliasPath` under its name, and then does not look there."""
+        result = super()._named_required_fields_schema(named_required_fields)
+        paths = {
+            name: alias[0] if isinstance(alias[0], list) else alias
+            for name, _, field in named_required_fields
+            if isinstance(alias := field.get("validation_alias"), list)
+            and self._get_alias_name(field, name) == name
+            and [name] not in alias
+        }
+        if not paths or not self._config.validate_by_alias:
+            return result
+        required = result.get("required", ())
+        fields = result["properties"].items()
+        return _nested([(paths.get(key, [key]), value, key in required) for key, value in fields])
+
     def datetime_schema(self, schema: core.DatetimeSchema) -> JsonSchemaValue:
+        days = _starting(patterns.days(schema, slack=1))
         if schema.get("tz_constraint") == "naive":
-            return _matching(f"{DATE}T{CLOCK}") | {
-                "allOf": [_days(schema, slack=1)],
-                "description": "ISO 8601",
-            }
-        return super().datetime_schema(schema) | _days(schema, slack=1)
+            return _matching(f"{DATE}T{CLOCK}") | {"allOf": [days], "description": "ISO 8601"}
+        return super().datetime_schema(schema) | days
 
     def date_schema(self, schema: core.DateSchema) -> JsonSchemaValue:
-        return super().date_schema(schema) | _days(schema, slack=0)
+        return super().date_schema(schema) | _starting(patterns.days(schema, slack=0))
 
     def fraction_schema(self, schema: Any) -> JsonSchemaValue:
         return _matching(f"(?:{_INTEGER})(?:/[1-9][0-9]{{0,18}})?")
@@ -71,7 +156,10 @@ class WritableSchema(GenerateJsonSchema):
 
     def time_schema(self, schema: core.TimeSchema) -> JsonSchemaValue:
         zone = {None: OFFSET + "?", "naive": ""}.get(schema.get("tz_constraint"), OFFSET)  # type: ignore[arg-type]
-        return _matching(CLOCK + zone) | {"description": "HH:MM:SS"}
+        result = _matching(CLOCK + zone) | {"description": "HH:MM:SS"}
+        if seconds := patterns.seconds(schema):
+            result["allOf"] = [_starting(f"(?:{seconds})(?:[^.]|$)")]
+        return result
 
     def decimal_schema(self, schema: core.DecimalSchema) -> JsonSchemaValue:
         options = super().decimal_schema(schema).get("anyOf", [{"type": "number"}])
@@ -102,48 +190,56 @@ class WritableSchema(GenerateJsonSchema):
     def multi_host_url_schema(self, schema: Any) -> JsonSchemaValue:
         return self.url_schema(schema)
 
-    def dict_schema(self, schema: core.DictSchema) -> JsonSchemaValue:
+    def _restrict_keys(self, schema: Any, result: JsonSchemaValue) -> None:
         """Pydantic says nothing of keys that are not strings, and lets others pass beside a pattern."""
-        result = super().dict_schema(schema)
         if "patternProperties" in result:
             result.setdefault("additionalProperties", False)
-        if "keys_schema" not in schema:
-            return result
-        inner = schema["keys_schema"]
-        keys = self.resolve_ref_schema(self.generate_inner(inner))
-        options = keys.get("enum", [keys["const"]] if "const" in keys else None)
-        if options and not all(isinstance(option, str) for option in options):
-            if inner["type"] == "literal" or (inner["type"] == "enum" and "sub_type" not in inner):
-                raise TypeError(f"Pydantic cannot read the keys {options} from JSON, whose keys are strings.")
-            result["propertyNames"] = {"enum": [*map(str, options)]}
-        elif keys.get("type") == "boolean":
-            result["propertyNames"] = {"enum": ["true", "false"]}
-        elif keys.get("type") in ("integer", "number"):
-            result["propertyNames"] = _integer_keys(keys) if keys["type"] == "integer" else _matching(_NUMBER)
-        return result
+        if (keys := schema.get("keys_schema")) is None:
+            return
+        written = self.resolve_ref_schema(self.generate_inner(keys))
+        if written.get("type") == "string" or not written:
+            return
+        if keys["type"] == "literal" or (keys["type"] == "enum" and "sub_type" not in keys):
+            options = written.get("enum") or [written["const"]]
+            raise TypeError(
+                f"Pydantic cannot read the keys {options} from JSON, whose keys are strings; quote them"
+            )
+        result["propertyNames"] = self._as_key(written)
+
+    def _as_key(self, schema: JsonSchemaValue) -> JsonSchemaValue:
+        schema = self.resolve_ref_schema(schema)
+        kind = schema.get("type")
+        if "anyOf" in schema:
+            return {"anyOf": [*map(self._as_key, schema["anyOf"])]}
+        if kind in ("array", "object"):
+            raise TypeError(f"an {kind} cannot be a key in JSON, whose keys are strings; use a list of pairs")
+        if kind == "boolean":
+            return {"enum": ["true", "false"]}
+        if kind in ("integer", "number"):
+            options = schema.get("enum")
+            return {"enum": [*map(str, options)]} if options else _matching(patterns.number(schema))
+        return schema
 
 
-def _days(schema: Any, slack: int) -> JsonSchemaValue:
-    """A pattern for the days within a date's or datetime's limits. A time zone can move one by a day."""
-    now = {{"past": "lt", "future": "gt"}.get(schema.get("now_op"), ""): date.today()}
-    limits = {
-        name: day.toordinal() for name, day in (schema | now).items() if name in ("ge", "gt", "le", "lt")
-    }
-    if not limits:
-        return {}
-    first = max(limits.get("ge", 0) - slack, limits.get("gt", 0) + 1 - 2 * slack, 1)
-    end = date.max.toordinal()
-    last = min(limits.get("le", end) + slack, limits.get("lt", end + 1) - 1 + 2 * slack, end)
-    low, high = (10**8 + int(date.fromordinal(day).isoformat().replace("-", "")) for day in (first, last))
-    options = []
-    for prefix, least, most, free in digit_runs(low, high):
-        digits = [*str(prefix)[1:], f"[{least}-{most}]", *["[0-9]"] * free]
-        options.append("{}{}{}{}-{}{}-{}{}".format(*digits))
-    return {"pattern": f"^(?:{'|'.join(options) or '[]'})"}
+def _require_plain(values: Iterable[Any]) -> None:
+    for value in values:
+        if not isinstance(value, str | int | float | list | dict | None):
+            raise TypeError(f"Pydantic cannot read the option {value!r} from JSON; use a string or a number")
 
 
-def _integer_keys(keys: JsonSchemaValue) -> JsonSchemaValue:
-    low = max((keys.get("minimum", -(10**19)), 0), (keys.get("exclusiveMinimum", -(10**19)), 1))
-    high = min((keys.get("maximum", 10**19), 0), (keys.get("exclusiveMaximum", 10**19), -1))
-    written = write_number(Number(low, high, whole=True))
-    return _matching(written.text.strip("/")) if written else {"enum": []}
+def _nested(fields: list[_Placed]) -> JsonSchemaValue:
+    """The value in which each field is found at the end of its path."""
+    parts = [schema for path, schema, _ in fields if not path]
+    below: dict[Any, list[_Placed]] = {}
+    for path, schema, is_required in fields:
+        if path:
+            below.setdefault(path[0], []).append((path[1:], schema, is_required))
+    if keys := [step for step in below if isinstance(step, str)]:
+        required = [key for key in keys if any(is_required for _, _, is_required in below[key])]
+        properties = {key: _nested(below[key]) for key in keys}
+        parts.append({"type": "object", "properties": properties, "required": required})
+    if indexes := [step for step in below if isinstance(step, int)]:
+        places = [*range(max(indexes) + 1), *range(min(indexes), 0)]
+        items = [_nested(below[i]) if i in below else {"type": "null"} for i in places]
+        parts.append({"type": "array", "prefixItems": items, "minItems": len(items), "items": False})
+    return parts[0] if len(parts) == 1 else {"allOf": parts}

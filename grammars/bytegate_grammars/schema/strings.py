@@ -18,6 +18,7 @@ from bytegate_grammars.schema.formats import FORMATS
 from bytegate_grammars.schema.shapes import UNBOUNDED, String, translated
 
 _LONGEST_COUNTED = 65_536  # The engine spends a state on each character that it counts.
+_MOST_PATTERNS = 16  # The engine's search for a string that has them all grows exponentially.
 _UNREACHABLE = 2**24  # No context holds a string this long, so only `parse` checks such a limit.
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 _CONTROLS = r"[bfnrt]|u00(?:0[0-7bef]|1[0-9a-f])"
@@ -54,6 +55,8 @@ def write_string(shape: String, is_key: bool = False) -> Written | None:
         least = _LONGEST_COUNTED
         deferred.append(("minLength", None))
     count = f"{{{least},{most if most < UNBOUNDED else ''}}}" if least or most < UNBOUNDED else "*"
+    if len(shape.patterns) > _MOST_PATTERNS:
+        return _simpler(shape, is_key)
     if count != "*" and any(_COUNTED_GROUP.search(pattern) for pattern, _ in shape.patterns):
         return _simpler(shape, is_key)  # Counting two things at once takes the engine 100 ms a token.
     wanted, unwanted = [], []
