@@ -7,6 +7,7 @@ import enum
 import functools
 import ipaddress
 import json
+import math
 import pickle
 import re
 import sys
@@ -27,6 +28,7 @@ from bytegate_grammars import python_types
 from bytegate_grammars.coerce import as_constraint
 from support import STOP, accepts, byte_vocab, random_walk
 
+WEI = "0.123456789012345678"
 UUID_4 = "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"
 
 
@@ -121,6 +123,10 @@ TYPES = [
     (dt.time, "09:30:00", dt.time(9, 30), "24:00:00"),
     (dt.timedelta, "P1DT2H", dt.timedelta(days=1, hours=2), "a day"),
     (Decimal, "1.10", Decimal("1.10"), "ten"),
+    (Decimal, WEI, Decimal(WEI), 0.1234567890123456),
+    (pydantic.condecimal(gt=0, decimal_places=18), WEI, Decimal(WEI), WEI + "1"),
+    (pydantic.condecimal(max_digits=3, ge=0), "123", Decimal(123), "1.234"),
+    (Annotated[float, Field(le=math.inf, examples=[math.nan], json_schema_extra={"format": []})], 1, 1, "1"),
     (pydantic.condecimal(max_digits=4, decimal_places=2), 12.5, Decimal("12.5"), 123.5),
     (
         pydantic.HttpUrl,

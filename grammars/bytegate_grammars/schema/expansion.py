@@ -210,7 +210,7 @@ def _own_cases(schema: Schema) -> list[Case]:
         elif name == "array":
             shape = _array(keywords)
         elif name == "number" or (name == "integer" and "number" not in types):
-            shape = _number(keywords, name == "integer")
+            shape = number_shape(keywords, name == "integer")
         elif name != "integer":
             shape = _BOOLEAN if name == "boolean" else _NULL
         if shape is not None:
@@ -225,7 +225,7 @@ def _string(keywords: dict[str, Any]) -> String | None:
     return String(least, min(most, UNBOUNDED), patterns, formats) if least <= most else None
 
 
-def _number(keywords: dict[str, Any], whole: bool) -> Number | None:
+def number_shape(keywords: dict[str, Any], whole: bool) -> Number | None:
     low = max((keywords.get("minimum", -math.inf), 0), (keywords.get("exclusiveMinimum", -math.inf), 1))
     high = min((keywords.get("maximum", math.inf), 0), (keywords.get("exclusiveMaximum", math.inf), -1))
     step = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None

@@ -17,7 +17,7 @@ from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.schema.shapes import Number, exact
 
 DIGITS = 20  # Before the point, and after it, unless the bounds need more.
-_FLOAT_DIGITS = 15  # A decimal this short survives being read as a float.
+FLOAT_DIGITS = 15  # A decimal this short survives being read as a float.
 _LARGEST = Fraction(10**309)
 _FRACTIONAL = r"/-?[0-9]+\.[0-9]*[1-9]0*/ & /[-0-9.]{1,16}/"
 
@@ -47,9 +47,9 @@ def write_number(shape: Number) -> Written | None:
         return Written(f"/{_signed(low, high, 0)}/")
     places = next(places for places in range(400) if (step * 10**places).denominator == 1)
     units = int(step * 10**places)
-    reach = Fraction(10**_FLOAT_DIGITS - 1, 10**places) // step * step
+    reach = Fraction(10**FLOAT_DIGITS - 1, 10**places) // step * step
     low, high = max(low, -reach), min(high, reach)
-    if low <= high and shape.whole is not False and places < _FLOAT_DIGITS:
+    if low <= high and shape.whole is not False and places < FLOAT_DIGITS:
         if units == 1 and places:
             return Written(f"/{_signed(low, high, places)}/")
         if step.numerator == 1 and step.denominator <= 100:
@@ -82,7 +82,7 @@ def _free(shape: Number) -> Written | None:
     if low > high:
         return None
     if shape.whole is False:
-        plain = _signed(low, high, _FLOAT_DIGITS - 1)
+        plain = _signed(low, high, FLOAT_DIGITS - 1)
         halves = math.floor(2 * high) - math.ceil(2 * low) + 1
         return (
             Written(f"/{plain}/ & {_FRACTIONAL}") if plain and (halves > 1 or low % 1 or high % 1) else None
@@ -131,8 +131,8 @@ def _plain(low: Fraction, high: Fraction, places: int) -> Iterator[str]:
     last = min(math.floor(high), 10 ** max(DIGITS, len(str(first)) + 1) - 1)
     if places:
         scale = 10**places
-        start, end = math.ceil(low * scale), min(math.floor(high * scale), 10**_FLOAT_DIGITS * scale - 1)
-        first = max(first, 10**_FLOAT_DIGITS)
+        start, end = math.ceil(low * scale), min(math.floor(high * scale), 10**FLOAT_DIGITS * scale - 1)
+        first = max(first, 10**FLOAT_DIGITS)
         while start <= end:
             whole, part = divmod(start, scale)
             if part == 0 and end - start >= scale - 1:

@@ -1,5 +1,6 @@
 """Pydantic's JSON Schema, tightened where Pydantic would refuse what its own schema allows."""
 
+import json
 import re
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
@@ -12,6 +13,7 @@ from pydantic_core import core_schema as core
 
 from bytegate_grammars.schema import pydantic_patterns as patterns
 from bytegate_grammars.schema.formats import CLOCK, DATE, OFFSET
+from bytegate_grammars.schema.numbers import FLOAT_DIGITS
 
 _INTEGER = "-?[1-9][0-9]{0,18}|0"
 _HOST = r"(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?::[1-9][0-9]{0,3})?"
@@ -49,10 +51,11 @@ class WritableSchema(GenerateJsonSchema):
         result = super().generate_inner(schema)
         if schema["type"] in _MAPPINGS:
             self._restrict_keys(schema, result)
-        if (name := result.get("format")) and "pattern" not in result:
+        if isinstance(name := result.get("format"), str) and "pattern" not in result:
             if pattern := patterns.for_format(name, is_text=schema.get("schema", {}).get("type") == "str"):
-                result |= _matching(pattern)
+                result = {"description": name} | result | _matching(pattern)
             elif name == "zoneinfo" and (zones := available_timezones()):
+                result = {"description": "IANA time zone"} | result
                 result |= _matching("|".join(map(re.escape, sorted(zones))))
             elif name == "binary" and "maxLength" in result:
                 result["pattern"] = r"^[\x00-\x7f]*$"  # The limit counts bytes.
@@ -60,8 +63,10 @@ class WritableSchema(GenerateJsonSchema):
         for name, keyword in (*_BOUNDS.items(), ("multiple_of", "multipleOf")):
             if type(result.get(name)) in (int, float):
                 result[keyword] = result.pop(name)
-        for keyword in *_BOUNDS.values(), "default":
-            if isinstance(value := result.get(keyword), float) and not abs(value) < float("inf"):
+        for keyword in *_BOUNDS.values(), "default", "examples":
+            try:
+                json.dumps(result.get(keyword), allow_nan=False, default=str)
+            except ValueError:  # Infinity is no bound, and JSON cannot hold it.
                 del result[keyword]
         return result
 
@@ -162,21 +167,23 @@ class WritableSchema(GenerateJsonSchema):
         return result
 
     def decimal_schema(self, schema: core.DecimalSchema) -> JsonSchemaValue:
+        """Pydantic reads a JSON number through a float, so a decimal that may be long is a string."""
         options = super().decimal_schema(schema).get("anyOf", [{"type": "number"}])
         number: JsonSchemaValue = next(option for option in options if option["type"] == "number")
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
-        is_bounded = len(number) > 1
-        if digits is not None:
-            places = min(digits, 2) if places is None and digits > 2 else places or 0
-            number["exclusiveMaximum"] = min(number.get("exclusiveMaximum", 1e300), 10 ** (digits - places))
-            number["exclusiveMinimum"] = max(
-                number.get("exclusiveMinimum", -1e300), -(10 ** (digits - places))
-            )
-        if places is not None:
-            number.setdefault("multipleOf", float(Decimal(10) ** -places))
-        if is_bounded or places is not None:
-            return number  # A pattern cannot say the bounds.
-        return {"anyOf": [number, _matching(r"-?(?:0|[1-9][0-9]{0,29})(?:\.[0-9]{1,30})?")]}
+        if digits is not None and places is not None:
+            end = 10 ** (digits - places)
+            number["exclusiveMaximum"] = min(number.get("exclusiveMaximum", end), end)
+            number["exclusiveMinimum"] = max(number.get("exclusiveMinimum", -end), -end)
+        if places is not None and max(places + 1, digits or 0) <= FLOAT_DIGITS:
+            return {"multipleOf": float(Decimal(10) ** -places)} | number
+        if "multipleOf" in number:
+            return number
+        fraction = rf"(\.\d{{1,{places or 30}}})?" * (places != 0)
+        rules = [patterns.number(number)] * (len(number) > 1)
+        rules += [rf"-?(?:0(?=\.))?(?:\.?[0-9]){{1,{digits}}}"] * bool(digits)
+        text = {"type": "string", "pattern": rf"^-?\d{{1,30}}{fraction}$", "description": "decimal number"}
+        return text | ({"allOf": [*map(_matching, rules)]} if rules else {})
 
     def complex_schema(self, schema: core.ComplexSchema) -> JsonSchemaValue:
         number = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"

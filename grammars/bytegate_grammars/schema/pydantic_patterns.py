@@ -8,9 +8,9 @@ from datetime import date, time
 from functools import cache
 from typing import Any
 
+from bytegate_grammars.schema.expansion import number_shape
 from bytegate_grammars.schema.formats import FORMATS, IPV4, IPV6
 from bytegate_grammars.schema.numbers import digit_runs, write_number
-from bytegate_grammars.schema.shapes import Number
 from bytegate_grammars.schema.strings import spelled
 
 _BASE64 = "(?:{0}{{4}})*(?:{0}[AQgw]==|{0}{{2}}[AEIMQUYcgkosw048]=)?"
@@ -66,9 +66,8 @@ def _whole(low: int, high: int) -> str:
 
 def number(schema: dict[str, Any]) -> str:
     """The spellings of the numbers within a schema's bounds."""
-    low = max((schema.get("minimum", -math.inf), 0), (schema.get("exclusiveMinimum", -math.inf), 1))
-    high = min((schema.get("maximum", math.inf), 0), (schema.get("exclusiveMaximum", math.inf), -1))
-    written = write_number(Number(low, high, whole=schema["type"] == "integer" or None))
+    shape = number_shape(schema, whole=schema["type"] == "integer")
+    written = shape and write_number(shape._replace(step=None))
     return written.text.strip("/") if written else "[]"
 
 
