@@ -143,7 +143,9 @@ def test_a_batch_keeps_order_and_ids_and_outlives_a_failed_row(generate):
 
 
 def test_a_missing_value_fails_its_row_alone_and_is_not_made_up(generate_with):
-    rows = write_lines({"prompt": None}, " ", "Go", {"prompt": None, "messages": [{"role": "user"}]})
+    rows = write_lines(
+        {"prompt": None}, " ", "Go", {"prompt": None, "messages": [{"role": "user", "content": "Go"}]}
+    )
     outcome = generate_with(saying("a"), "--regex", "[ab]", "--system", "Hi", *rows)
     found = [record.get("value") or record["error"] for record in outcome.records]
     assert (outcome.status, found) == (1, ["The prompt is empty."] * 2 + ["a"] * 2)

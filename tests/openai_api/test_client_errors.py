@@ -50,6 +50,7 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
         ({"grammar": "root ::= missing"}, "grammar", "missing"),
         ({"tool_choice": "required"}, "tool_choice", "pass tools"),
         ({"tool_choice": NAMED_ADD, "tools": [NOW]}, "tool_choice", "now"),
+        ({"on_limit": "close", "tools": [NOW]}, "on_limit", "shorten a tool call"),
         ({"messages": []}, "messages", "one or more"),
         ({"messages": [1, 2]}, "messages", "role"),
         ({"messages": IMAGE}, "messages", "only text"),

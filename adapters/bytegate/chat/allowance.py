@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import ItemsView, Iterable, Sequence, ValuesView
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +11,8 @@ from jinja2.utils import Namespace
 
 from bytegate_grammars import limits
 
+_TEXTS = (str, bytes)
+_CONTAINERS: tuple[type, ...] = (dict, list, tuple, type({}.items()), type({}.values()))
 _ITEM = 64  # What an item of a container counts as, beyond its text.
 _WIDE_FIELD = re.compile(r"%(?:\([^)%]*\))?[-+ #.\d]{0,9}(?:\*|\d{4})|:[^{}:]{0,9}(?:\{|\d{4})[^{}:]{0,99}\}")
 # The result of these can be as large as the product of their arguments.
@@ -39,7 +41,7 @@ class Allowance:
 
     def foresee(self, name: str, subject: Any, others: Sequence[Any]) -> None:
         """Refuses a filter or method that would need too much memory in one step."""
-        if name in _MULTIPLYING:
+        if name in _MULTIPLYING and others:
             factor = sum(abs(each) for each in others if isinstance(each, int)) + self.weigh(others)
             self.require((1 + self.weigh([subject])) * factor // 4)
         elif name in ("format", "format_map") and isinstance(subject, str):
@@ -52,10 +54,12 @@ class Allowance:
         total, waiting = 0, list(values)
         while waiting:
             value = waiting.pop()
-            value = value._Namespace__attrs if isinstance(value, Namespace) else value
-            if isinstance(value, str | bytes):
+            kind = type(value)
+            if kind is Namespace:
+                waiting.append(value._Namespace__attrs)
+            elif issubclass(kind, _TEXTS):
                 total += len(value)
-            elif isinstance(value, dict | list | tuple | ItemsView | ValuesView):
+            elif issubclass(kind, _CONTAINERS):
                 total += _ITEM * len(value)
                 self.require(total)
                 waiting += [*value, *value.values()] if isinstance(value, dict) else value

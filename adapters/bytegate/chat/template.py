@@ -49,10 +49,12 @@ class Template:
     def guard(self, data: Any) -> Any:
         """A copy of JSON data that can neither begin a marker nor continue one."""
         if isinstance(data, str):
+            if data in _TOOL_WORDS:
+                return data
             check_text(data, "A tool or a call")
-            if data not in _TOOL_WORDS and (middle := self._middles.match(data)):
+            if middle := self._middles.match(data):
                 data = middle[0] + _NONCE + data[middle.end() :]
-            return self._starts.sub(rf"\g<0>{_NONCE}", data)
+            return self._starts.sub(_with_nonce, data)
         if isinstance(data, dict):
             return {self.guard(key): self.guard(value) for key, value in data.items()}
         return [self.guard(item) for item in data] if isinstance(data, list | tuple) else data
@@ -89,6 +91,10 @@ class Template:
     def _tokenize(self, text: str, markers: list[int]) -> list[int] | None:
         ids, kinds = self.vocab.tokenize(text), self.vocab.table.kinds
         return ids if [token for token in ids if kinds[token]] == markers else None
+
+
+def _with_nonce(found: re.Match[str]) -> str:
+    return found[0] + _NONCE
 
 
 def _any_of(texts: Iterable[str]) -> str:
