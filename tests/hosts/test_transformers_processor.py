@@ -245,3 +245,18 @@ def test_an_output_that_begins_like_its_prompt_keeps_its_beginning(processor_for
         for length in range(2, len(row)):
             offered(processor, [row[:length]])
     assert processor.parse(row) == processor.parse(row[2:]) == "1212"
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_one_inputs_dead_end_raises_though_another_has_the_same_prompt(generate, processor_for, beams):
+    processor = processor_for(bytegate.regex(r"([123])-(?!\1)[13]-(?!\1)1"))
+    one, two, three = processor.vocab.encode("123")
+
+    def lead_the_first_input_astray(input_ids, scores):
+        scores = scores.log_softmax(-1)  # As low as T5's logits, or as beam search's scores.
+        if input_ids.shape[1] == 1:
+            scores[:beams, [two, three]] = scores[beams:, one] = -np.inf
+        return scores
+
+    with pytest.raises(GenerationError, match="cannot go back"):
+        generate([lead_the_first_input_astray, processor], ["Hi", "Hi"], num_beams=beams)

@@ -77,7 +77,7 @@ class Processor(Guide[T], ABC):
         return self._value(matcher, ended)
 
     def _spelling(self, text: str) -> list[int]:
-        return self.vocab.encode(text, special=self._start.grammar.names_tokens)
+        return self.vocab.encode(text, special=bool(self._start.grammar.named_ids))
 
     def _generated(self, row: Any) -> list[int]:
         try:

@@ -4,6 +4,7 @@ Beam search reorders and copies rows, and assisted decoding goes back, with no w
 call finds every row's state from the row's own tokens, starting from the nearest row of the last call.
 """
 
+import inspect
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -74,7 +75,7 @@ class TransformersProcessor(Processor[T]):
             mask = self._mask_with_numpy if scores.is_cpu or self._start.watched else self._mask_on_device
             masked = mask(live, scores)
             if any(row.error for row in self._rows):
-                self._raise_unless_dead_beams(scores)
+                self._raise_unless_dead_beams()
             return masked
         except BaseException as error:
             self._error = error
@@ -166,17 +167,24 @@ class TransformersProcessor(Processor[T]):
             row.checksums.append(zlib.crc32(matcher.table.pieces[token], row.checksums[-1]))
             self._visited.add(row.checksums[-1])
 
-    def _raise_unless_dead_beams(self, scores: Any) -> None:
+    def _raise_unless_dead_beams(self) -> None:
         """Beam search fills spare beams with banned tokens, and drops a dead beam for any valid one."""
-        log_probabilities = -20 < scores.max() <= 0  # Only beam search passes those.
-        prompts = [row.tobytes() for row in self._ids[:, : len(self._prompts[0])]]
-        alive = {prompt for prompt, row in zip(prompts, self._rows, strict=True) if not row.error}
-        for prompt, row in zip(prompts, self._rows, strict=True):
-            if row.error and not (log_probabilities and prompt in alive):
-                raise row.error
+        beams = _beam_count()
+        for start in range(0, len(self._rows), beams):
+            errors = [row.error for row in self._rows[start : start + beams] if row.error]
+            if len(errors) == beams:
+                raise next((error for error in errors if isinstance(error, DeadEnd)), errors[0])
 
     def _padding(self) -> frozenset[int]:
         return self._pads
 
     def _was_at(self, text: bytes) -> bool:
         return zlib.crc32(text) in self._visited
+
+
+def _beam_count() -> int:
+    """That of the `generate` that is calling us. Neither the ids nor the scores tell it."""
+    frame = inspect.currentframe()
+    while frame is not None and "generation_config" not in frame.f_locals:
+        frame = frame.f_back
+    return (frame and getattr(frame.f_locals["generation_config"], "num_beams", None)) or 1
