@@ -1,6 +1,6 @@
 """Models whose logits are a function of their tokens, for cases that a small real model cannot reach."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -18,9 +18,13 @@ class ScriptedRuntime:
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
         self.passes = []
+        self.in_use = False
 
+    @contextmanager
     def using(self):
-        return nullcontext()
+        interrupted, self.in_use = self.in_use, True
+        yield interrupted
+        self.in_use = False
 
     def held(self, slot):
         return self.slots[slot]

@@ -1,6 +1,7 @@
 """One request in flight: its job's tokens become chunks, and in the end a result."""
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -24,30 +25,29 @@ class Generation:
         self._texts: list[str] = []
 
     def __iter__(self) -> Generator[Chunk[Any], None, None]:
-        self.job.read = self.job.read or 0
-        self._scheduler.submit(self.job)
-        try:
-            while True:
-                if (chunk := self.poll()) is None:
+        with closing(self._polls()) as polls:
+            for chunk in polls:
+                if chunk is None:
                     self._scheduler.step(self.job)
-                    continue
-                yield chunk
-                if chunk.result is not None:
-                    return
-        finally:
-            self.job.cancelled = True
+                else:
+                    yield chunk
 
     async def __aiter__(self) -> AsyncGenerator[Chunk[Any], None]:
-        self.job.read = self.job.read or 0
-        self._scheduler.submit(self.job)
-        try:
-            while True:
-                if (chunk := self.poll()) is None:
+        with closing(self._polls()) as polls:
+            for chunk in polls:
+                if chunk is None:
                     await self._scheduler.astep()
-                    continue
-                yield chunk
-                if chunk.result is not None:
-                    return
+                else:
+                    yield chunk
+
+    def _polls(self) -> Generator[Chunk[Any] | None, None, None]:
+        """The chunks, with None wherever the model must run first."""
+        self.job.read = self.job.read or 0
+        try:
+            self._scheduler.submit(self.job)
+            chunk = None
+            while chunk is None or chunk.result is None:
+                yield (chunk := self.poll())
         finally:
             self.job.cancelled = True
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from bytegate.model import Model
 from bytegate.runtimes.known import is_llama, vocabulary_of
+from bytegate.vocab.sources import HUB_ID
 from bytegate_grammars.errors import UsageError
-
-_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>.+))?")
 
 
 def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None, **options: Any) -> Model:
@@ -67,7 +66,7 @@ def _locate(source: str | os.PathLike[str]) -> str:
         return os.path.join(path, files[0])
     if os.path.exists(path):
         return path
-    hub = _HUB_ID.fullmatch(path) if isinstance(source, str) else None
+    hub = HUB_ID.fullmatch(path) if isinstance(source, str) else None
     if hub is None or hub["repo"].lower().endswith(".gguf"):
         raise UsageError(
             f"There is no file {path!r}: check the path, or use 'org/repo:file.gguf' for the hub."

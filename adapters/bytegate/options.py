@@ -11,7 +11,7 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             from difflib import get_close_matches
 
-            guess = get_close_matches(name, known, 1)
+            guess = get_close_matches(name, known, 1, cutoff=0.75)
             raise UsageError(f"There is no option {name!r}: use {' or '.join(guess or known)}.")
 
 

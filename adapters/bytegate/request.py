@@ -105,8 +105,8 @@ class Request:
                 ids = [vocab.bos_id, *ids]
         else:
             raise UsageError("raw=True skips the chat template, so it cannot take messages: pass a str.")
-        for name in ("tools", "thinking"):
-            if self._chat.get(name):
+        for name in ("tools", "tool_choice", "thinking"):
+            if self._chat.get(name) and self._chat[name] not in ("auto", "none"):
                 raise UsageError(
                     f"{name}= needs the chat template: pass a str or messages, without raw=True."
                 )

@@ -21,10 +21,10 @@ _LIMITS = LLParserLimits(
 
 
 def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
-    """A matcher at the start of `grammar`. Without a tokenizer, token `i` is the byte `i` and 256 stops."""
+    """A matcher at the start of `grammar`. Without a tokenizer, it reads bytes."""
 
     def build() -> LLMatcher:
-        matcher = LLMatcher(tokenizer or _byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(tokenizer or byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some grammars fail only here.
         return matcher
 
@@ -60,6 +60,8 @@ def make_tokenizer(
 
 
 @cache
-def _byte_tokenizer() -> LLTokenizer:
-    tokens = [*(bytes([byte]) for byte in range(255)), b"", b"\xff<stop>"]
+def byte_tokenizer(markers: int = 0) -> LLTokenizer:
+    """Token `i` is the byte `i`, 256 stops, and the markers follow."""
+    specials = [b"\xff<%d>" % index for index in range(markers + 1)]
+    tokens = [*(bytes([byte]) for byte in range(255)), b"", *specials]
     return make_tokenizer(tokens, [256], lambda text: list(text.encode()), slices=[])

@@ -3,11 +3,10 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cache
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
-from bytegate_grammars.engine import compile_grammar, make_tokenizer
+from bytegate_grammars.engine import byte_tokenizer, compile_grammar
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.quoting import excerpt, place
 
@@ -54,7 +53,7 @@ class Recognizer:
 
     def _compile(self) -> LLMatcher:
         try:
-            return compile_grammar(self.grammar, _tokenizer(len(self.markers)) if self.markers else None)
+            return compile_grammar(self.grammar, byte_tokenizer(len(self.markers)))
         except ConstraintError as error:
             if "NoExtension" not in str(error):
                 raise
@@ -93,10 +92,3 @@ class Recognizer:
             return None
         matcher.consume_token(_STOP)  # Closes the last lexeme, and so the last capture.
         return None if matcher.is_error() else matcher
-
-
-@cache
-def _tokenizer(markers: int) -> LLTokenizer:
-    specials = [b"\xff<%d>" % index for index in range(markers + 1)]
-    tokens = [*(bytes([byte]) for byte in range(255)), b"", *specials]
-    return make_tokenizer(tokens, [_STOP], lambda text: list(text.encode()), slices=[])

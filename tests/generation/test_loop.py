@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import sys
 import weakref
 from typing import Literal
 
@@ -203,6 +204,33 @@ def test_interrupts_at_any_moment_never_hang_a_model():
     assert run_python(source, ROOT / "tests", timeout=30) == "300"
 
 
+def test_an_interrupt_never_changes_another_callers_output():
+    letters = bytegate.regex("[a-z]{6}")
+    expected = random_model(0)([1, 2], letters)
+    for moment in itertools.count():
+        model, calls = random_model(0), itertools.count()
+        bystander = model.start([1, 2], letters)
+        model._schedulers[0].submit(bystander.job)
+
+        def interrupt(frame, event, function, moment=moment, calls=calls):
+            inside = event == "c_return" and frame.f_code.co_filename.endswith("scheduler.py")
+            if inside and function.__name__ != "__exit__" and next(calls) == moment:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            model([1, 3], letters)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        for _ in range(20):
+            model._schedulers[0].step(bystander.job)
+        assert bystander.poll().result.value == expected
+    assert moment > 50
+
+
 def test_finished_and_abandoned_jobs_are_let_go():
     model, jobs = random_model(0), []
     for n in range(20):
@@ -243,6 +271,9 @@ def test_a_check_that_nothing_passes_ends_in_an_error():
         ("Hi", {"max_token": 3}, "use max_tokens"),
         ("Hi", {"max_tokens": 0}, "max_tokens=0"),
         ("Hi", {"seed": -1}, "seed=-1"),
+        ("Hi", {"logit_bias": {"49": 5}}, "int ids"),
+        ("Hi", {"logit_bias": {49: float("nan")}}, "int ids"),
+        ("Hi", {"raw": True, "tool_choice": "required"}, "tool_choice= needs the chat template"),
         ("Hi", {"on_limit": "cut"}, "'raise' or 'close'"),
         ("Hi", {"temperature": "hot"}, "temperature='hot'"),
         ("Hi", {"raw": True, "thinking": True}, "thinking= needs the chat template"),

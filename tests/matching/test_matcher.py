@@ -1,3 +1,4 @@
+import copy
 import random
 import threading
 
@@ -36,6 +37,13 @@ def test_a_rejected_token_changes_nothing_and_is_named():
             matcher.advance(token)
     assert allowed(matcher) == before == {*b"0123456789x"}
     assert matcher.tokens == [*b"a1"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(duplicate):
+    matcher = byte_vocab().matcher(BRANCHES)
+    duplicate(matcher).advance(np.int64(ord("a")))
+    assert allowed(matcher) == {*b"ab"}
 
 
 def test_can_stop_and_must_stop():

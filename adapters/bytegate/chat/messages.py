@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
+from bytegate_grammars.stack import for_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")  # The last is OpenAI's older "tool".
@@ -133,7 +134,8 @@ def _call(given: Any, place: str) -> Call:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{place} has the name {reprlib.repr(name)}: give the name of the tool.")
     try:
-        parsed = json.loads(arguments if isinstance(arguments, str) else to_json(arguments))
+        text = arguments if isinstance(arguments, str) else to_json(arguments)
+        parsed = for_json(text, lambda: json.loads(text))
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict) or _is_too_deep(parsed):

@@ -69,7 +69,8 @@ class Job:
         self._ending = find_ending(matcher, max_tokens) if close else None
         if close and self._ending is None:
             raise UsageError(
-                f"on_limit='close' found no valid output within {max_tokens} tokens: raise max_tokens."
+                f"on_limit='close' found no valid output within {max_tokens} tokens: "
+                "raise max_tokens or n_ctx."
             )
         if self._healing is None:
             self.step(None)
@@ -120,7 +121,7 @@ class Job:
         if matcher.violation is not None and self._detours.is_stuck(matcher.violation):
             raise matcher.dead_end()
         if token in matcher.table.eos_ids:
-            self._finish("closed" if self._closing else "stop")
+            self._finish("stop")
         elif self._closing:
             self._take_if_it_fits(token)
         elif len(self.steps) == self.max_tokens:
@@ -133,7 +134,7 @@ class Job:
         matcher = self.matcher
         while not self.done:
             if matcher.must_stop:
-                self._finish("closed" if self._closing else "stop")
+                self._finish("stop")
             elif len(self.steps) == self.max_tokens and (self._closing or not matcher.can_stop):
                 self._run_out()
             elif not (forced := matcher.forced()):
@@ -181,7 +182,7 @@ class Job:
 
     def _finish(self, reason: FinishReason) -> None:
         self.released = len(self.steps)
-        self.finish_reason = reason
+        self.finish_reason = "closed" if self._closing else reason
 
     def _go_back(self, dead_end: Exception) -> None:
         """Takes another path through the value that a deferred check refused."""
@@ -204,6 +205,7 @@ class Job:
             self._finish("closed")
         else:
             lengths = range(self._safe + 1, len(self.steps) + 1)
+            # Each hit moves `_safe` forward, so this leaves it at the latest length found.
             bisect_left(lengths, True, key=lambda length: not self._has_ending(self._matcher_at(length)))
             self._rewind(self._safe)
             self._closing = True

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-Logits = NDArray[np.float32]
+from bytegate.matching.masks import Logits as Logits
 
 
 class Feed(NamedTuple):
@@ -27,6 +24,7 @@ class Runtime(Protocol):
     n_batch: int  # The tokens that one pass may take.
     n_slots: int
     can_trim: bool  # False for a recurrent cache, which can only grow or start again.
+    wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
 
     def using(self) -> AbstractContextManager[bool | None]:
         """Brackets each run of the calls below, and gives True if the cache's owner has changed it since.

@@ -23,9 +23,10 @@ _WORTH_KEEPING = 256  # Cached tokens that a new job should not overwrite while 
 class Scheduler:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._waiting: list[Job] = []
+        # Ctrl-C may come between any two lines, so no fact is kept in two places.
+        self._jobs: list[Job] = []  # Waiting or running, oldest first.
         self._running: dict[int, Job] = {}  # By slot, oldest first.
-        self._free = list(range(runtime.n_slots))  # Longest unused first.
+        self._slots = list(range(runtime.n_slots))  # Longest unused first.
         self._crowded = False
         # The last prompt and its logits. A pass of another size would give slightly different ones, and so
         # the same call with the same seed could write something else.
@@ -35,8 +36,12 @@ class Scheduler:
         self._busy, self._this_step = threading.Lock(), threading.Lock()
         self._awaited: Future[None] | None = None
 
+    @property
+    def _free(self) -> list[int]:
+        return [slot for slot in self._slots if slot not in self._running]
+
     def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+        self._jobs.append(job)
 
     def step(self, job: Job | None = None) -> None:
         """Runs a step, or waits for the one that another thread runs. Does nothing if `job` is done."""
@@ -85,12 +90,15 @@ class Scheduler:
                     _advance(job, rows[0])
 
     def _admit(self) -> None:
-        for job in self._waiting.copy():
-            has_room = self._free and not (self._crowded and self._running)
-            if job.done or (has_room and not job.paused and self._seat(job)):
-                self._waiting.remove(job)
+        seated = set(self._running.values())
+        for job in self._jobs.copy():
+            has_room = len(self._running) < (1 if self._crowded else self.runtime.n_slots)
+            if job.done:
+                self._jobs.remove(job)
+            elif has_room and job not in seated and not job.paused:
+                self._seat(job)
 
-    def _seat(self, job: Job) -> bool:
+    def _seat(self, job: Job) -> None:
         """Gives `job` a slot that holds as much of its prompt as any does, unless more is about to come."""
         runtime, opening = self.runtime, self._opening
         wanted = job.ids if opening and opening[0] == job.ids else job.ids[:-1]
@@ -99,7 +107,7 @@ class Scheduler:
         if runtime.can_trim:
             coming = (common_length(other.ids, wanted) for other in self._running.values() if not other.done)
             if max(coming, default=0) >= max(shared) + _WORTH_WAITING:
-                return False
+                return
         else:
             shared = [length * (length == len(tokens)) for length, tokens in zip(shared, held, strict=True)]
         slot = max(reversed(self._free), key=shared.__getitem__)
@@ -110,10 +118,8 @@ class Scheduler:
         job.fed = common_length(runtime.held(slot), wanted)
         job.reused = job.fed if job.reused is None else job.reused
         self._running[slot] = job
-        self._free.remove(slot)
         if opening and job.fed == len(job.ids):
             _advance(job, opening[1])
-        return True
 
     def _feeds(self) -> list[Feed]:
         feeds, room = [], self.runtime.n_batch
@@ -125,7 +131,7 @@ class Scheduler:
             if tokens and not job.done:
                 feeds.append(Feed(slot, tokens, outputs=int(job.fed + len(tokens) == len(job.ids))))
                 room -= len(tokens)
-        if len(feeds) < _CROWD or not getattr(self.runtime, "wants_even_passes", False):
+        if len(feeds) < _CROWD or not self.runtime.wants_even_passes:
             return feeds
         # Prompts go apart, and forced text a token at a time. The pass is full enough without.
         prompts = [feed for feed in feeds if len(feed.tokens) > _CROWD]
@@ -145,9 +151,8 @@ class Scheduler:
         self.runtime.trim(slot, 0)
 
     def _vacate(self, slot: int) -> None:
-        if slot not in self._free:
-            self._free.append(slot)
-        self._waiting.insert(0, self._running.pop(slot))  # `_admit` drops it if it is done.
+        self._slots = [*(other for other in self._slots if other != slot), slot]
+        del self._running[slot]
 
 
 def _advance(job: Job, logits: Logits) -> None:

@@ -1,6 +1,8 @@
 """One output's place in a constraint: what may come next, and whether it may end."""
 
 import math
+import operator
+import reprlib
 from collections.abc import Callable, Iterable
 from functools import cache
 from time import thread_time
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from bytegate.matching import masks
 from bytegate.matching.masks import Logits
 from bytegate.matching.sampling import Sampling, top
+from bytegate.options import check_counts
 from bytegate.vocab.gaps import is_stuck, refuse_unspellable
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
@@ -99,7 +102,7 @@ class Matcher:
         for token in ids:
             if self.stopped or token in self._stops or not 0 <= token < self._size:
                 break
-            text.append(int(token))
+            text.append(operator.index(token))
         count = self._engine.validate_tokens(text) or self._validate_again(text)
         ends = count == len(text) < len(ids) and self._may_end(text, int(ids[count]))
         if self._watcher is not None and not self.stopped:
@@ -126,7 +129,7 @@ class Matcher:
 
     def advance(self, token_id: int) -> None:
         """Moves past one token, or raises `TokenRejected` and changes nothing."""
-        token = int(token_id)
+        token = operator.index(token_id)
         self.violation = None
         if token != self._next[0] and not self.allows(token):
             piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
@@ -166,9 +169,7 @@ class Matcher:
     def apply(self, logits: Logits) -> None:
         """Sets the logits of banned tokens to -inf, in place, in one row or in each row of a batch."""
         if not (isinstance(logits, np.ndarray) and logits.dtype.kind == "f" and logits.flags.writeable):
-            raise UsageError(
-                f"apply() changes its logits: pass a writable numpy array of floats, not {logits!r}."
-            )
+            raise UsageError(f"apply() needs a writable numpy array of floats, not {reprlib.repr(logits)}.")
         bits = self._bits()
         for row in [logits] if logits.ndim == 1 else map(logits.__getitem__, np.ndindex(logits.shape[:-1])):
             self._check(masks.apply(bits, row))
@@ -187,9 +188,10 @@ class Matcher:
                 raise self.dead_end()
             self._check(row[forced[0]] if forced[0] < len(row) else -math.inf)
             return forced[0]
-        # A bare seed must not give the same random number at every place.
-        random = np.random.default_rng([seed, len(self.tokens)]) if isinstance(seed, int) else seed
-        return self.choose(row, sampling, random or _UNSEEDED)
+        if not (seed is None or isinstance(seed, np.random.Generator)):
+            check_counts(0, seed=seed)
+            seed = np.random.default_rng([seed, len(self.tokens)])  # Not the same draw at every place.
+        return self.choose(row, sampling, seed or _UNSEEDED)
 
     def choose(self, logits: Logits, sampling: Sampling, random: np.random.Generator) -> int:
         """`pick`, for a caller that has taken the forced tokens and checked its options."""
@@ -239,6 +241,11 @@ class Matcher:
         twin.tokens = self.tokens.copy()
         twin._engine = self._engine.deep_copy()
         return twin
+
+    __copy__ = fork
+
+    def __deepcopy__(self, _: object) -> "Matcher":
+        return self.fork()
 
     def rollback(self, n: int) -> None:
         """Takes back the last `n` tokens, from a snapshot: the engine's own way keeps stale masks."""

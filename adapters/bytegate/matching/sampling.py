@@ -1,6 +1,7 @@
 """Choosing among allowed tokens. Asking about a few likely ones is far cheaper than masking them all."""
 
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,9 @@ class Sampling:
             value = getattr(self, name)
             if not (isinstance(value, kind) and not value < lowest and value <= highest):
                 raise UsageError(f"{name}={value!r} is out of range: use {wanted}.")
+        bias = self.logit_bias
+        if bias is not None and not (isinstance(bias, Mapping) and all(map(_is_bias, bias.items()))):
+            raise UsageError(f"logit_bias={reprlib.repr(bias)} is wrong: use a dict from int ids to numbers.")
 
     def adjust(self, logits: Logits, history: Sequence[int]) -> Logits:
         """`logits`, or a copy of them with the bias and the penalties for recent tokens."""
@@ -62,7 +66,7 @@ class Sampling:
                 raise UsageError(f"logit_bias names token {token}, but ids run from 0 to {len(logits) - 1}.")
             logits[token] += bias
         if penalized and history:
-            counts = Counter(history[-_PENALTY_WINDOW:])
+            counts = Counter(token for token in history[-_PENALTY_WINDOW:] if token < len(logits))
             seen = logits[list(counts)]
             seen = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
             cost = self.presence_penalty + self.frequency_penalty * np.array(list(counts.values()))
@@ -111,6 +115,10 @@ class Sampling:
             weights = np.exp((scores if ids is None else scores[ids]) / max(self.temperature, 1e-30))
         index = _weighted(weights, random)
         return index if ids is None else int(ids[index])
+
+
+def _is_bias(item: tuple[Any, Any]) -> bool:
+    return isinstance(item[0], Integral) and isinstance(item[1], Real) and item[1] < 1e30
 
 
 def top(logits: Logits, count: int) -> NDArray[np.intp]:

@@ -20,12 +20,22 @@ from bytegate_grammars.errors import UsageError
 _DEFAULT_CONTEXT = 8192
 _DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
+_NOT_FOR_US = {  # They steer Llama's own loop, which we do not run.
+    "seed": "pass it to each call",
+    **dict.fromkeys(["chat_format", "chat_handler"], "pass chat_template="),
+    **dict.fromkeys(
+        ["draft_model", "last_n_tokens_size", "logits_all", "spm_infill", "tokenizer"], "leave it out"
+    ),
+}
 
 
 def open_gguf(
     path: str, *, n_ctx: int | None = None, parallel: int | None = None, **options: Any
 ) -> tuple[Llama, LlamaRuntime]:
     """`options` are `Llama`'s."""
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() & _NOT_FOR_US:
+        raise UsageError(f"{name}= would have no effect in load(): {_NOT_FOR_US[name]}.")
     check_names(options, [*inspect.signature(Llama).parameters, "parallel"])
     check_counts(0, n_ctx=n_ctx)
     check_counts(**{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch")})
@@ -38,7 +48,7 @@ def open_gguf(
     with quiet(options["verbose"]) as errors:
         try:
             llm = Llama(path, n_ctx=options.get("n_batch", 512), **{"flash_attn": True, **options})
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
         llm._ctx._exit_stack.close()  # This context serves one sequence only.
     weakref.finalize(llm, llm._stack.close)  # At exit, before llama_cpp's own functions are torn down.

@@ -19,6 +19,8 @@ _LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone.
 
 
 class TransformersRuntime:
+    wants_even_passes = False
+
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         self.n_ctx, self.n_batch, self.n_slots = n_ctx, n_batch, n_slots
         self._model = model

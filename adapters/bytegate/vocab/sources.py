@@ -20,7 +20,7 @@ from bytegate.vocab.files import File, check_hash, fetch, refuse_placeholder, re
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars.errors import VocabularyError
 
-_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>\w[\w./-]*))?")
+HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>\w[\w./-]*))?")
 _FILE_ENDING = re.compile(r".*\.(gguf|json|model|tiktoken|txt|bpe)")
 _RANK_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+ +-?\d+\s")
 _SOURCES = (
@@ -134,7 +134,7 @@ def _read_location(source: str | os.PathLike[str], request: Request) -> Table:
     location = _location(source)
     if os.path.isdir(location):
         return _read_folder(Path(location), request)
-    hub = _HUB_ID.fullmatch(location) if isinstance(source, str) and not os.path.exists(location) else None
+    hub = HUB_ID.fullmatch(location) if isinstance(source, str) and not os.path.exists(location) else None
     if hub is None or _FILE_ENDING.fullmatch(hub["repo"]):
         return _read_files([location], request)
 

@@ -10,6 +10,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
 from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.stack import for_json
 
 if TYPE_CHECKING:
     from bytegate_grammars.schema import JsonConstraint
@@ -160,7 +161,7 @@ class LarkReader:
         while self.text[offset : offset + 1].isspace():
             offset += 1
         try:
-            return json.JSONDecoder().raw_decode(self.text, offset)
+            return for_json(self.text, lambda: json.JSONDecoder().raw_decode(self.text, offset))
         except json.JSONDecodeError as error:
             self.fail(error.pos, f"this is not JSON ({error.msg})", "correct it")
         except (RecursionError, ValueError):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.stack import for_json
 
 REFUSAL = "The schema cannot be enforced."
 _ENVELOPE_KEYS = {"name", "schema", "strict", "description"}
@@ -62,7 +63,7 @@ def _is_small(schema: Any) -> bool:
 
 def from_text(text: str) -> Any:
     try:
-        schema = json.loads(text, parse_float=finite, parse_constant=finite)
+        schema = for_json(text, lambda: json.loads(text, parse_float=finite, parse_constant=finite))
         text.encode()
     except UnicodeEncodeError:
         pass
