@@ -6,9 +6,11 @@ import lzma
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import jsonschema
+import jsonschema_rs
 import numpy as np
 
 import bytegate
@@ -22,6 +24,17 @@ from support import SHARED
 BUDGETS = (128, 512, 2048)  # Each is tried if the one before is refused at the start.
 
 
+def verdict(schema, value):
+    """By the `jsonschema` package, which bytegate does not use, unless Python's regexes are in the way."""
+    validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    with suppress(Exception):  # It cannot read every pattern.
+        if validator(schema).is_valid(value):
+            return "valid"
+    # Patterns are ECMAScript's, where for example \s takes U+FEFF.
+    differs = "pattern" in json.dumps(schema) and jsonschema_rs.is_valid(schema, value, offline=True)
+    return "valid, by ECMAScript's regexes only" if differs else "INVALID"
+
+
 def outcome(model, schema):
     for budget in BUDGETS:
         try:
@@ -30,23 +43,18 @@ def outcome(model, schema):
             continue
         except bytegate.BytegateError as error:
             return type(error).__name__
-        validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        try:
-            valid = validator(schema).is_valid(json.loads(result.text))
-        except Exception:  # Such as a pattern that Python's `re` cannot read.
-            return "valid, though the second validator cannot read the schema"
-        return "valid" if valid and len(result.tokens) <= budget else "INVALID"
+        return verdict(schema, json.loads(result.text)) if len(result.tokens) <= budget else "TOO LONG"
     return "no ending found"
 
 
-def main(every=1):
+def main(every=1, first=0):
     vocab = bytegate.Vocabulary.load(cached_gguf())
     random = np.random.default_rng(0)
     noise = random.gumbel(size=4 * len(vocab)).astype(np.float32)
     model = scripted_model(lambda ids: noise[random.integers(3 * len(vocab)) :][: len(vocab)], vocab)
     counts, seconds = Counter(), []
     with lzma.open(SHARED / "corpus" / "maskbench.jsonl.xz", "rt") as lines:
-        for case in map(json.loads, list(lines)[::every]):
+        for case in map(json.loads, list(lines)[first::every]):
             start = time.process_time()
             counts[found := outcome(model, case["schema"])] += 1
             seconds.append(time.process_time() - start)
@@ -65,4 +73,5 @@ def main(every=1):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take every nth schema")
-    main(parser.parse_args().every)
+    parser.add_argument("--first", type=int, default=0, help="start at this one")
+    main(**vars(parser.parse_args()))

@@ -17,7 +17,7 @@ from bytegate_grammars.witnesses import witnesses
 _PLAIN = (string.digits + ":=" + string.ascii_letters + string.punctuation + " \n").encode()
 _CLOSERS = b"}])"
 _IN_STRUCTURE = _CLOSERS + b"0\"'>;," + _PLAIN
-_IN_TEXT = b"\"'@" + _PLAIN  # Where even "#" is allowed, a bracket would close nothing.
+_IN_TEXT = b"\"0'@" + _PLAIN  # Where even "#" is allowed, a bracket would close nothing.
 
 _LONGEST_LAP = 64
 _LAPS, _CLOSER_LAPS = 16, 256  # A stretch that may repeat this often is taken for a loop.

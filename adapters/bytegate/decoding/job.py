@@ -223,8 +223,9 @@ class Job:
         return ending is not None
 
     def _take_if_it_fits(self, token: int, source: Source = "sampled") -> None:
-        ahead = self.matcher.fork()
-        if ahead.allows(token):
+        planned = self._ending[0] if self._ending else None
+        if token != planned and self.matcher.allows(token):
+            ahead = self.matcher.fork()
             ahead.advance(token)
             if self._has_ending(ahead):
                 self._take(Step(token, source))
@@ -232,8 +233,8 @@ class Job:
         if not self._ending:
             self._finish("closed")
             return
-        self._take(Step(self._ending.pop(0), "closing", token))
-        self._safe += 1
+        self._take(Step(token, source) if token == planned else Step(self._ending[0], "closing", token))
+        self._safe, self._ending = self._safe + 1, self._ending[1:]
 
     def _write_ending(self) -> None:
         for token in self._ending or ():
