@@ -25,14 +25,15 @@ BUDGETS = (128, 512, 2048)  # Each is tried if the one before is refused at the 
 
 
 def verdict(schema, value):
-    """By the `jsonschema` package, which bytegate does not use, unless Python's regexes are in the way."""
+    """By the `jsonschema` package, which bytegate does not use, unless its regexes or floats mislead it."""
     validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     with suppress(Exception):  # It cannot read every pattern.
         if validator(schema).is_valid(value):
             return "valid"
-    # Patterns are ECMAScript's, where for example \s takes U+FEFF.
-    differs = "pattern" in json.dumps(schema) and jsonschema_rs.is_valid(schema, value, offline=True)
-    return "valid, by ECMAScript's regexes only" if differs else "INVALID"
+    # To it, \s lacks U+FEFF, which ECMAScript has, and 2.3 is no multiple of 0.01.
+    unfit = any(keyword in json.dumps(schema) for keyword in ("pattern", "multipleOf"))
+    passes = unfit and jsonschema_rs.is_valid(schema, value, offline=True)
+    return "valid by jsonschema-rs only" if passes else "INVALID"
 
 
 def outcome(model, schema):

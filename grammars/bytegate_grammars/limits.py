@@ -33,4 +33,5 @@ TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
 
 CACHED_GRAMMARS = 128
 STEP_SECONDS = 2.0  # Of processor time, for the engine's work on one token.
+ENDING_SECONDS = 5.0  # Of processor time, for one search for an ending.
 RETRIES = 64  # How often one output may go back after a deferred check fails.

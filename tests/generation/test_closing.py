@@ -78,6 +78,12 @@ def test_free_text_is_left_by_the_words_that_end_it():
     assert preferring("a")("Hi", reasoning, max_tokens=14, on_limit="close") == "aaa</think>yes"
 
 
+def test_a_search_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr("bytegate_grammars.limits.ENDING_SECONDS", -1)
+    with pytest.raises(UsageError, match="found no valid output"):
+        random_model(0)("Hi", NOTE, max_tokens=100, on_limit="close")
+
+
 def test_a_named_token_can_be_part_of_an_ending():
     vocab = bytegate.Vocabulary.from_tokens([b"a", b"<done>", b"<stop>"], eos=2, control=[1])
     result = preferring("a", vocab).generate(

@@ -9,9 +9,11 @@ import string
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby, islice
+from time import thread_time
 
 from bytegate.matching.matcher import Matcher
 from bytegate.vocab.table import Table, TokenKind
+from bytegate_grammars import limits
 from bytegate_grammars.witnesses import witnesses
 
 _PLAIN = (string.digits + ":=" + string.ascii_letters + string.punctuation + " \n").encode()
@@ -51,6 +53,7 @@ class _Search:
         self.named = [token for token in matcher.grammar.named_ids if token not in self.table.eos_ids]
         self.like = self.spell_out(like or [])
         self.effort = _THOROUGH_EFFORT if like is None else _QUICK_EFFORT + 10 * len(self.like)
+        self.deadline = thread_time() + limits.ENDING_SECONDS
         self.random = random.Random(len(matcher.tokens))
         self.daring = 0.0  # How often a walk tries its moves in a random order.
 
@@ -91,6 +94,9 @@ class _Search:
                 step = self.next_step(matcher, moves, self.order(matcher, avoid))
                 avoid = []
             self.effort -= 5 + len(step)
+            if thread_time() > self.deadline:  # Deferred checks can make each question dear.
+                self.effort = 0
+                return None
             if not step or self.effort < until or matcher.count_allowed(step) < len(step):
                 return None
             for token in step:
