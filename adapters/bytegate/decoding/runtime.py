@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from bytegate.matching.masks import Logits as Logits
 
+DEFAULT_CONTEXT = 8192  # Tokens, unless the model was trained on fewer.
+
 
 class Feed(NamedTuple):
     """Tokens to append to a slot, and for how many of the last of them logits are wanted (0 for none)."""

@@ -10,6 +10,7 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
+from bytegate.decoding.runtime import DEFAULT_CONTEXT
 from bytegate.options import check_counts, check_names
 from bytegate.runtimes.llamacpp import LlamaRuntime, holding, is_recurrent
 from bytegate.vocab.gguf import check_gguf
@@ -17,7 +18,6 @@ from bytegate.vocab.llamacpp_log import quiet
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
-_DEFAULT_CONTEXT = 8192
 _DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
 _NOT_FOR_US = {  # They steer Llama's own loop, which we do not run.
@@ -54,7 +54,7 @@ def open_gguf(
     weakref.finalize(llm, llm._stack.close)  # At exit, before llama_cpp's own functions are torn down.
     trained = llama_cpp.llama_model_n_ctx_train(llm.model)
     try:
-        size = trained if n_ctx == 0 else n_ctx or min(trained, _DEFAULT_CONTEXT)
+        size = trained if n_ctx == 0 else n_ctx or min(trained, DEFAULT_CONTEXT)
         return llm, LlamaRuntime(
             llm, shared_context(llm, size, parallel, options.get("flash_attn")), owned=llm
         )
@@ -66,7 +66,7 @@ def open_gguf(
 def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
     """A context for batches, beside the `Llama`'s own."""
     with holding(llm._ctx):
-        size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), _DEFAULT_CONTEXT))
+        size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), DEFAULT_CONTEXT))
         context = shared_context(llm, size, parallel, flash_attn=None)
         runtime = LlamaRuntime(llm, context, owned=context)
     weakref.finalize(runtime, context.close)  # The Llama would keep it for as long as it lives.

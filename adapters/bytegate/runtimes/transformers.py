@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bytegate.decoding.runtime import Feed, Runtime
+from bytegate.decoding.runtime import DEFAULT_CONTEXT, Feed, Runtime
 from bytegate.options import check_counts
 from bytegate.runtimes.known import vocabulary_of
 from bytegate.runtimes.transformers_runtime import TransformersRuntime
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
-_DEFAULT_CONTEXT = 8192
 _MOST_WIDENED = 2_000_000_000  # Parameters. For more, twice the memory is too high a price.
 _WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "trust_remote_code")
 _OTHER_WAY = "Use bytegate.logits_processor with the model's own generate()."
@@ -49,7 +48,7 @@ def open_transformers(
     if n_threads:
         torch.set_num_threads(n_threads)
     _try_out(model, vocab)
-    n_ctx = n_ctx or min(trained or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    n_ctx = n_ctx or min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     return TransformersRuntime(model, n_ctx, n_batch, parallel), vocab
 
 
