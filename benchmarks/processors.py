@@ -17,8 +17,8 @@ import torch
 from llguidance import LLMatcher
 
 import bytegate
-from bytegate.runtimes.processor_llama import LlamaProcessor
-from bytegate.runtimes.processor_transformers import TransformersProcessor
+from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.transformers_processor import TransformersProcessor
 from convert_model import cached_gguf
 from timing import print_table, race, ratio, spread
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from bytegate.chat import ChatFormat as ChatFormat
     from bytegate.chat import Reply as Reply
     from bytegate.chat import ToolCall as ToolCall
+    from bytegate.hosts import logits_processor as logits_processor
+    from bytegate.hosts.llama_sampler import llama_sampler as llama_sampler
     from bytegate.loading import load as load
     from bytegate.matching import Matcher as Matcher
     from bytegate.matching import apply_masks as apply_masks
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from bytegate.openai import openai_client as openai_client
     from bytegate.results import Chunk as Chunk
     from bytegate.results import Result as Result
-    from bytegate.runtimes.processor import logits_processor as logits_processor
-    from bytegate.runtimes.sampler import llama_sampler as llama_sampler
     from bytegate.vocab.table import TokenKind as TokenKind
     from bytegate.vocabulary import Vocabulary as Vocabulary
     from bytegate_grammars.constraint import Constraint as Constraint
@@ -48,8 +48,8 @@ else:
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",
         "bytegate.openai": "async_openai_client attach openai_client",
-        "bytegate.runtimes.processor": "logits_processor",
-        "bytegate.runtimes.sampler": "llama_sampler",
+        "bytegate.hosts": "logits_processor",
+        "bytegate.hosts.llama_sampler": "llama_sampler",
         "bytegate.vocab.table": "TokenKind",
         "bytegate.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bytegate.model import Model
-from bytegate.runtimes.known import is_llama, vocabulary_of
-from bytegate.vocab.sources import HUB_ID
+from bytegate.runtimes.live_models import is_llama, vocabulary_of
+from bytegate.vocab.readers.sources import HUB_ID
 from bytegate_grammars.errors import UsageError
 
 
@@ -22,7 +22,7 @@ def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None
     if isinstance(source, str | os.PathLike):
         source = _locate(source)
         if os.path.isfile(source):
-            from bytegate.runtimes.llamacpp_open import open_gguf
+            from bytegate.runtimes.llamacpp.opening import open_gguf
 
             llm, runtime = open_gguf(source, **options)
             return Model(runtime, vocabulary_of(llm, tokenizer), chat_template)
@@ -36,7 +36,7 @@ def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None
             f"{source} is no GGUF file, so it needs transformers and torch: install bytegate's "
             "[transformers] extra, or name a file, as in 'org/repo:file.gguf'."
         )
-    from bytegate.runtimes.transformers import open_transformers
+    from bytegate.runtimes.transformers.opening import open_transformers
 
     return Model(*open_transformers(source, tokenizer, **options), chat_template)
 
@@ -44,8 +44,8 @@ def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None
 def _borrow_llama(
     llm: Any, tokenizer: Any, chat_template: str | None, parallel: int | None = None, **options: Any
 ) -> Model:
-    from bytegate.runtimes.llamacpp import BorrowedRuntime
-    from bytegate.runtimes.llamacpp_open import second_runtime
+    from bytegate.runtimes.llamacpp.opening import second_runtime
+    from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 
     if options:
         raise UsageError(f"This Llama is open already: pass {', '.join(options)} to Llama(...) instead.")

@@ -50,7 +50,7 @@ class Vocabulary:
         by id or spelling. `special_tokens` and `pattern` give what a rank file does not say. `sha256` is
         checked against the file. Other keywords are `ByteLevelBPETokenizer`'s, for its pair of files.
         """
-        from bytegate.vocab.sources import read
+        from bytegate.vocab.readers.sources import read
 
         if isinstance(source, Vocabulary):
             source = source.table
@@ -169,13 +169,13 @@ class Vocabulary:
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""
-        from bytegate.vocab.handoff import to_llguidance
+        from bytegate.vocab.llguidance import to_llguidance
 
         return to_llguidance(self.table, slices)
 
     def save_tiktoken(self, path: "str | PathLike[str]") -> None:
         """Writes the text tokens as a tiktoken rank file, with each id as its rank."""
-        from bytegate.vocab.tiktoken import write_ranks
+        from bytegate.vocab.readers.tiktoken import write_ranks
 
         write_ranks(self.table, path)
 

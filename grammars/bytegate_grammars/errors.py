@@ -1,11 +1,46 @@
 """Every exception that bytegate raises."""
 
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 
+class Option(NamedTuple):
+    """An option that a message names, perhaps with a value, so that each interface can spell it its way."""
+
+    name: str
+    value: Any = ...
+
+    def __str__(self) -> str:
+        return self.name if self.value is ... else f"{self.name}={reprlib.repr(self.value)}"
+
+
+Wording = str | Sequence[str | Option]
+
+
 class BytegateError(Exception):
-    """The base of all our errors."""
+    """The base of all our errors. `parameter` names the argument or option at fault, if one is."""
+
+    def __init__(self, message: Wording = "", *, parameter: str | None = None) -> None:
+        self._parts = [message] if isinstance(message, str) else list(message)
+        named = (part.name for part in self._parts if isinstance(part, Option))
+        self.parameter = parameter or next(named, None)
+        super().__init__(self.spelled(str))
+
+    def spelled(self, spell: Callable[[Option], str]) -> str:
+        """The message, with each option as `spell` writes it."""
+        return "".join(spell(part) if isinstance(part, Option) else part for part in self._parts)
+
+
+@contextmanager
+def blaming(parameter: str) -> Iterator[None]:
+    """Errors that name no parameter of their own are this one's fault."""
+    try:
+        yield
+    except BytegateError as error:
+        error.parameter = error.parameter or parameter
+        raise
 
 
 class UsageError(BytegateError, ValueError):
@@ -47,7 +82,7 @@ class TokenRejected(BytegateError):
 class GenerationError(BytegateError):
     """Generation cannot go on, or its output was refused. `text` is the output so far."""
 
-    def __init__(self, message: str, text: str = "") -> None:
+    def __init__(self, message: Wording, text: str = "") -> None:
         super().__init__(message)
         self.text = text
 
@@ -55,7 +90,7 @@ class GenerationError(BytegateError):
 class Truncated(BytegateError):
     """The tokens ran out before the value was whole. `partial` is as much of it as parses, as plain data."""
 
-    def __init__(self, message: str, text: str = "", partial: Any = None) -> None:
+    def __init__(self, message: Wording, text: str = "", partial: Any = None) -> None:
         super().__init__(message)
         self.text = text
         self.partial = partial

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError, logits_processor
-from bytegate.runtimes.known import vocabulary_of
+from bytegate.runtimes.live_models import vocabulary_of
 from support import run_python
 
 PROMPT = 'Bob is 45. {"name": "Bob", "age": 45}\nMaria is 31. '

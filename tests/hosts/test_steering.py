@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import bytegate
-from bytegate.runtimes.steering import steer
+from bytegate.hosts.guide import steer
 from support import STOP, byte_vocab
 
 FEW, HALF, MOST = "[a-c]", "[ -~]", r'[^"]+'

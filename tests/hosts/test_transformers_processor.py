@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError, logits_processor
-from bytegate.runtimes.known import vocabulary_of
+from bytegate.runtimes.live_models import vocabulary_of
 
 PATTERN = r"(no|id-[a-z]{2,9}-\d{1,4}\.)"
 PROMPTS = ["Hi", "id-ab-1. id-ab-1. And then, once more: id-ab", "One, two,"]

@@ -9,8 +9,8 @@ from transformers import AutoConfig
 import bytegate
 from bytegate import UsageError
 from bytegate.decoding.runtime import CacheFull, Feed
-from bytegate.runtimes.transformers import open_transformers
-from bytegate.runtimes.transformers_runtime import TransformersRuntime
+from bytegate.runtimes.transformers.opening import open_transformers
+from bytegate.runtimes.transformers.runtime import TransformersRuntime
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 ARCHITECTURES = {

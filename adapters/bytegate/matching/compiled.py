@@ -8,8 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from bytegate.matching.matcher import Matcher
-from bytegate.vocab.gaps import grammar_for_engine, is_stuck, refuse_unspellable
-from bytegate.vocab.handoff import to_llguidance
+from bytegate.vocab.llguidance import grammar_for_engine, is_stuck, refuse_unspellable, to_llguidance
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint

@@ -16,7 +16,7 @@ from bytegate.matching import masks
 from bytegate.matching.masks import Logits
 from bytegate.matching.sampling import Sampling, top
 from bytegate.options import check_counts
-from bytegate.vocab.gaps import is_stuck, refuse_unspellable
+from bytegate.vocab.llguidance import is_stuck, refuse_unspellable
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from bytegate.runtimes.known import is_llama
+from bytegate.runtimes.live_models import is_llama
 from bytegate_grammars.errors import UsageError
 
 if TYPE_CHECKING:

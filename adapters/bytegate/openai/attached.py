@@ -21,8 +21,8 @@ from bytegate.openai import host_loop
 from bytegate.openai.completion import Completion, Json
 from bytegate.openai.llama_shapes import ChatCompletion, TextCompletion
 from bytegate.openai.parameters import read_output
-from bytegate.runtimes.known import vocabulary_of
-from bytegate.runtimes.llamacpp import BorrowedRuntime
+from bytegate.runtimes.live_models import vocabulary_of
+from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 from bytegate_grammars.errors import UsageError
 
 _CHAT = inspect.signature(Llama.create_chat_completion)

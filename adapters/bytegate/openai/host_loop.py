@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from llama_cpp import Llama
 
+from bytegate.hosts.llama_processor import LlamaProcessor
 from bytegate.openai.completion import Json
 from bytegate.openai.llama_shapes import CALL_DELTA
 from bytegate.openai.parameters import invalid, read_bias, read_output, read_tools
-from bytegate.runtimes.known import vocabulary_of
-from bytegate.runtimes.processor_llama import LlamaProcessor
+from bytegate.runtimes.live_models import vocabulary_of
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.tools import Tool, as_tools

@@ -1,1 +1,1 @@
-"""llama.cpp and transformers: tokens in, logits out, and hooks for their own loops."""
+"""The models that our own loop runs: tokens in, logits out."""

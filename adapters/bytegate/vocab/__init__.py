@@ -1,1 +1,1 @@
-"""Token tables, and one small reader for each kind of tokenizer."""
+"""The table of each token id's exact bytes and kind."""

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Feed, Runtime
 from bytegate.options import check_counts
-from bytegate.runtimes.known import vocabulary_of
-from bytegate.runtimes.transformers_runtime import TransformersRuntime
+from bytegate.runtimes.live_models import vocabulary_of
+from bytegate.runtimes.transformers.runtime import TransformersRuntime
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 

@@ -12,10 +12,10 @@ from typing import Any
 import llama_cpp
 from llama_cpp._internals import LlamaContext, LlamaModel
 
-from bytegate.vocab.files import File
-from bytegate.vocab.gguf import check_byte_fallback, check_gguf
-from bytegate.vocab.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
-from bytegate.vocab.markers import is_padding, user_defined_kind, with_roles
+from bytegate.vocab.readers.files import File
+from bytegate.vocab.readers.gguf import check_byte_fallback, check_gguf
+from bytegate.vocab.readers.llamacpp_tokenizer import LlamaTokenizer, Loan, bare, open_vocabulary, read_pieces
+from bytegate.vocab.readers.markers import is_padding, user_defined_kind, with_roles
 from bytegate.vocab.spelling import missing_byte
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars import limits

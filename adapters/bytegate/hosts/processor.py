@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Self, SupportsIndex, TypeVar
 
-from bytegate.runtimes.steering import Guide, text_of
+from bytegate.hosts.guide import Guide, text_of
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bytegate.vocab import gguf
-from bytegate.vocab.files import File, check_hash, fetch, refuse_placeholder, refusing
+from bytegate.vocab.readers import gguf
+from bytegate.vocab.readers.files import File, check_hash, fetch, refuse_placeholder, refusing
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars.errors import VocabularyError
 
@@ -87,26 +87,26 @@ def _read_object(source: Any) -> Table:
     if isinstance(source, Table):
         return source
     if classes & {("llama_cpp", "Llama"), ("llama_cpp", "LlamaModel")}:
-        from bytegate.vocab import llamacpp
+        from bytegate.vocab.readers import llamacpp
 
         return llamacpp.read_model(getattr(source, "_model", source))
     if type(source) is int or isinstance(source, ctypes.c_void_p):
-        from bytegate.vocab import llamacpp
+        from bytegate.vocab.readers import llamacpp
 
         return llamacpp.read_pointer(source if isinstance(source, int) else source.value or 0)
     if ("tiktoken", "Encoding") in classes:
-        from bytegate.vocab import tiktoken
+        from bytegate.vocab.readers import tiktoken
 
         return tiktoken.read_encoding(source)
     if classes & {("tokenizers", name) for name in ("Tokenizer", "CompiledTokenizer", "BaseTokenizer")}:
-        from bytegate.vocab import huggingface
+        from bytegate.vocab.readers import huggingface
 
         return huggingface.read_tokenizer(getattr(source, "_tokenizer", source))
     if ("sentencepiece", "SentencePieceProcessor") in classes:
-        from bytegate.vocab import sentencepiece
+        from bytegate.vocab.readers import sentencepiece
 
         return sentencepiece.read_processor(source)
-    from bytegate.vocab import transformers
+    from bytegate.vocab.readers import transformers
 
     if ("transformers", "PreTrainedTokenizerBase") in classes:
         return transformers.read_tokenizer(source)
@@ -141,13 +141,13 @@ def _read_location(source: str | os.PathLike[str], request: Request) -> Table:
     import tiktoken as library
 
     if location in library.list_encoding_names():
-        from bytegate.vocab import tiktoken
+        from bytegate.vocab.readers import tiktoken
 
         request.hashes_for([])
         return request.call(tiktoken.read_name, location)
     from huggingface_hub import hf_hub_download
 
-    from bytegate.vocab import folders
+    from bytegate.vocab.readers import folders
 
     names = ", ".join(library.list_encoding_names())
     with refusing(f"{location!r} is no file, folder or tiktoken encoding ({names}), and the hub says"):
@@ -156,7 +156,7 @@ def _read_location(source: str | os.PathLike[str], request: Request) -> Table:
 
 
 def _read_folder(folder: Path, request: Request) -> Table:
-    from bytegate.vocab import folders
+    from bytegate.vocab.readers import folders
 
     table = _read_files([str(path) for path in folders.tokenizer_files(folder)], request)
     return folders.configured(table, folder, request.size)
@@ -171,7 +171,7 @@ def _read_files(locations: list[str], request: Request) -> Table:
                 file.seek(0)
                 check_hash(hashlib.file_digest(file, "sha256").hexdigest(), hashes[0], path)
         if is_gguf:
-            from bytegate.vocab import llamacpp
+            from bytegate.vocab.readers import llamacpp
 
             return request.call(llamacpp.read_file, path)
 
@@ -179,7 +179,7 @@ def _read_files(locations: list[str], request: Request) -> Table:
         files = [fetch(location, sha256, cached) for location, sha256 in zip(locations, hashes, strict=True)]
         if len(files) == 1:
             return _read_content(files[0], request)
-        from bytegate.vocab import merges
+        from bytegate.vocab.readers import merges
 
         return request.call(merges.read_pair, *files)
 
@@ -194,15 +194,15 @@ def _read_files(locations: list[str], request: Request) -> Table:
 def _read_content(file: File, request: Request) -> Table:
     start = file.data[:4096].removeprefix(b"\xef\xbb\xbf")
     if start.startswith(gguf.MAGIC):
-        from bytegate.vocab import llamacpp
+        from bytegate.vocab.readers import llamacpp
 
         return request.call(llamacpp.read_content, file)
     if re.match(rb"\n[\x05-\x7f]\n[\x01-\x7f][^\x15]+\x15", start):  # A first piece, and its score.
-        from bytegate.vocab import sentencepiece
+        from bytegate.vocab.readers import sentencepiece
 
         return request.call(sentencepiece.read_model, file)
     if _RANK_LINE.match(start + b"\n"):
-        from bytegate.vocab import tiktoken
+        from bytegate.vocab.readers import tiktoken
 
         table = request.call(tiktoken.read_ranks, file)
         # A rank file ends before its stop token.
@@ -216,12 +216,12 @@ def _read_content(file: File, request: Request) -> Table:
 
 def _read_json(file: File, request: Request) -> Table:
     if re.search(rb'"model"\s*:\s*\{', file.data):
-        from bytegate.vocab import huggingface
+        from bytegate.vocab.readers import huggingface
 
         return request.call(huggingface.read_json, file)
     content = file.json()
     if isinstance(content, list) or isinstance(content.get("vocab"), list):
-        from bytegate.vocab import tekken
+        from bytegate.vocab.readers import tekken
 
         return request.call(tekken.read_json, file.name, content, request.size)
     raise VocabularyError(f"{file.name} is JSON, but not a whole tokenizer: expected {_SOURCES}.")

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, overload
 import llama_cpp
 import numpy as np
 
+from bytegate.hosts.guide import Guide, follow, steer
 from bytegate.matching import Matcher
-from bytegate.runtimes.known import is_llama, vocabulary_of
-from bytegate.runtimes.steering import Guide, follow, steer
+from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError

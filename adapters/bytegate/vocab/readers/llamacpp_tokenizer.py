@@ -16,9 +16,9 @@ from typing import Any
 import llama_cpp
 from llama_cpp._internals import LlamaModel
 
-from bytegate.vocab.files import refusing
-from bytegate.vocab.gguf import check_gguf
-from bytegate.vocab.llamacpp_log import quiet
+from bytegate.vocab.readers.files import refusing
+from bytegate.vocab.readers.gguf import check_gguf
+from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate.vocab.spelling import merge_by_id, text_ids
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars import limits

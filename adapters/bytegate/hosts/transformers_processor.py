@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bytegate.hosts.guide import follow, force, steer
+from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching import Matcher
 from bytegate.matching.matcher import DeadEnd
-from bytegate.runtimes.known import stop_ids
-from bytegate.runtimes.processor_base import REUSED, Processor
-from bytegate.runtimes.steering import follow, force, steer
+from bytegate.runtimes.live_models import stop_ids
 from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError

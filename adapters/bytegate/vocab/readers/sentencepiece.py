@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bytegate.vocab.files import File, refusing
-from bytegate.vocab.markers import user_defined_kind
+from bytegate.vocab.readers.files import File, refusing
+from bytegate.vocab.readers.markers import user_defined_kind
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars.errors import VocabularyError
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bytegate.vocab.notations import Notation, replacing
+from bytegate.vocab.readers.decoders import Decoder, replacing
 from bytegate.vocab.table import Table, TokenKind, check_ids
 from bytegate_grammars.errors import VocabularyError
 
@@ -36,7 +36,7 @@ def added_kind(piece: bytes, special: bool) -> TokenKind:
 
 
 def with_added(
-    table: Table, added: Mapping[int, Added], notation: Notation = replacing, tokens: Sequence[str] = ()
+    table: Table, added: Mapping[int, Added], decode: Decoder = replacing, tokens: Sequence[str] = ()
 ) -> Table:
     """The table with these tokens put in. `tokens` are the spellings of the ids that it has already."""
     if not added:
@@ -56,7 +56,7 @@ def with_added(
             pieces[token], kinds[token] = piece, kinds[token] if is_settled else kind
         elif not pieces[token]:
             # An added token is plain text: `é` in it is that letter, not the byte of the same name.
-            decoded = notation([content])[0]
+            decoded = decode([content])[0]
             is_whole = decoded.decode(errors="ignore").encode() == decoded
             pieces[token], kinds[token] = decoded if is_whole else piece, kind
     return replace(table, pieces=pieces, kinds=bytes(kinds))

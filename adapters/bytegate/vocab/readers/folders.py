@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bytegate.vocab.files import fetch, refusing
-from bytegate.vocab.markers import Added, with_added, with_roles
+from bytegate.vocab.readers.files import fetch, refusing
+from bytegate.vocab.readers.markers import Added, with_added, with_roles
 from bytegate.vocab.table import Table
 from bytegate_grammars.errors import VocabularyError
 

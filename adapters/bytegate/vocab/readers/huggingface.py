@@ -11,9 +11,9 @@ from typing import Any
 
 import tokenizers
 
-from bytegate.vocab import notations
-from bytegate.vocab.files import File, refusing
-from bytegate.vocab.markers import Added, with_added
+from bytegate.vocab.readers import decoders
+from bytegate.vocab.readers.files import File, refusing
+from bytegate.vocab.readers.markers import Added, with_added
 from bytegate.vocab.table import Table, TokenKind, by_id, check_ids
 from bytegate_grammars.errors import VocabularyError
 
@@ -124,8 +124,8 @@ def _read(tokenizer: Any, name: str) -> Table:
     tokens = by_id(list(ids), list(ids.values()), "", name)
     own = HuggingFaceTokenizer(name, tokenizer)
     compiled = own.compiled
-    notation = _notation(tokenizer, own, tokens, name)
-    pieces, kinds = notation(tokens), bytearray(len(tokens))
+    decode = _decoder(tokenizer, own, tokens, name)
+    pieces, kinds = decode(tokens), bytearray(len(tokens))
 
     listed = compiled.get_added_tokens_decoder() if compiled is tokenizer else compiled.added_tokens
     added = {
@@ -146,7 +146,7 @@ def _read(tokenizer: Any, name: str) -> Table:
     adds_bos = bool(around) and list(compiled.encode("a").ids)[:1] == around
     bos_id = around[0] if adds_bos else None
     table = Table(name, pieces, bytes(kinds), tokenizer=own, unread=unread)
-    return replace(with_added(table, added, notation, tokens), bos_id=bos_id, adds_bos=adds_bos)
+    return replace(with_added(table, added, decode, tokens), bos_id=bos_id, adds_bos=adds_bos)
 
 
 def _unflagged_controls(
@@ -162,27 +162,27 @@ def _unflagged_controls(
     }
 
 
-def _notation(tokenizer: Any, own: HuggingFaceTokenizer, tokens: list[str], name: str) -> notations.Notation:
+def _decoder(tokenizer: Any, own: HuggingFaceTokenizer, tokens: list[str], name: str) -> decoders.Decoder:
     model, decoder = tokenizer.model, tokenizer.decoder
     family = type(model).__name__
     if decoder is not None:
         falls_back = any(token < len(tokens) and tokens[token] == "<0xF0>" for token in own.split(_UNSEEN))
-        notation = notations.of_decoder(json.loads(decoder.__getstate__()), falls_back, name)
+        decode = decoders.from_json(json.loads(decoder.__getstate__()), falls_back, name)
     elif family == "WordLevel":
-        notation = partial(notations.word_piece, prefix="\0")
+        decode = partial(decoders.word_piece, prefix="\0")
     else:
-        notation = notations.by_trial(tokens, own.split, name)
-    if family != "BPE" or notation is not notations.byte_level:
-        return notation
+        decode = decoders.by_trial(tokens, own.split, name)
+    if family != "BPE" or decode is not decoders.byte_level:
+        return decode
     suffix = model.end_of_word_suffix
     if not model.continuing_subword_prefix and not suffix:
-        return notation
+        return decode
     # The byte-level decoder leaves these affixes in the text, though they stand for no bytes.
     bare = dict(
-        zip(tokens, notations.without_affixes(json.loads(tokenizer.to_str())["model"], tokens), strict=True)
+        zip(tokens, decoders.without_affixes(json.loads(tokenizer.to_str())["model"], tokens), strict=True)
     )
     words = tokenizer.pre_tokenizer
     if suffix and words is not None and re.search(rb'"(Removed|Whitespace\w*)"', words.__getstate__()):
         # Where spaces are dropped, as in CLIP, the end of a word stands for one.
         bare = {token: text + "Ġ" * (token.endswith(suffix) and text != "") for token, text in bare.items()}
-    return lambda spellings: notation([bare.get(token, token) for token in spellings])
+    return lambda spellings: decode([bare.get(token, token) for token in spellings])

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from bytegate.decoding.runtime import CacheFull, Feed, Logits
-from bytegate.runtimes.transformers_packing import can_pack, forward_packed
+from bytegate.runtimes.transformers.packing import can_pack, forward_packed
 from bytegate_grammars.errors import UsageError
 
 _LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone.

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from bytegate.hosts.guide import follow, force, steer, text_of
+from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.masks import Logits
-from bytegate.runtimes.processor_base import REUSED, Processor
-from bytegate.runtimes.steering import follow, force, steer, text_of
 from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError

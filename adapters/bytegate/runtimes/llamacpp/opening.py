@@ -12,9 +12,9 @@ from llama_cpp._internals import LlamaContext
 
 from bytegate.decoding.runtime import DEFAULT_CONTEXT
 from bytegate.options import check_counts, check_names
-from bytegate.runtimes.llamacpp import LlamaRuntime, holding, is_recurrent
-from bytegate.vocab.gguf import check_gguf
-from bytegate.vocab.llamacpp_log import quiet
+from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent
+from bytegate.vocab.readers.gguf import check_gguf
+from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 

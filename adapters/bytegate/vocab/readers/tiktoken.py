@@ -9,7 +9,7 @@ from typing import Any
 
 import tiktoken
 
-from bytegate.vocab.files import File, refusing
+from bytegate.vocab.readers.files import File, refusing
 from bytegate.vocab.spelling import missing_byte, text_ids
 from bytegate.vocab.table import Table, TokenKind, by_id
 from bytegate_grammars.errors import VocabularyError

@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar, overload
 
-from bytegate.runtimes.known import is_llama, vocabulary_of
-from bytegate.runtimes.processor_base import Processor
-from bytegate.runtimes.processor_llama import LlamaProcessor
+from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.processor import Processor
+from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate_grammars.constraint import Constraint
 
 T = TypeVar("T")
@@ -27,6 +27,6 @@ def logits_processor(model: object, constraint: object, tokenizer: object = None
     if is_llama(model):
         return LlamaProcessor(model, vocab, constraint)
 
-    from bytegate.runtimes.processor_transformers import TransformersProcessor
+    from bytegate.hosts.transformers_processor import TransformersProcessor
 
     return TransformersProcessor(model, vocab, constraint)

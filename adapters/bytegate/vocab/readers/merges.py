@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bytegate.vocab import huggingface
-from bytegate.vocab.files import File, refusing
-from bytegate.vocab.markers import Added, user_defined_kind, with_added
+from bytegate.vocab.readers import huggingface
+from bytegate.vocab.readers.files import File, refusing
+from bytegate.vocab.readers.markers import Added, user_defined_kind, with_added
 from bytegate.vocab.table import Table, by_id
 from bytegate_grammars.errors import VocabularyError
 

@@ -1,6 +1,6 @@
 """The ways in which tokenizers write bytes as token strings: `Ġa`, `▁a`, `<0x20>`, `##a`, `a</w>`.
 
-A notation takes every token's string and gives its bytes in the middle of a text.
+A decoder takes every token's string and gives its bytes in the middle of a text.
 """
 
 import codecs
@@ -12,7 +12,7 @@ from typing import Any
 
 from bytegate_grammars.errors import VocabularyError
 
-Notation = Callable[[list[str]], list[bytes]]
+Decoder = Callable[[list[str]], list[bytes]]
 
 # GPT-2 writes a visible byte as itself, and the others as the letters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -57,8 +57,8 @@ def one_byte_each(tokens: list[str]) -> list[bytes]:
     return [token.encode("latin-1" if len(token) == 1 and ord(token) < 256 else "utf-8") for token in tokens]
 
 
-def of_decoder(decoder: dict[str, Any], falls_back: bool, name: str) -> Notation:
-    """The notation that a decoder in `tokenizer.json` undoes. `falls_back`: the model writes `<0x..>`."""
+def from_json(decoder: dict[str, Any], falls_back: bool, name: str) -> Decoder:
+    """A decoder of `tokenizer.json`. `falls_back`: the model writes `<0x..>`."""
     steps = _steps(decoder)
     types = [step["type"] for step in steps]
     if types == ["WordPiece"]:
@@ -90,12 +90,12 @@ def of_decoder(decoder: dict[str, Any], falls_back: bool, name: str) -> Notation
     return byte_level
 
 
-def by_trial(tokens: list[str], tokenize: Callable[[str], list[int]], name: str) -> Notation:
-    """For a tokenizer that does not say: the notation in which its own tokenization spells the text."""
+def by_trial(tokens: list[str], tokenize: Callable[[str], list[int]], name: str) -> Decoder:
+    """For a tokenizer that does not say: the decoder with which its own tokenization spells the text."""
     words = list(islice((token for token in tokens if token.isascii() and token.isalpha()), 2000))[-3:]
     samples = [" ".join([*words, "".join(words)]).lower(), "a é雨"]
     spelled = [[tokens[token] for token in tokenize(text) if token < len(tokens)] for text in samples]
-    candidates: list[Notation] = [
+    candidates: list[Decoder] = [
         partial(replacing, changes=[("▁", " ")], bytes_too=True),
         byte_level,
         one_byte_each,
@@ -103,9 +103,9 @@ def by_trial(tokens: list[str], tokenize: Callable[[str], list[int]], name: str)
         partial(replacing, changes=[("</w>", " ")]),
     ]
 
-    def spells(notation: Notation) -> list[bool]:
+    def spells(decode: Decoder) -> list[bool]:
         pairs = zip(spelled, samples, strict=True)
-        return [b"".join(notation(found)).strip() == text.encode() for found, text in pairs]
+        return [b"".join(decode(found)).strip() == text.encode() for found, text in pairs]
 
     best = max(candidates, key=spells)
     if not words or not spells(best)[0]:

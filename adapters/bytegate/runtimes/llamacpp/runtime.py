@@ -14,7 +14,7 @@ from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
 from bytegate.decoding.runtime import CacheFull, Feed, Logits
-from bytegate.vocab.llamacpp_log import quiet
+from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
 _stamps = itertools.count()

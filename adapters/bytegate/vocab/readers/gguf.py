@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from bytegate.vocab.files import refuse_placeholder
+from bytegate.vocab.readers.files import refuse_placeholder
 from bytegate.vocab.spelling import UTF8_BYTES
 from bytegate.vocab.table import check_size
 from bytegate_grammars.errors import VocabularyError

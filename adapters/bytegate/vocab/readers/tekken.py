@@ -4,9 +4,9 @@ import binascii
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bytegate.vocab.files import refusing
+from bytegate.vocab.readers.files import refusing
+from bytegate.vocab.readers.tiktoken import TEKKEN_PATTERN, RankTokenizer
 from bytegate.vocab.table import Table, TokenKind, check_size
-from bytegate.vocab.tiktoken import TEKKEN_PATTERN, RankTokenizer
 from bytegate_grammars.errors import VocabularyError
 
 _RESERVED, _NEMO_SIZE = 1_000, 131_072

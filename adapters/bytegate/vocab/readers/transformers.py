@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from bytegate.vocab import notations
-from bytegate.vocab.files import refusing
-from bytegate.vocab.markers import Added, with_added, with_roles
+from bytegate.vocab.readers import decoders
+from bytegate.vocab.readers.files import refusing
+from bytegate.vocab.readers.markers import Added, with_added, with_roles
 from bytegate.vocab.table import Table, TokenKind, check_size
 from bytegate_grammars.errors import VocabularyError
 
@@ -52,7 +52,7 @@ def read_tokenizer(tokenizer: Any) -> Table:
     name = getattr(tokenizer, "name_or_path", "") or f"The {type(tokenizer).__name__}"
     with refusing(f"{name} cannot be read"):
         if hasattr(tokenizer, "backend_tokenizer"):
-            from bytegate.vocab import huggingface
+            from bytegate.vocab.readers import huggingface
 
             table = huggingface.read_tokenizer(tokenizer.backend_tokenizer, name)
         elif hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer"):
@@ -79,10 +79,10 @@ def read_mistral(tokenizer: Any) -> Table:
     tokenizer = getattr(tokenizer, "instruct_tokenizer", tokenizer)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if hasattr(tokenizer._model, "serialized_model_proto"):
-        from bytegate.vocab import sentencepiece
+        from bytegate.vocab.readers import sentencepiece
 
         return sentencepiece.read_processor(tokenizer._model)
-    from bytegate.vocab import tekken
+    from bytegate.vocab.readers import tekken
 
     return tekken.read_tekkenizer(tokenizer)
 
@@ -94,7 +94,7 @@ def _read_python(tokenizer: Any, name: str) -> Table:
     }
     for part in vars(tokenizer).values():
         if hasattr(part, "_mergeable_ranks") and part.encode_ordinary(_SAMPLE) == own.split(_SAMPLE):
-            from bytegate.vocab import tiktoken
+            from bytegate.vocab.readers import tiktoken
 
             table = with_added(replace(tiktoken.read_encoding(part), name=name), added)
             return replace(
@@ -105,10 +105,10 @@ def _read_python(tokenizer: Any, name: str) -> Table:
     check_size(size := max(ids.values(), default=-1) + 1, name)
     known = set(ids.values())
     tokens = [tokenizer.convert_ids_to_tokens(token) if token in known else "" for token in range(size)]
-    notation = notations.by_trial(tokens, own.split, name)
-    pieces, kinds = notation(tokens), bytearray(size)
+    decode = decoders.by_trial(tokens, own.split, name)
+    pieces, kinds = decode(tokens), bytearray(size)
     if (model := getattr(tokenizer, "sp_model", None)) is not None:
-        from bytegate.vocab import sentencepiece
+        from bytegate.vocab.readers import sentencepiece
 
         # The wrapper may renumber the pieces.
         inner = sentencepiece.read_processor(model)
@@ -117,4 +117,4 @@ def _read_python(tokenizer: Any, name: str) -> Table:
                 pieces[outer], kinds[outer] = inner.pieces[token], inner.kinds[token]
     if (unknown := tokenizer.unk_token_id) is not None and unknown < size:
         pieces[unknown], kinds[unknown] = tokens[unknown].encode(), TokenKind.UNUSED
-    return with_added(Table(name, pieces, bytes(kinds), tokenizer=own), added, notation)
+    return with_added(Table(name, pieces, bytes(kinds), tokenizer=own), added, decode)

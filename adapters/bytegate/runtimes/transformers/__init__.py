@@ -1,0 +1,1 @@
+"""transformers models, on any device of torch."""
