@@ -1,6 +1,7 @@
 """A constraint: a grammar for the engine, the checks a grammar cannot make, and a way to read the output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bytegate_grammars.errors import ConstraintError
@@ -72,6 +73,20 @@ class Constraint(ABC, Generic[T_co]):
     def partial(self, text: str) -> Any:
         """As much of the value as an unfinished `text` holds, as plain data."""
         return text
+
+    def partial_reader(self) -> Callable[[str], Any]:
+        """A function that is given an output piece by piece, and returns the `partial` of all that so far."""
+        text = ""
+
+        def read(more: str) -> Any:
+            nonlocal text
+            return self.partial(text := text + more)
+
+        return read
+
+    def json_start(self, output: bytes) -> int | None:
+        """Where the JSON value begins that an unfinished output, with markers spelled, is inside."""
+        return None
 
     def watcher(self) -> Watcher | None:
         """The deferred checks at the start of the output, or None if the grammar says it all."""

@@ -21,8 +21,9 @@ from typing_extensions import TypedDict
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.schema.constraint import JsonConstraint
-from bytegate_grammars.schema.intake import printable, step, to_text
+from bytegate_grammars.schema.intake import printable, to_text
 from bytegate_grammars.schema.pydantic_hints import WritableSchema
 
 Options = tuple[str, bool, bool]  # whitespace, extra_keys and any_order.
@@ -67,7 +68,7 @@ class TypeConstraint(JsonConstraint):
             return self._adapter.validate_json(text)
         except ValidationError as error:
             reasons = "; ".join(
-                f"at {''.join(map(step, e['loc'])) or 'the root'}, {e['msg']}" for e in error.errors()
+                f"at {pointer_to(*e['loc']) or 'the root'}, {e['msg']}" for e in error.errors()
             )
             raise GenerationError(printable(f"{self._name} refuses the output: {reasons}."), text) from error
 

@@ -11,11 +11,6 @@ _MAIN_STACK_BYTES = 2**20  # What the main thread can spare on any system.
 _SIZE_LOCK = threading.Lock()  # The size for new threads is one setting for the whole process.
 
 
-def for_json(text: str, parse: Callable[[], T]) -> T:
-    """From Python 3.12 on, `json` recurses deeper than a small stack holds before it gives up."""
-    return parse() if text.count("[") + text.count("{") < 500 else with_stack(2**23, parse)
-
-
 def with_stack(size: int, work: Callable[[], T]) -> T:
     """Runs `work` with at least `size` bytes of stack: if need be, on a thread of its own."""
     if size <= _MAIN_STACK_BYTES and threading.current_thread() is threading.main_thread():

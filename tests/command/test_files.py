@@ -66,7 +66,7 @@ def test_lines_are_numbered_as_an_editor_shows_them_in_joined_files():
         (b'{"prompt": 3}', "line 3 has the prompt 3"),
         (b'["a", "b"]', "one prompt on each line"),
         (b'[{"prompt": "a"}]', "one prompt on each line"),
-        pytest.param(b"[" * 100_000, "nests too deep", id="deep"),
+        pytest.param(b"[" * 100_000, "nests over 200 deep", id="deep"),
         pytest.param(b'"' + b"a" * 16_000_000, "past the limit", id="long"),
     ],
 )

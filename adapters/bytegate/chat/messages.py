@@ -1,13 +1,12 @@
 """Messages as users write them, checked and brought to one shape."""
 
-import json
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
-from bytegate_grammars.stack import for_json
+from bytegate_grammars.json_text import load_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")  # The last is OpenAI's older "tool".
@@ -134,23 +133,17 @@ def _call(given: Any, place: str) -> Call:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{place} has the name {reprlib.repr(name)}: give the name of the tool.")
     try:
-        text = arguments if isinstance(arguments, str) else to_json(arguments)
-        parsed = for_json(text, lambda: json.loads(text))
-    except (ValueError, RecursionError):
+        parsed = load_json(
+            arguments if isinstance(arguments, str) else to_json(arguments), finite=False, unique=False
+        )
+    except ValueError:
         parsed = None
-    if not isinstance(parsed, dict) or _is_too_deep(parsed):
+    if not isinstance(parsed, dict):
         raise UsageError(
             f"{place} has the arguments {reprlib.repr(arguments)}: pass a dict, or a JSON object as text, "
             f"that nests at most {limits.VALUE_NESTING} deep."
         )
     return Call(str(given.get("id") or place), name, parsed)
-
-
-def _is_too_deep(value: Any, room: int = limits.VALUE_NESTING) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not room or any(_is_too_deep(item, room - 1) for item in items)
 
 
 def _answered(call_id: Any, name: str, waiting: list[Call], place: str) -> Call:

@@ -1,16 +1,15 @@
 """Reading the user's files as editors save them. The name `-` is standard input."""
 
 import json
-import math
 import os
 import reprlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
+from bytegate_grammars.json_text import load_json
 
 STDIN = "-"
 _MOST_CHARACTERS = 4 * limits.SCHEMA_BYTES  # Room for the indentation of the largest schema.
@@ -36,32 +35,16 @@ def parse_json(text: str, path: str, line: int = 1, fix: str = "Correct or remov
     """`line` is where in its file the text begins."""
     if not text.strip():
         raise UsageError(f"{name_of(path)} is empty, and should hold JSON.")
-
-    def finite(spelling: str) -> float:
-        if not math.isfinite(number := float(spelling)):
-            raise json.JSONDecodeError("its numbers are finite", text, text.find(spelling))
-        return number
-
-    def unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(members)) < len(members):
-            [(key, _)] = Counter(key for key, _ in members).most_common(1)
-            raise UsageError(f"{name_of(path)}, from line {line}: the key {key!r} is repeated. Keep one.")
-        return mapping
-
     try:
-        return json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=unrepeated)
-    except UsageError:
-        raise
+        return load_json(text)
     except json.JSONDecodeError as error:
         found = repr(text[error.pos :][:20]) if text[error.pos :] else "the end"
         raise UsageError(
             f"{name_of(path)}, line {line + error.lineno - 1}, column {error.colno}: "
             f"this is not JSON ({error.msg.removesuffix(' at')}), at {found}. {fix}."
         ) from None
-    except (RecursionError, ValueError):
-        raise UsageError(
-            f"{name_of(path)}, from line {line}: the JSON nests too deep or has too long a number."
-        ) from None
+    except ValueError as error:
+        raise UsageError(f"{name_of(path)}, from line {line}: {error}. {fix}.") from None
 
 
 def read_rows(path: str, field: str | None) -> Iterator[Row]:

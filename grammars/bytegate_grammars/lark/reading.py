@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
+from bytegate_grammars.json_text import load_json_at
 from bytegate_grammars.quoting import excerpt, place
-from bytegate_grammars.stack import for_json
 
 if TYPE_CHECKING:
     from bytegate_grammars.schema import JsonConstraint
@@ -158,13 +158,11 @@ class LarkReader:
             self.fail(word.start(), message, "split it into terminals")
 
     def _json(self, offset: int) -> tuple[Any, int]:
-        while self.text[offset : offset + 1].isspace():
-            offset += 1
         try:
-            return for_json(self.text, lambda: json.JSONDecoder().raw_decode(self.text, offset))
+            return load_json_at(self.text, offset, unique=False)
         except json.JSONDecodeError as error:
             self.fail(error.pos, f"this is not JSON ({error.msg})", "correct it")
-        except (RecursionError, ValueError):
+        except ValueError:
             self.fail(offset, "this JSON nests too deeply or has too long a number", "simplify it")
 
     def _directive(self, name: str, value: Any, start: int) -> str | None:

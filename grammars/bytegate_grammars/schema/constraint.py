@@ -1,16 +1,17 @@
 """The constraint that a JSON Schema makes."""
 
 import json
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.json_text import PartialJson, Path, load_json, partial_json, spelled
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema.document import read
 from bytegate_grammars.schema.grammar import WHITESPACE, write_grammar
-from bytegate_grammars.schema.intake import finite, from_text
+from bytegate_grammars.schema.intake import from_text
 from bytegate_grammars.schema.plan import Plan
 from bytegate_grammars.schema.sketch import sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
@@ -73,16 +74,14 @@ class JsonConstraint(Constraint[Any]):
         return JsonConstraint(self._text, *options, self._pointer + pointer, self._document)
 
     def watcher(self) -> Watcher | None:
-        return JsonWatcher(self.plan) if self.deferred or self.plan.has_free_keys else None
+        return JsonWatcher.of(self.plan) if self.deferred or self.plan.has_free_keys else None
 
     def parse(self, text: str) -> Any:
         try:
-            value = _DECODER.decode(text)
+            value = load_json(text)
             if "\\u" in text or not text.isascii():
-                json.dumps(value, ensure_ascii=False).encode()  # Refuses a lone surrogate.
-            if text.count("[") + text.count("{") > limits.VALUE_NESTING:
-                _check_nesting(value)
-        except (ValueError, RecursionError) as error:
+                spelled(value).encode()  # Refuses a lone surrogate.
+        except ValueError as error:
             raise GenerationError(f"The output is not valid JSON: {error}.", text) from None
         if not self.plan.validator.accepts(self._root, value):
             reason = self.plan.validator.explain(self._root, value)
@@ -90,32 +89,17 @@ class JsonConstraint(Constraint[Any]):
         return value
 
     def partial(self, text: str) -> Any:
-        from pydantic_core import from_json
+        return partial_json(text)
 
-        try:
-            return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
-        except ValueError:
-            return None
+    def partial_reader(self) -> Callable[[str], Any]:
+        return PartialJson()
 
+    def json_start(self, output: bytes) -> int | None:
+        return 0
 
-def _unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(members)) < len(members):
-        repeated = next(key for key, _ in members if mapping.pop(key, members) is members)
-        raise ValueError(f"the key {excerpt(repeated)} is repeated")
-    return mapping
+    def is_bounded(self, path: Path) -> bool:
+        """Whether the user's own bounds may end or steer the value at `path`, where a model means to go on.
 
-
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.VALUE_NESTING + 1):
-        containers = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
-        level = [item for container in containers for item in container]
-    if level:
-        raise ValueError(f"it nests over {limits.VALUE_NESTING} deep")
-
-
-_DECODER = json.JSONDecoder(parse_float=finite, parse_constant=finite, object_pairs_hook=_unrepeated)
+        A plain type, a list of options and a format do not count.
+        """
+        return self.plan.is_bounded(path)

@@ -7,9 +7,10 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema.formats import FORMATS
-from bytegate_grammars.schema.intake import REFUSAL, printable, step
+from bytegate_grammars.schema.intake import REFUSAL, printable
 from bytegate_grammars.schema.references import Place, References
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -156,7 +157,7 @@ class _Reader:
         _expect(isinstance(value, dict), value, "an object of schemas")
         _at_most(value, limits.PROPERTIES)
         return {
-            key: self.schema_at(raw, f"{pointer}/{keyword}{step(key)}", self.base)
+            key: self.schema_at(raw, f"{pointer}/{keyword}{pointer_to(key)}", self.base)
             for key, raw in value.items()
         }
 

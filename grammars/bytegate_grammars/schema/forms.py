@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from bytegate_grammars.constraint import Deferred
+from bytegate_grammars.json_text import spelled
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.expansion import Case
 from bytegate_grammars.schema.numbers import write_number
@@ -20,7 +21,7 @@ from bytegate_grammars.schema.shapes import (
     String,
 )
 from bytegate_grammars.schema.solver import Solver
-from bytegate_grammars.schema.strings import spelled, write_string
+from bytegate_grammars.schema.strings import write_string
 from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, both, locate, tested
 from bytegate_grammars.schema.validator import Validator
 
@@ -39,6 +40,16 @@ class Form:
     extras: tuple[tuple[str, Term], ...] = ()  # An object's unlisted keys, as Lark expressions.
     hit: Term | None = None  # The item that an array must contain.
     members: tuple[Any, ...] = ()  # What a small set is drawn from.
+
+    @property
+    def is_bounded(self) -> bool:
+        shape = self.shape
+        if isinstance(shape, Number):
+            return bool(shape.step) or math.isfinite(shape.low[0]) or math.isfinite(shape.high[0])
+        if isinstance(shape, Constants):
+            return False
+        has_pattern = isinstance(shape, String) and bool(shape.patterns)
+        return has_pattern or shape.least > 0 or shape.most < UNBOUNDED
 
 
 def form_of(case: Case, term: Term, solver: Solver, validator: Validator) -> Form | None:

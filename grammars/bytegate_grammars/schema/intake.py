@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.json_text import load_json, pointer_to
 from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.stack import for_json
 
 REFUSAL = "The schema cannot be enforced."
 _ENVELOPE_KEYS = {"name", "schema", "strict", "description"}
@@ -23,11 +23,6 @@ def refuse(pointer: str, keyword: str, message: str, fix: str) -> NoReturn:
 
 def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
-
-
-def step(key: object) -> str:
-    """One step of a JSON pointer."""
-    return "/" + str(key).replace("~", "~0").replace("/", "~1")
 
 
 def to_text(schema: Any) -> str:
@@ -63,11 +58,11 @@ def _is_small(schema: Any) -> bool:
 
 def from_text(text: str) -> Any:
     try:
-        schema = for_json(text, lambda: json.loads(text, parse_float=finite, parse_constant=finite))
+        schema = load_json(text, unique=False)
         text.encode()
     except UnicodeEncodeError:
         pass
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         refuse("", "schema", f"{excerpt(text)} is not JSON ({error})", "pass a dict, or its JSON text")
     else:
         brackets = text.count("{") + text.count("[")
@@ -79,12 +74,6 @@ def from_text(text: str) -> Any:
             return _unwrap(schema)  # Too small to break a limit.
     _check_values(schema)
     return _unwrap(schema)
-
-
-def finite(spelling: str) -> float:
-    if not math.isfinite(number := float(spelling)):
-        raise ValueError(f"{excerpt(spelling)} is not a finite number")
-    return number
 
 
 def _check_values(schema: Any) -> None:
@@ -123,7 +112,7 @@ def _refuse_at(way: Any, message: str, fix: str) -> NoReturn:
     pointer = ""
     while way:
         key, way = way
-        pointer = step(key) + pointer
+        pointer = pointer_to(key) + pointer
     refuse(pointer, "schema", message, fix)
 
 

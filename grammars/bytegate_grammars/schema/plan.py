@@ -2,11 +2,12 @@
 
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.json_text import Path, pointer_to
 from bytegate_grammars.schema.closing import solve_closed
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.forms import Form, form_of
-from bytegate_grammars.schema.intake import printable, refuse, step
-from bytegate_grammars.schema.shapes import Object
+from bytegate_grammars.schema.intake import printable, refuse
+from bytegate_grammars.schema.shapes import Array, Object
 from bytegate_grammars.schema.solver import Solver
 from bytegate_grammars.schema.terms import NOTHING, Term, Test, is_plain, locate, term_of
 from bytegate_grammars.schema.validator import Validator
@@ -37,6 +38,22 @@ class Plan:
         self.checked: set[Term] = set()  # The terms with a deferred check in them, at any depth.
         self.has_free_keys = False
         self._survey()
+        self._bounded: dict[Path, bool] = {}
+
+    def is_bounded(self, path: Path) -> bool:
+        if (known := self._bounded.get(path)) is None:
+            forms, outer = self.forms[self.root], []
+            for place in path:
+                outer = [f for f in forms if isinstance(f.shape, Array if type(place) is int else Object)]
+                terms = dict.fromkeys(form.shape.child(place) for form in outer)  # type: ignore[union-attr, arg-type]
+                forms = [form for term in terms for form in self.forms.get(term, ())]
+            # What is left of a set's options dictates its next item.
+            known = any(form.is_bounded for form in forms) or any(
+                isinstance(form.shape, Array) and form.shape.unique and form.is_bounded for form in outer
+            )
+            if len(self._bounded) < _MOST_PARTS:
+                self._bounded[path] = known
+        return known
 
     def _explore(self, extra_keys: bool) -> dict[Term, list[Form]]:
         solver = Solver()
@@ -141,7 +158,11 @@ def _contradictions(
             for i, need in enumerate(form.needs):
                 if need in needs and need not in pointers:
                     shape = form.shape
-                    inner = f"/properties{step(shape.required[i])}" if isinstance(shape, Object) else "/items"
+                    inner = (
+                        f"/properties{pointer_to(shape.required[i])}"
+                        if isinstance(shape, Object)
+                        else "/items"
+                    )
                     pointers[need] = pointer + inner
                     terms.append(need)
     endless = (

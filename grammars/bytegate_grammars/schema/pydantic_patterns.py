@@ -8,10 +8,10 @@ from datetime import date, time
 from functools import cache
 from typing import Any
 
+from bytegate_grammars.json_text import spelled
 from bytegate_grammars.schema.expansion import number_shape
 from bytegate_grammars.schema.formats import FORMATS, IPV4, IPV6
 from bytegate_grammars.schema.numbers import digit_runs, write_number
-from bytegate_grammars.schema.strings import spelled
 
 _BASE64 = "(?:{0}{{4}})*(?:{0}[AQgw]==|{0}{{2}}[AEIMQUYcgkosw048]=)?"
 # Base64 of ASCII: in each group of four, the top bits of the three bytes are clear.

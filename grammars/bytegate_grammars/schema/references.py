@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-from bytegate_grammars.schema.intake import step
+from bytegate_grammars.json_text import pointer_to
 
 _DATA = {"const", "enum", "default", "examples"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependencies", "dependentSchemas"}
@@ -66,7 +66,7 @@ class References:
                 raw = raw[int(key)]
             else:
                 return None
-            found += step(key)
+            found += pointer_to(key)
         return Place(raw, found, base)
 
     @cached_property
@@ -91,9 +91,9 @@ class References:
                     index.setdefault(f"{base}#{raw[anchor]}", place)
                 for key, value in raw.items():
                     if key in _NAMED and isinstance(value, dict):
-                        places += [Place(v, pointer + step(key) + step(k), base) for k, v in value.items()]
+                        places += [Place(v, pointer + pointer_to(key, k), base) for k, v in value.items()]
                     elif key not in _DATA:
-                        places.append(Place(value, pointer + step(key), base))
+                        places.append(Place(value, pointer + pointer_to(key), base))
         return index
 
 

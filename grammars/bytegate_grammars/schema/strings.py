@@ -4,7 +4,6 @@ A string that is compared with anything (a key, a pattern, a list) has one spell
 `json.dumps(ensure_ascii=False)`, so that no escape can get around the comparison.
 """
 
-import json
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.json_text import spelled
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.formats import FORMATS
 from bytegate_grammars.schema.shapes import UNBOUNDED, String, translated
@@ -38,9 +38,6 @@ class Written(NamedTuple):
 
     text: str
     deferred: tuple[tuple[str, Any], ...] = ()
-
-
-spelled = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @lru_cache(maxsize=1024)

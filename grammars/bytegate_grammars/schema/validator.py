@@ -11,9 +11,10 @@ from functools import cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.formats import OWN_FORMATS
-from bytegate_grammars.schema.intake import printable, step
+from bytegate_grammars.schema.intake import printable
 from bytegate_grammars.schema.terms import Term, Test
 
 Check = Callable[[Any], bool]
@@ -73,12 +74,12 @@ def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
         other = None if "patternProperties" in keywords else keywords.get("additionalProperties")
         for key, item in value.items():
             if part := keywords.get("properties", {}).get(key, other):
-                yield step(key), part, item
+                yield pointer_to(key), part, item
     elif isinstance(value, list):
         prefix = keywords.get("prefixItems", ())
         for i, item in enumerate(value):
             if part := prefix[i] if i < len(prefix) else keywords.get("items"):
-                yield step(i), part, item
+                yield pointer_to(i), part, item
 
 
 def has_format(name: str, text: str) -> bool:

@@ -23,9 +23,14 @@ def stock(name: str) -> Constraint[str]:
     return _stock(name)
 
 
-@cache
-def _stock(name: str) -> Lark:
-    text = Path(__file__).with_name(f"{name}.lark").read_text(encoding="utf-8")
-    constraint = Lark(text, (stock, (name,)))
-    constraint.shape = _SHAPES[name]
-    return constraint
+class _Stock(Lark):
+    def __init__(self, name: str) -> None:
+        text = Path(__file__).with_name(f"{name}.lark").read_text(encoding="utf-8")
+        super().__init__(text, (stock, (name,)))
+        self._name, self.shape = name, _SHAPES[name]
+
+    def json_start(self, output: bytes) -> int | None:
+        return {"json": 0, "jsonl": output.rfind(b"\n") + 1}.get(self._name)
+
+
+_stock = cache(_Stock)

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from bytegate_grammars.constraint import Constraint, Deferred, Markers, Watcher
-from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import literal
-from bytegate_grammars.schema.intake import step
 from bytegate_grammars.toolcalls import wire
 from bytegate_grammars.toolcalls.checker import Checker
 from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.fields import FieldsGrammar
+from bytegate_grammars.toolcalls.parser import Parser
 from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Reply
 from bytegate_grammars.toolcalls.rules import ANY, ANY_SPACE, SPACE, Rules
@@ -46,6 +47,17 @@ class ReplyConstraint(Constraint[Reply]):
     def partial(self, text: str) -> Reply:
         return self._collect(text).reply(complete=False)
 
+    def json_start(self, output: bytes) -> int | None:
+        finder = _JsonFinder(self._spelled_plan)
+        try:
+            finder.feed(output)
+        except GenerationError:  # Text that spells a marker misled it.
+            return None
+        if finder.has_called or finder.start is None or self.plan.output is None:
+            return finder.start if finder.has_called else None
+        inner = self.plan.output.json_start(output[finder.start :])
+        return None if inner is None else finder.start + inner
+
     def watcher(self) -> Watcher | None:
         return Checker(self.plan, self._loose) if self._is_watched else None
 
@@ -57,6 +69,21 @@ class ReplyConstraint(Constraint[Reply]):
     @cached_property
     def _spelled_plan(self) -> Plan:
         return replace(self.plan, frame=_spelled(self.plan.frame), calls=_spelled(self.plan.calls))
+
+
+class _JsonFinder(Parser):
+    start: int | None = None  # Of the answer, or of the JSON in a call that is being written.
+
+    def on_text(self, data: bytes) -> None:
+        self.start = self.offset if self.start is None else self.start
+
+    def on_stretch(self, is_json: bool, is_streamed: bool) -> None:
+        self.start = self.offset if is_json else None
+
+    def on_value(self, text: object = None) -> None:
+        self.start = None
+
+    on_call = on_arguments_end = on_value  # type: ignore[assignment]
 
 
 class _Writer:
@@ -161,7 +188,8 @@ class _Writer:
             for key, keywords in fields.loose.items():
                 self.loose.update((tool.name, key) for _ in keywords)
                 checks += [
-                    Deferred("" if key is None else f"/properties{step(key)}", word) for word in keywords
+                    Deferred("" if key is None else f"/properties{pointer_to(key)}", word)
+                    for word in keywords
                 ]
             rule = fields.expression
         else:

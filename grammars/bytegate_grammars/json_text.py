@@ -1,0 +1,288 @@
+"""JSON as text: loading it strictly, and following it as it grows.
+
+>>> scan = JsonScan().after(b'{"pets": ["cat", "d')
+>>> scan.pointer, scan.inside, scan.open.start
+('/pets/1', 'string', 17)
+"""
+
+import gc
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, Self
+
+from bytegate_grammars import limits
+from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.stack import with_stack
+
+QUOTE, BRACE, BRACKET = b'"{['
+Path = tuple[str | int, ...]
+Pieces = tuple[Any, int, bytes]  # Text that forks for free: the text before, where a piece starts, the piece.
+
+_STRING_END = re.compile(rb'(?:[^"\\]|\\.)*+("|\\|)', re.DOTALL).match
+_BARE_END = re.compile(rb"[,\]}\s]").search
+_WHOLE_CHARACTERS = re.compile(r"(?:[^\\]+|\\[^u]|\\u(?:[dD][89abAB]..\\u....|(?![dD][89abAB])....))*+").match
+
+spelled = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def pointer_to(*path: object) -> str:
+    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+
+
+def load_json(text: str, *, finite: bool = True, unique: bool = True) -> Any:
+    """Refuses NaN and infinity if `finite`, a repeated key if `unique`, and always deep nesting.
+
+    Raises `ValueError`, which is a `json.JSONDecodeError` if the fault has a place.
+    """
+    value, end = load_json_at(text, 0, finite=finite, unique=unique)
+    if rest := text[end:].lstrip(" \t\r\n"):
+        raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
+    return value
+
+
+def load_json_at(text: str, start: int, *, finite: bool = True, unique: bool = True) -> tuple[Any, int]:
+    """Like `load_json`, for the value that comes next from `start`. Also gives where it ends."""
+    while text[start : start + 1] in (" ", "\t", "\r", "\n"):
+        start += 1
+    decode, brackets = _DECODERS[finite, unique].raw_decode, text.count("[") + text.count("{")
+    try:
+        # From Python 3.12 on, `json` recurses deeper than a small stack holds before it gives up.
+        value, end = decode(text, start) if brackets < 500 else with_stack(2**23, lambda: decode(text, start))
+        if brackets > limits.VALUE_NESTING:
+            level = [value]
+            for _ in range(limits.VALUE_NESTING + 1):
+                level = gc.get_referents(*level)
+            if level:
+                raise RecursionError
+    except RecursionError:
+        raise ValueError(f"it nests over {limits.VALUE_NESTING} deep") from None
+    except OverflowError as error:
+        message = f"{excerpt(error.args[0])} is not a finite number"
+        raise json.JSONDecodeError(message, text, text.find(error.args[0], start)) from None
+    return value, end
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise OverflowError(spelling)
+    return number
+
+
+def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(members)) < len(members):
+        [(key, _)] = Counter(key for key, _ in members).most_common(1)
+        raise ValueError(f"the key {excerpt(key)} is repeated")
+    return mapping
+
+
+_DECODERS = {
+    (bool(number), bool(members)): json.JSONDecoder(
+        parse_float=number, parse_constant=number, object_pairs_hook=members
+    )
+    for number in (_finite, None)
+    for members in (_unique, None)
+}
+
+
+class OpenValue(NamedTuple):
+    """A value or a key that has begun and not ended. Around them all stands the text, with no parent."""
+
+    parent: Any = None
+    first: int = 0  # Its first byte,
+    start: int = 0  # and where that is.
+    depth: int = 0  # 1 for the outermost value.
+    closed: int = 0  # How many values have closed inside it.
+    key: str | None = None  # In an object, the key whose value comes next,
+    key_start: int | None = None  # and where that key begins.
+
+    @property
+    def is_key(self) -> bool:
+        return self.parent is not None and self.parent.first == BRACE and self.parent.key is None
+
+    @property
+    def path(self) -> Path:
+        """A key has the path of its object."""
+        path, outer = [], self.parent
+        while outer is not None:
+            path += outer.next_place
+            outer = outer.parent
+        return tuple(reversed(path))
+
+    @property
+    def next_place(self) -> Path:
+        """The index or key of the value that stands in it now, or comes next."""
+        return (self.closed,) if self.first == BRACKET else () if self.key is None else (self.key,)
+
+    @property
+    def member_start(self) -> int:
+        """Where it begins as an item or a member, so with its key."""
+        return self.start if self.parent is None or self.parent.key is None else int(self.parent.key_start)
+
+    def begin(self, first: int, start: int) -> "OpenValue":
+        return OpenValue(self, first, start, self.depth + 1)
+
+    def close(self, text: Pieces, end: int) -> "OpenValue":
+        """The parent, with this closed inside it."""
+        if self.is_key:
+            key = between(text, self.start + 1, end - 1)
+            with suppress(ValueError):
+                key = json.loads(f'"{key}"') if "\\" in key else key
+            return OpenValue._make((*self.parent[:5], key, self.start))
+        return OpenValue._make((*self.parent[:4], self.parent.closed + 1, None, None))
+
+
+Listener = Callable[[OpenValue, Pieces, int], None]  # Hears of each value or key that closes, and its end.
+
+
+class JsonScan:
+    """Where the start of a JSON text stands. Immutable. It checks nothing, and offsets count bytes."""
+
+    __slots__ = ("escaped", "open", "text")
+
+    def __init__(self, innermost: Any = None, text: Pieces = (None, 0, b""), escaped: bool = False) -> None:
+        self.open: OpenValue = innermost or OpenValue()  # The containers around it are its parents.
+        self.text = text
+        self.escaped = escaped  # The text ends in the backslash of an escape.
+
+    @property
+    def offset(self) -> int:
+        return self.text[1] + len(self.text[2])
+
+    @property
+    def inside(self) -> Literal["string", "key", "scalar", "between"]:
+        """A "scalar" is a number or a word. It is open until a delimiter follows."""
+        if self.open.first == QUOTE:
+            return "key" if self.open.is_key else "string"
+        return "between" if self.open.first in b"\0{[" else "scalar"
+
+    @property
+    def path(self) -> Path:
+        """Of the value being written or, between values, of the next. Until a key is whole, of its object."""
+        return self.open.path + self.open.next_place
+
+    @property
+    def pointer(self) -> str:
+        return pointer_to(*self.path)
+
+    def after(self, piece: bytes, *, listener: Listener | None = None) -> Self:
+        value, escaped, offset = self.open, self.escaped, self.offset
+        text = (self.text, offset, piece)
+        at, size = 0, len(piece)
+        while at < size:
+            if value.first in b"\0{[":
+                byte, at = piece[at], at + 1
+                if byte not in b" \t\r\n:,]}":
+                    value = value.begin(byte, offset + at - 1)
+                if byte not in b"]}" or value.parent is None:
+                    continue
+            elif value.first == QUOTE:
+                body = _STRING_END(piece, at + escaped)
+                assert body
+                at, escaped = body.end(), body[1] == b"\\"
+                if body[1] != b'"':
+                    break
+            elif delimiter := _BARE_END(piece, at):
+                at = delimiter.start()
+            else:
+                break
+            if listener:
+                listener(value, text, offset + at)
+            value = value.close(text, offset + at)
+        return type(self)(value, text, escaped)
+
+
+def between(text: Pieces, start: int, end: int) -> str:
+    pieces = [text[2]]
+    while text[1] > start:
+        text = text[0]
+        pieces.append(text[2])
+    return b"".join(reversed(pieces))[start - text[1] : end - text[1]].decode(errors="replace")
+
+
+class Leaf(NamedTuple):
+    """A scalar or an empty container. A string's span has its quotes."""
+
+    pointer: str
+    start: int
+    end: int
+
+
+def leaves(data: bytes) -> list[Leaf]:
+    """Of a whole JSON text, in order."""
+    found = []
+
+    def note(value: OpenValue, text: Pieces, end: int) -> None:
+        if not value.closed and not value.is_key:
+            found.append(Leaf(pointer_to(*value.path), value.start, end))
+
+    JsonScan().after(data + b" ", listener=note)
+    return found
+
+
+def partial_json(text: str) -> Any:
+    """As much of the value as an unfinished text holds."""
+    from pydantic_core import from_json
+
+    try:
+        return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+    except ValueError:
+        return None
+
+
+class PartialJson:
+    """Called with each piece of a JSON text, it gives `partial_json` of them all, and reads none twice."""
+
+    def __init__(self) -> None:
+        self._scan = JsonScan()
+        self._contents: dict[int, Any] = {}  # By depth, what has closed in each open container.
+        self._string: str = ""  # The open string,
+        self._unread = 0  # decoded up to this offset.
+        self._too_deep = False
+
+    def __call__(self, more: str) -> Any:
+        scan = self._scan = self._scan.after(more.encode(), listener=self._keep)
+        value = scan.open
+        if self._too_deep or value.depth > limits.VALUE_NESTING + 1:
+            return None
+        inner: list[Any] = []  # The open value inside `value`, if enough of it is there.
+        if scan.inside != "between":
+            if scan.inside == "string":
+                inner = [self._open_string()]
+            elif scan.inside == "scalar":
+                inner = partial_json("[" + between(scan.text, value.start, scan.offset)) or []
+            value = value.parent
+        while value.parent is not None:
+            closed = self._contents.get(value.depth, ())
+            if value.first == BRACKET:
+                inner = [[*closed, *inner]]
+            else:
+                inner = [dict(closed, **{str(value.key): inner[0]} if inner else {})]
+            value = value.parent
+        return [*self._contents.get(0, ()), *inner, None][0]
+
+    def _open_string(self) -> str:
+        scan = self._scan
+        if self._unread <= scan.open.start:
+            self._string, self._unread = "", scan.open.start + 1
+        whole = _WHOLE_CHARACTERS(between(scan.text, self._unread, scan.offset))
+        assert whole
+        self._string += json.loads(f'"{whole[0]}"', strict=False)
+        self._unread += len(whole[0].encode())
+        return self._string
+
+    def _keep(self, value: OpenValue, text: Pieces, end: int) -> None:
+        self._too_deep |= value.depth > limits.VALUE_NESTING + 1
+        if value.is_key:
+            return
+        if value.first in b"{[":
+            content = self._contents.pop(value.depth, {} if value.first == BRACE else [])
+        else:
+            content = partial_json(between(text, value.start, end))
+        if value.parent.first == BRACE:
+            self._contents.setdefault(value.depth - 1, {})[value.parent.key] = content
+        else:
+            self._contents.setdefault(value.depth - 1, []).append(content)
