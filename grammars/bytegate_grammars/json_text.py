@@ -270,7 +270,7 @@ class PartialJson:
             self._string, self._unread = "", scan.open.start + 1
         whole = _WHOLE_CHARACTERS(between(scan.text, self._unread, scan.offset))
         assert whole
-        self._string += json.loads(f'"{whole[0]}"', strict=False)
+        self._string += str(json.loads(f'"{whole[0]}"'))
         self._unread += len(whole[0].encode())
         return self._string
 
