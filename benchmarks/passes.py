@@ -16,7 +16,7 @@ def milliseconds(runtime, size, outputs):
     for _ in range(7):
         runtime.trim(0, CACHED)
         start = time.perf_counter()
-        runtime.forward([Feed(0, range(500, 500 + size), outputs)])
+        runtime.forward([Feed(0, range(500, 500 + size), range(size - outputs, size))])
         seconds.append(time.perf_counter() - start)
     return f"{sorted(seconds)[3] * 1e3:.1f}"
 
@@ -26,7 +26,7 @@ def rows():
         for threads in (1, 2):
             with bytegate.load(cached_gguf(quantization=quantization), n_threads=threads) as model:
                 runtime = model._schedulers[0].runtime
-                runtime.forward([Feed(0, range(100, 100 + CACHED), 0)])
+                runtime.forward([Feed(0, range(100, 100 + CACHED), [])])
                 yield [quantization, threads, "last token", *(milliseconds(runtime, n, 1) for n in SIZES)]
                 yield [quantization, threads, "every token", *(milliseconds(runtime, n, n) for n in SIZES)]
 

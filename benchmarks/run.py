@@ -13,6 +13,7 @@ ALL = [
     "steps",
     "loading",
     "overhead",
+    "growth",
     "processors",
     "text_constraints",
     "tools",

@@ -1,6 +1,6 @@
 """Models whose logits are a function of their tokens, for cases that a small real model cannot reach."""
 
-from contextlib import contextmanager
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -18,13 +18,9 @@ class ScriptedRuntime:
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
         self.passes = []
-        self.in_use = False
 
-    @contextmanager
     def using(self):
-        interrupted, self.in_use = self.in_use, True
-        yield interrupted
-        self.in_use = False
+        return nullcontext()
 
     def held(self, slot):
         return self.slots[slot]
@@ -46,9 +42,9 @@ class ScriptedRuntime:
         outputs = []
         for slot, tokens, wanted in feeds:
             rows = []
-            for left, token in zip(range(len(tokens), 0, -1), tokens, strict=True):
+            for index, token in enumerate(tokens):
                 self.slots[slot].append(token)
-                if left <= wanted:
+                if index in wanted:
                     rows.append(self.score(self.slots[slot]))
             outputs.append(np.array(rows, np.float32))
         return outputs

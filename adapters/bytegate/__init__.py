@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from bytegate.hosts import logits_processor as logits_processor
     from bytegate.hosts.llama_sampler import llama_sampler as llama_sampler
     from bytegate.loading import load as load
-    from bytegate.matching import Matcher as Matcher
-    from bytegate.matching import apply_masks as apply_masks
-    from bytegate.matching import bitmasks as bitmasks
+    from bytegate.matching.matcher import Matcher as Matcher
+    from bytegate.matching.matcher import apply_masks as apply_masks
+    from bytegate.matching.matcher import bitmasks as bitmasks
     from bytegate.model import Model as Model
     from bytegate.openai import async_openai_client as async_openai_client
     from bytegate.openai import attach as attach
@@ -43,7 +43,7 @@ else:
     # A name's module is imported when the name is first used, so `import bytegate` costs next to nothing.
     _NAMES = {
         "bytegate.chat": "ChatFormat Reply ToolCall",
-        "bytegate.matching": "Matcher apply_masks bitmasks",
+        "bytegate.matching.matcher": "Matcher apply_masks bitmasks",
         "bytegate.loading": "load",
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",

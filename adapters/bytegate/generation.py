@@ -1,133 +1,199 @@
-"""One request in flight: its job's tokens become chunks, and in the end a result."""
+"""A request in flight, as one stream of events: its task's tokens become chunks, and the last has the result.
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
-from contextlib import closing
+`Model`, the wire formats and the command all read these chunks, and nothing below them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from bytegate.chat import Reply, Turn
-from bytegate.decoding.job import Job
+from bytegate.chat import CallDelta, Delta, Reply, Turn
 from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.streams import Polls, Stream, Wait
+from bytegate.decoding.transcript import Step
+from bytegate.decoding.writing import FinishReason, Writing
 from bytegate.results import Chunk, Failure, Result, Usage
-from bytegate_grammars.errors import BytegateError, GenerationError, Truncated
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import BytegateError, Option, Truncated
 
-_OR_CLOSE = ", or pass on_limit='close' to get a valid but shortened value"
 _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
 
 
-class Generation:
+class Generation(Stream[Chunk[Any]]):
     """Iterate it, with `for` or `async for`, to run it. A failure is the last chunk's `result.error`."""
 
-    def __init__(self, turn: Turn, job: Job, scheduler: Scheduler, room: int) -> None:
-        self.job = job
-        self._turn, self._scheduler, self._room = turn, scheduler, room
+    def __init__(self, turn: Turn, task: Writing, scheduler: Scheduler, stop: Sequence[str]) -> None:
+        self._turn, self._task, self._scheduler = turn, task, scheduler
         self._reader = turn.reader()
+        self._stop = StopStrings(stop) if stop else None
+        self._steps: list[Step] = []
         self._texts: list[str] = []
+        self._partials = _Partials(turn.output, self._texts)
 
-    def __iter__(self) -> Generator[Chunk[Any], None, None]:
-        with closing(self._polls()) as polls:
-            for chunk in polls:
-                if chunk is None:
-                    self._scheduler.step(self.job)
-                else:
-                    yield chunk
+    def cancel(self) -> None:
+        """Frees the model. Any thread may call it."""
+        self._task.cancel()
 
-    async def __aiter__(self) -> AsyncGenerator[Chunk[Any], None]:
-        with closing(self._polls()) as polls:
-            for chunk in polls:
-                if chunk is None:
-                    await self._scheduler.astep()
-                else:
-                    yield chunk
-
-    def _polls(self) -> Generator[Chunk[Any] | None, None, None]:
-        """The chunks, with None wherever the model must run first."""
-        self.job.read = self.job.read or 0
+    def polls(self, whole: bool = False) -> Polls[Chunk[Any]]:
+        """With `whole`, chunks may be put off until the end, which is cheaper."""
         try:
-            self._scheduler.submit(self.job)
-            chunk = None
-            while chunk is None or chunk.result is None:
-                yield (chunk := self.poll())
+            self._scheduler.submit(self._task)
+            while True:
+                chunk = self._poll(whole)
+                yield chunk or Wait(self._scheduler, self._task)
+                if chunk and chunk.result:
+                    return
         finally:
-            self.job.cancelled = True
+            self.cancel()
 
-    def poll(self) -> Chunk[Any] | None:
-        """What the job has released since the last call, if anything."""
-        job = self.job
-        done = job.done  # Before the steps: another thread may be adding the last of them.
-        steps = job.steps[job.read or 0 : job.released]
+    def _poll(self, whole: bool) -> Chunk[Any] | None:
+        task = self._task
+        done = task.done  # Before the steps: another thread may be adding the last of them.
+        steps = task.take_steps() if done or self._stop or not whole else []
         if not (steps or done):
             return None
-        job.read = (job.read or 0) + len(steps)
-        tokens = [step.token for step in steps]
-        if done and job.finish_reason in ("stop", "closed"):
-            tokens.append(min(job.matcher.table.eos_ids))
-        delta = self._reader.read(tokens)
+        reason, count = task.finish_reason if done else None, len(self._steps)
+        delta = self._read(steps, is_whole=reason in ("stop", "closed"), is_last=done)
         self._texts.append(delta.text)
-        result = self._result() if done else None
-        so_far = partial(_partial, self._turn, self._texts, len(self._texts))
-        return Chunk(delta.text, delta.reasoning, delta.tool_calls, steps, result, so_far)
+        result = None
+        if self._stop and self._stop.hit:
+            self.cancel()
+            result = self._result(Reply("".join(self._texts), self._reader.reply(False).reasoning), "stop")
+        elif done:
+            result = self._ended(reason)
+        so_far = partial(self._partials.after, len(self._texts))
+        return Chunk(delta.text, delta.reasoning, delta.tool_calls, self._steps[count:], result, so_far)
 
-    def _result(self) -> Result[Any]:
-        job, error = self.job, self.job.error
-        if error is None and job.finish_reason is None:
-            error = GenerationError("This output was cancelled, and cannot go on: start a new one.")
-        reply: Reply | None = None
-        if error is None and job.finish_reason != "length":
+    def _read(self, steps: list[Step], is_whole: bool, is_last: bool) -> Delta:
+        stop, tokens = self._stop, [step.token for step in steps] + [self._task.stop_token] * is_whole
+        if stop is None:
+            self._steps += steps
+            return self._reader.read(tokens)
+        text, reasoning, calls = "", "", list[CallDelta]()
+        for index, token in enumerate(tokens):  # One by one, since those after a stop string do not count.
+            delta = self._reader.read([token])
+            self._steps += steps[index : index + 1]
+            text, reasoning = text + stop.feed(delta.text), reasoning + delta.reasoning
+            if stop.hit:
+                break
+            if delta.tool_calls:  # Once a call has begun, no stop string may end the reply.
+                text, calls = text + stop.release(), calls + delta.tool_calls
+        return Delta(text + stop.release() if is_last else text, reasoning, calls)
+
+    def _ended(self, reason: FinishReason | None) -> Result[Any]:
+        error = self._task.error
+        if error is None and reason != "length":
             try:
-                reply = self._reader.reply(complete=True)
+                return self._result(self._reader.reply(complete=True), reason)
             except Exception as refusal:  # The user's own validators run here.
                 error = refusal
-        reply = reply or self._reader.reply(complete=False)
-        if job.finish_reason == "length":
-            limit = "max_tokens" if job.max_tokens < self._room else "n_ctx, which the prompt shares"
-            error = Truncated(
-                f"The output was not finished after {job.max_tokens:,} tokens, at {reply.text[-40:]!r}: "
-                f"raise {limit}{'' if reply.format else _OR_CLOSE}.",
-                reply.text,
-                _partial(self._turn, self._texts, len(self._texts)),
-            )
-        steps = job.steps[: job.released]
-        usage = Usage(
-            prompt_tokens=len(job.prompt),
-            completion_tokens=len(steps),
-            cached_tokens=min(job.reused or 0, len(job.prompt)),
-            forced_tokens=sum(step.source == "forced" for step in steps),
-        )
+        reply = self._reader.reply(complete=False)
+        return self._result(reply, reason, error or self._truncated(reply))
+
+    def _truncated(self, reply: Reply) -> Truncated:
+        count = len(self._steps)
+        has_room = len(self._turn.prompt) + count < self._scheduler.runtime.n_ctx
+        limit = [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
+        other_way = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value"]
+        wording: list[Any] = [
+            f"The output was not finished after {count:,} tokens, at {reply.text[-40:]!r}: raise "
+        ]
+        wording += [*limit, *other_way * (not reply.format), "."]
+        return Truncated(wording, reply.text, self._partials.after(len(self._texts)))
+
+    def _result(
+        self, reply: Reply, reason: FinishReason | None, error: BaseException | None = None
+    ) -> Result[Any]:
+        steps = self._steps
+        forced = sum(step.source == "forced" for step in steps)
+        usage = Usage(len(self._turn.prompt), len(steps), self._task.cached_tokens, forced)
         kind = Result if error is None else Failure
-        return kind(**vars(reply), finish_reason=job.finish_reason, usage=usage, steps=steps, error=error)
+        return kind(**vars(reply), finish_reason=reason, usage=usage, steps=steps, error=error)
 
 
-def _partial(turn: Turn, texts: list[str], count: int) -> Any:
-    text = "".join(texts[:count])
-    return text if turn.output is None else turn.output.partial(text)
+class _Partials:
+    """The values so far. Asked for in order, as a stream's reader does, each text is parsed once."""
+
+    def __init__(self, output: Constraint[Any] | None, texts: list[str]) -> None:
+        self._output, self._texts = output, texts
+        self._read, self._count = output.partial_reader() if output else None, 0
+
+    def after(self, count: int) -> Any:
+        if self._read is None or count < self._count:
+            text = "".join(self._texts[:count])
+            return text if self._output is None else self._output.partial(text)
+        start, self._count = self._count, count
+        return self._read("".join(self._texts[start:count]))
 
 
-def run_batch(requests: Iterable[Generation | BytegateError], scheduler: Scheduler) -> Iterator[Result[Any]]:
-    """The results in order. Requests are read only as slots come free."""
+def run_batch(requests: Iterable[Generation | BytegateError], width: int) -> Iterator[Result[Any]]:
+    """The results in order, `width` at a time. If `requests` raises, those before that come first."""
     source = enumerate(requests)
-    running: dict[int, Generation] = {}
+    running: dict[int, Polls[Chunk[Any]]] = {}
     finished: dict[int, Result[Any]] = {}
-    position, exhausted = 0, False
+    position, end = 0, None
     try:
-        while running or finished or not exhausted:
-            for index in [index for index, generation in running.items() if generation.job.done]:
-                chunk = running.pop(index).poll()
-                assert chunk is not None and chunk.result is not None
-                finished[index] = chunk.result
-            has_room = len(running) < scheduler.runtime.n_slots and len(finished) < _MOST_HELD_RESULTS
+        while running or finished or end is None:
             if position in finished:
                 yield finished.pop(position)
                 position += 1
-            elif exhausted or not has_room:
-                scheduler.step(running[position].job)
-            elif (item := next(source, None)) is None:
-                exhausted = True
-            elif isinstance(item[1], Generation):
-                running[item[0]] = item[1]
-                scheduler.submit(item[1].job)
-            else:
-                finished[item[0]] = Failure(complete=False, error=item[1])
+                continue
+            while end is None and len(running) < width and len(finished) < _MOST_HELD_RESULTS:
+                try:
+                    index, request = next(source)
+                except Exception as error:
+                    end = error
+                else:
+                    if isinstance(request, Generation):
+                        running[index] = request.polls(whole=True)
+                    else:
+                        finished[index] = Failure(complete=False, error=request)
+            events = {index: next(polls) for index, polls in running.items()}
+            waits = [event for event in events.values() if isinstance(event, Wait)]
+            if waits and len(waits) == len(events):
+                waits[0].scheduler.step(waits[0].task)
+            for index, event in events.items():
+                if isinstance(event, Chunk) and event.result:
+                    finished[index] = event.result
+                    del running[index]
     finally:
-        for generation in running.values():
-            generation.job.cancelled = True
+        for polls in running.values():
+            polls.close()
+    if not isinstance(end, StopIteration):
+        raise end
+
+
+class StopStrings:
+    """Passes text on up to the first stop string to be completed, however the text is split.
+
+    With the stop "ab", feeding "xa" gives "x", and then "c" gives "ac" while "b" gives "".
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.hit = False
+        self._stops = stops
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.hit = True
+            return text[: min(found)[1]]
+        safe = min(_start_of_unfinished(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def release(self) -> str:
+        """What was held back. From now on all text passes."""
+        held, self._held, self._stops = self._held, "", ()
+        return held
+
+
+def _start_of_unfinished(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

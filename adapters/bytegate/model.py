@@ -1,15 +1,16 @@
 """The public Model. Each method is a thin layer over one stream of chunks."""
 
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import aclosing, closing
 from dataclasses import replace
 from itertools import repeat, zip_longest
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
 from bytegate.generation import Generation, run_batch
 from bytegate.request import Options, Prompt, Request
 from bytegate.results import Chunk, Result
@@ -55,8 +56,8 @@ class Model:
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """The value with its text, tokens and usage. Without an `output`, the text is free."""
-        with closing(_raising(self.start(prompt, output, **options))) as chunks:
-            return next(chunk.result for chunk in chunks if chunk.result)
+        *_, last = blocking(_raising(self.start(prompt, output, **options).polls(whole=True)))
+        return cast(Result[Any], last.result)
 
     @overload
     def chat(self, messages: Prompt, *, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
@@ -78,7 +79,7 @@ class Model:
         self, prompt: Prompt, output: object = None, **options: Unpack[Options]
     ) -> Generator[Chunk[Any], None, None]:
         """Chunks whose text is never taken back. Dropping or closing the stream frees the model."""
-        return _raising(self.start(prompt, output, **options))
+        return blocking(_raising(self.start(prompt, output, **options).polls()))
 
     def start(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Generation:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
@@ -141,7 +142,8 @@ class Model:
     ) -> Iterator[Result[Any]]:
         """`batch`, reading prompts and yielding results as it goes."""
         pairs = _pairs(prompts, output)
-        with self._lock:
+        self._schedulers[0].check_process()
+        with self._lock, self._schedulers[0].runtime.using():  # A closed model fails the call, not each row.
             if self._batch_runtime is not None:
                 self._schedulers.append(Scheduler(self._batch_runtime()))
                 self._batch_runtime = None
@@ -153,7 +155,9 @@ class Model:
             except BytegateError as error:
                 return error
 
-        results = run_batch((start(index, *pair) for index, pair in enumerate(pairs)), self._schedulers[-1])
+        results = run_batch(
+            (start(index, *pair) for index, pair in enumerate(pairs)), self._schedulers[-1].runtime.n_slots
+        )
         return (
             _with_progress(results, len(prompts) if isinstance(prompts, Sized) else None)
             if progress
@@ -169,9 +173,9 @@ class Model:
     async def agenerate(
         self, prompt: Prompt, output: object = None, **options: Unpack[Options]
     ) -> Result[Any]:
-        async with aclosing(self.astream(prompt, output, **options)) as chunks:
-            (result,) = [chunk.result async for chunk in chunks if chunk.result]
-        return result
+        generation = await in_thread(self.start, prompt, output, **options)
+        *_, last = [chunk async for chunk in awaiting(_raising(generation.polls(whole=True)))]
+        return cast(Result[Any], last.result)
 
     @overload
     async def achat(
@@ -197,13 +201,10 @@ class Model:
     async def astream(
         self, prompt: Prompt, output: object = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk[Any], None]:
-        import asyncio
-
-        generation = await asyncio.to_thread(self.start, prompt, output, **options)
-        async with aclosing(generation.__aiter__()) as chunks:
+        generation = await in_thread(self.start, prompt, output, **options)
+        async with aclosing(awaiting(_raising(generation.polls()))) as chunks:
             async for chunk in chunks:
-                for checked in _checked(chunk):
-                    yield checked
+                yield chunk
 
     def close(self) -> None:
         """Frees what `load` made. A model that was passed to `load` stays open for its owner."""
@@ -222,22 +223,23 @@ class Model:
         return f"<Model with n_ctx={self.n_ctx}: {self.vocab.table.name}>"
 
 
-def _raising(generation: Generation) -> Generator[Chunk[Any], None, None]:
-    with closing(generation.__iter__()) as chunks:
-        for chunk in chunks:
-            yield from _checked(chunk)
-
-
-def _checked(chunk: Chunk[T]) -> Iterator[Chunk[T]]:
-    """The chunk; of one that failed, its last text and then its error."""
-    if chunk.result and chunk.result.error:
-        yield replace(chunk, result=None)
-        raise chunk.result.error
-    yield chunk
+def _raising(polls: Polls[Chunk[T]]) -> Polls[Chunk[T]]:
+    """The same, but of a chunk that failed its last text, and then its error."""
+    with closing(polls):
+        for event in polls:
+            if isinstance(event, Chunk) and event.result and event.result.error:
+                yield replace(event, result=None)
+                raise event.result.error
+            yield event
 
 
 def _pairs(prompts: Iterable[Prompt], output: object) -> Iterator[tuple[Prompt, object]]:
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
+        raise UsageError(
+            f"A batch takes a list of prompts, not a whole {type(prompts).__name__}: "
+            "pass one column, as in table['text']."
+        )
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
         raise UsageError(
             f"A batch takes a list of prompts, not one {type(prompts).__name__}: write [prompt]."
         )

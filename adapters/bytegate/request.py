@@ -1,4 +1,4 @@
-"""From a prompt, an output and options to a job that the loop can run."""
+"""From a prompt, an output and options to a task that the loop can run."""
 
 import operator
 import reprlib
@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
-from bytegate.decoding.job import Job
 from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.writing import Writing
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
-from bytegate.options import check_counts, check_names
-from bytegate_grammars.errors import PromptTooLong, UsageError
+from bytegate.options import check_counts, check_names, out_of_range
+from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
 
@@ -19,6 +19,7 @@ Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list 
 class Options(TypedDict, total=False):
     max_tokens: int | None
     on_limit: Literal["raise", "close"]
+    stop: str | Sequence[str] | None
     seed: int | None
     raw: bool
 
@@ -46,19 +47,25 @@ class Request:
     """Options that have been checked, for one prompt or a whole batch."""
 
     def __init__(self, chat_format: ChatFormat, scheduler: Scheduler, options: Options) -> None:
+        scheduler.check_process()
         given: dict[str, Any] = dict(options)
         check_names(given, Options.__annotations__)
         check_counts(max_tokens=given.get("max_tokens"))
         check_counts(0, seed=given.get("seed"))
         if given.get("on_limit", "raise") not in ("raise", "close"):
-            raise UsageError(f"on_limit={given['on_limit']!r} is not known: use 'raise' or 'close'.")
+            raise out_of_range("on_limit", given["on_limit"], "'raise' or 'close'")
         if "tools" in given:
-            given["tools"] = as_tools(given["tools"] or ())
+            with blaming("tools"):
+                given["tools"] = as_tools(given["tools"] or ())
         if given.get("on_limit") == "close" and given.get("tools") and given.get("tool_choice") != "none":
             raise UsageError(
-                "on_limit='close' would shorten a tool call into one that the model did not mean: "
-                "leave it out, or pass tool_choice='none'."
+                [
+                    Option("on_limit", "close"),
+                    " would shorten a tool call into one that the model did not mean: leave it out, or pass ",
+                    *(Option("tool_choice", "none"), "."),
+                ]
             )
+        self._stop = _stop_strings(given.get("stop"))
         self._format, self._scheduler, self._options = chat_format, scheduler, options
         self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
         self._chat = {name: given[name] for name in given.keys() & _CHAT}
@@ -69,45 +76,65 @@ class Request:
         turn = self._turn(prompt, output)
         room = n_ctx - len(turn.prompt)
         if not turn.prompt:
-            raise UsageError("The prompt is empty, and this model has no start token: give it some text.")
-        if room < 1:
-            raise PromptTooLong(
-                f"The prompt has {len(turn.prompt):,} tokens and the context holds {n_ctx:,}. Cut at least "
-                f"{1 - room:,} tokens, and more for the output, or load the model with a larger n_ctx."
+            raise UsageError(
+                "The prompt is empty, and this model has no start token: give it some text.",
+                parameter="prompt",
             )
+        if room < 1:
+            raise PromptTooLong(len(turn.prompt), n_ctx)
         seed = options.get("seed")
-        job = Job(
+        with blaming("output" if output is not None else "tools"):
+            matcher = self._format.vocab.matcher(turn.constraint)
+        task = Writing(
             turn.prompt,
-            self._format.vocab.matcher(turn.constraint),
+            matcher,
             self._sampling,
             max_tokens=min(options.get("max_tokens") or room, room),
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
-            heal=isinstance(prompt, str) and options.get("raw", False),
+            heals=isinstance(prompt, str) and options.get("raw", False),
         )
-        return Generation(turn, job, self._scheduler, room)
+        is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")
+        return Generation(turn, task, self._scheduler, self._stop if is_free else ())
 
     def _turn(self, prompt: Any, output: object) -> Turn:
         vocab = self._format.vocab
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise UsageError(
-                f"The prompt is {reprlib.repr(prompt)}: pass a str, or a list of messages or of token ids."
+                f"The prompt is {reprlib.repr(prompt)}: pass a str, or a list of messages or of token ids.",
+                parameter="prompt",
             )
         if prompt and not isinstance(prompt, str) and hasattr(prompt[0], "__index__"):
             vocab.decode_bytes(prompt)  # It refuses what is no id.
             ids = list(map(operator.index, prompt))
         elif not self._options.get("raw"):
+            if isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
+                raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
             return self._format.turn(prompt, output=output, **self._chat)
         elif isinstance(prompt, str):
             ids = vocab.tokenize(prompt)
             if vocab.bos_id is not None and (not ids or (vocab.adds_bos and ids[0] != vocab.bos_id)):
                 ids = [vocab.bos_id, *ids]
         else:
-            raise UsageError("raw=True skips the chat template, so it cannot take messages: pass a str.")
+            raise UsageError(
+                [Option("raw", True), " skips the chat template, so it cannot take messages: pass a str."]
+            )
         for name in ("tools", "tool_choice", "thinking"):
             if self._chat.get(name) and self._chat[name] not in ("auto", "none"):
                 raise UsageError(
-                    f"{name}= needs the chat template: pass a str or messages, without raw=True."
+                    [
+                        Option(name),
+                        " needs the chat template: pass a str or messages, without ",
+                        Option("raw", True),
+                        ".",
+                    ]
                 )
         return plain_turn(vocab, ids, output)
+
+
+def _stop_strings(given: Any) -> Sequence[str]:
+    strings = [given] if isinstance(given, str) else given or []
+    if not (isinstance(strings, list | tuple) and all(each and isinstance(each, str) for each in strings)):
+        raise out_of_range("stop", given, "strings that are not empty")
+    return strings

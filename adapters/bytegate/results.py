@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from bytegate.chat import CallDelta, Reply
-from bytegate.decoding.job import FinishReason, Step
+from bytegate.decoding.transcript import Step
+from bytegate.decoding.writing import FinishReason
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,7 +31,7 @@ class Result(Reply, Generic[T_co]):
     finish_reason: FinishReason | None = None
     usage: Usage = Usage()
     steps: list[Step] = field(default_factory=list, repr=False)
-    error: Exception | None = None
+    error: BaseException | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -43,7 +44,7 @@ class Failure(Result[Any]):
 
     @property
     def value(self) -> Any:
-        raise cast(Exception, self.error)
+        raise cast(BaseException, self.error)
 
     @value.setter
     def value(self, _: Any) -> None:
@@ -68,5 +69,5 @@ class Chunk(Generic[T_co]):
 
     @property
     def partial(self) -> Any:
-        """The value so far, as plain data. Each read parses all the text so far."""
+        """The value so far, as plain data. Later chunks share its finished parts, so copy it to change it."""
         return self._partial()

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     from llguidance import LLTokenizer
 
-    from bytegate.matching import GrammarCache, Matcher
+    from bytegate.matching.compiled import GrammarCache
+    from bytegate.matching.matcher import Matcher
 
 Stops = TokenName | Iterable[TokenName]
 
@@ -160,12 +161,14 @@ class Vocabulary:
 
     def matcher(self, constraint: object) -> "Matcher":
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
-        from bytegate.matching import GrammarCache
+        from bytegate.matching.compiled import GrammarCache
+        from bytegate.matching.matcher import Matcher
         from bytegate_grammars.coerce import as_constraint
 
         if self._grammars is None:
             self._grammars = GrammarCache(self.table)
-        return self._grammars.matcher(as_constraint(constraint))
+        wanted = as_constraint(constraint)
+        return Matcher(self._grammars.compile(wanted.grammar_for(self.table)), wanted.watcher())
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""

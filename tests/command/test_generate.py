@@ -148,7 +148,7 @@ def test_a_missing_value_fails_its_row_alone_and_is_not_made_up(generate_with):
     )
     outcome = generate_with(saying("a"), "--regex", "[ab]", "--system", "Hi", *rows)
     found = [record.get("value") or record["error"] for record in outcome.records]
-    assert (outcome.status, found) == (1, ["The prompt is empty."] * 2 + ["a"] * 2)
+    assert (outcome.status, found) == (1, ["The prompt is empty: give it some text."] * 2 + ["a"] * 2)
 
 
 def test_a_file_without_prompts_is_remarked_on(generate_with):

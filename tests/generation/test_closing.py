@@ -5,7 +5,7 @@ import re
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import bytegate
@@ -106,8 +106,14 @@ def test_deferred_checks_hold_in_an_ending():
 def test_any_budget_that_is_accepted_gives_a_valid_value(schema, seed, budget, vocab):
     try:
         stream = random_model(seed, vocab).stream("Hi", schema, max_tokens=budget, on_limit="close")
-    except (UsageError, bytegate.ConstraintError):
-        return
+    except bytegate.ConstraintError:
+        reject()
+    except UsageError:  # It may refuse only a budget that is too small for the shortest output.
+        shortest = len(
+            random_model(seed, vocab).generate("Hi", schema, max_tokens=4000, on_limit="close").tokens
+        )
+        assert budget < shortest
+        reject()
     chunks = list(stream)
     result = chunks[-1].result
     jsonschema.validate(json.loads(result.text), schema)

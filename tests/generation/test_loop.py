@@ -12,6 +12,7 @@ import pytest
 
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError
+from bytegate.decoding.streams import blocking
 from scripted import preferring, random_model, saying, scripted_model
 from support import ROOT, byte_vocab, run_python
 
@@ -157,7 +158,7 @@ def test_cancelling_a_task_frees_the_model():
         await asyncio.wait([task])
         passes = len(model.runtime.passes)
         texts = [chunk.text async for chunk in model.astream("Ho", bytegate.regex("[a-z]{3}"))]
-        assert task.cancelled() and len(texts) == 3 and len(model.runtime.passes) <= passes + 4
+        assert task.cancelled() and len("".join(texts)) == 3 and len(model.runtime.passes) <= passes + 4
         with pytest.raises(Truncated):
             await model.achat("Hi", output=LONG, max_tokens=3)
 
@@ -209,8 +210,8 @@ def test_an_interrupt_never_changes_another_callers_output():
     expected = random_model(0)([1, 2], letters)
     for moment in itertools.count():
         model, calls = random_model(0), itertools.count()
-        bystander = model.start([1, 2], letters)
-        model._schedulers[0].submit(bystander.job)
+        bystander = model.start([1, 2], letters).polls()
+        next(bystander)
 
         def interrupt(frame, event, function, moment=moment, calls=calls):
             inside = event == "c_return" and frame.f_code.co_filename.endswith("scheduler.py")
@@ -225,9 +226,7 @@ def test_an_interrupt_never_changes_another_callers_output():
             pass
         finally:
             sys.setprofile(None)
-        for _ in range(20):
-            model._schedulers[0].step(bystander.job)
-        assert bystander.poll().result.value == expected
+        assert list(blocking(bystander))[-1].result.value == expected
     assert moment > 50
 
 
@@ -235,7 +234,7 @@ def test_finished_and_abandoned_jobs_are_let_go():
     model, jobs = random_model(0), []
     for n in range(20):
         generation = model.start(str(n), bytegate.regex("[a-z]{9}"))
-        jobs.append(weakref.ref(generation.job))
+        jobs.append(weakref.ref(generation._task))
         list(itertools.islice(generation, 2 if n % 2 else None))
     gc.collect()
     assert sum(job() is not None for job in jobs) == 1
@@ -273,10 +272,10 @@ def test_a_check_that_nothing_passes_ends_in_an_error():
         ("Hi", {"seed": -1}, "seed=-1"),
         ("Hi", {"logit_bias": {"49": 5}}, "int ids"),
         ("Hi", {"logit_bias": {49: float("nan")}}, "int ids"),
-        ("Hi", {"raw": True, "tool_choice": "required"}, "tool_choice= needs the chat template"),
+        ("Hi", {"raw": True, "tool_choice": "required"}, "tool_choice needs the chat template"),
         ("Hi", {"on_limit": "cut"}, "'raise' or 'close'"),
         ("Hi", {"temperature": "hot"}, "temperature='hot'"),
-        ("Hi", {"raw": True, "thinking": True}, "thinking= needs the chat template"),
+        ("Hi", {"raw": True, "thinking": True}, "thinking needs the chat template"),
         ("Hi", {"tools": [len]}, "use model.chat"),
         ([{"role": "user", "content": "Hi"}], {"raw": True}, "cannot take messages"),
         ([1, 999], {}, "999"),

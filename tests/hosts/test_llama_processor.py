@@ -202,7 +202,7 @@ def test_deferred_checks_steer_the_host(llm):
 
 def test_a_repeated_item_is_steered_around(llm):
     prompt = '["red", "red"]\n' * 3
-    pair = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2}
+    pair = {"type": "array", "items": {"type": "string", "maxLength": 8}, "minItems": 2, "maxItems": 2}
     with logits_processor(llm, pair) as processor:
         assert json.loads(complete(llm, processor, prompt)) == ["red", "red"]
     with logits_processor(llm, pair | {"uniqueItems": True}) as processor:

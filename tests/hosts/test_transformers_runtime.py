@@ -34,8 +34,8 @@ class Person(BaseModel):
 
 
 @torch.no_grad()
-def from_scratch(model, tokens, outputs):
-    return model(torch.tensor([tokens]), use_cache=False).logits[0, len(tokens) - outputs :].numpy()
+def from_scratch(model, tokens, indexes):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0, indexes].numpy()
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -49,12 +49,20 @@ def test_any_run_of_calls_gives_the_logits_of_a_pass_from_scratch(make_tiny, kin
             feeds = []
             for slot in dice.sample(range(3), dice.randint(1, 3)):
                 tokens = dice.choices(range(3, 64), k=dice.choice([1, 1, 2, 5, 33]))
-                feeds.append(Feed(slot, tokens, dice.randint(0, min(len(tokens), 2))))
+                feeds.append(
+                    Feed(
+                        slot,
+                        tokens,
+                        sorted(dice.sample(range(len(tokens)), dice.randint(0, min(len(tokens), 2)))),
+                    )
+                )
             for feed, logits in zip(feeds, runtime.forward(feeds), strict=True):
                 held[feed.slot] = held[feed.slot] + feed.tokens
                 assert logits.dtype == np.float32
                 np.testing.assert_allclose(
-                    logits, from_scratch(model, held[feed.slot], feed.outputs), atol=2e-3
+                    logits,
+                    from_scratch(model, held[feed.slot], [i - len(feed.tokens) for i in feed.outputs]),
+                    atol=2e-3,
                 )
 
             source, target = dice.choices(range(3), k=2)
@@ -75,13 +83,13 @@ def test_short_feeds_share_one_pass_and_an_interrupted_pass_leaves_nothing_half_
 
     model.model.layers[1].register_forward_pre_hook(interrupt_the_second)
     with runtime.using():
-        runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1), Feed(2, [8, 9, 10], 0)])
+        runtime.forward([Feed(0, [5, 6], [1]), Feed(1, [7], [0]), Feed(2, [8, 9, 10], [])])
         assert len(passes) == 1
         with pytest.raises(KeyboardInterrupt):
-            runtime.forward([Feed(0, [11], 1), Feed(1, [12], 1)])
+            runtime.forward([Feed(0, [11], [0]), Feed(1, [12], [0])])
         assert [list(runtime.held(slot)) for slot in range(3)] == [[], [], [8, 9, 10]]
-        [logits] = runtime.forward([Feed(0, [11], 1)])
-    np.testing.assert_allclose(logits, from_scratch(model, [11], 1), atol=1e-4)
+        [logits] = runtime.forward([Feed(0, [11], [0])])
+    np.testing.assert_allclose(logits, from_scratch(model, [11], [-1]), atol=1e-4)
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -95,16 +103,16 @@ def test_the_owner_can_run_the_model_during_a_packed_pass(make_tiny):
     hook = model.model.layers[1].register_forward_pre_hook(run_as_the_owner)
     runtime = TransformersRuntime(model, n_ctx=64, n_batch=64, n_slots=2)
     with runtime.using():
-        runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1)])
+        runtime.forward([Feed(0, [5, 6], [1]), Feed(1, [7], [0])])
         assert torch.equal(during[0], model(padded, attention_mask=padded != 0).logits)
 
 
 def test_the_slots_share_n_ctx(make_tiny):
     runtime = TransformersRuntime(make_tiny(vocab_size=64), n_ctx=4, n_batch=64, n_slots=2)
     with runtime.using():
-        runtime.forward([Feed(0, [5, 6, 7], 0)])
+        runtime.forward([Feed(0, [5, 6, 7], [])])
         with pytest.raises(CacheFull):
-            runtime.forward([Feed(1, [8, 9], 1)])
+            runtime.forward([Feed(1, [8, 9], [1])])
         assert [list(runtime.held(slot)) for slot in range(2)] == [[5, 6, 7], []]
 
 
@@ -115,17 +123,17 @@ def test_a_small_model_runs_in_float32_on_a_cpu_unless_told(
     make_tiny().bfloat16().save_pretrained(tmp_path)
     runtime, _ = open_transformers(tmp_path, hf_tokenizer, **options)
     with runtime.using():
-        logits = runtime.forward([Feed(0, [5, 6], 1), Feed(1, [7], 1)])
+        logits = runtime.forward([Feed(0, [5, 6], [1]), Feed(1, [7], [0])])
     assert runtime._model.dtype == dtype
     assert all(rows.dtype == np.float32 and np.isfinite(rows).all() for rows in logits)
 
 
 def test_dropout_is_off_while_we_run_and_the_owner_gets_it_back(make_tiny):
     model = make_tiny("gpt2", vocab_size=64)
-    expected = from_scratch(model, [5, 6, 7], 1)
+    expected = from_scratch(model, [5, 6, 7], [-1])
     runtime = TransformersRuntime(model.train(), n_ctx=64, n_batch=64, n_slots=1)
     with runtime.using():
-        np.testing.assert_allclose(runtime.forward([Feed(0, [5, 6, 7], 1)])[0], expected, atol=1e-4)
+        np.testing.assert_allclose(runtime.forward([Feed(0, [5, 6, 7], [2])])[0], expected, atol=1e-4)
     assert all(module.training for module in model.modules())
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 import bytegate
-from bytegate.openai.stops import Stops
+from bytegate.generation import StopStrings
 from wire_support import (
     ADD,
     ASK,
@@ -189,7 +189,7 @@ def test_a_stop_string_never_cuts_a_value_a_call_or_reasoning():
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_where_text_stops_does_not_depend_on_how_it_is_split(pieces, strings):
-    text, stops, passed = "".join(pieces), Stops(strings), ""
+    text, stops, passed = "".join(pieces), StopStrings(strings), ""
     for piece in pieces:
         passed += "" if stops.hit else stops.feed(piece)
     cuts = (

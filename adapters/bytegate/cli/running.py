@@ -10,11 +10,10 @@ from typing import Any
 
 from bytegate.cli.files import Row
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
-from bytegate.decoding.job import Step
+from bytegate.decoding.transcript import Step
 from bytegate.model import Model
 from bytegate.results import Chunk, Result
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
 
 _COLOURS = {"forced": "cyan", "closing": "magenta"}
 
@@ -71,15 +70,11 @@ class Run:
     def batch(self, rows: Iterable[Row], total: int | None, progress: bool) -> Status:
         """A line for each row, in order. A bad row from a pipe ends the batch after those before it."""
         waiting: deque[Row] = deque()
-        refusals: list[UsageError] = []
 
         def prompts() -> Iterator[Any]:
-            try:
-                for row in rows:
-                    waiting.append(row)
-                    yield row.prompt and self._messages(row.prompt)  # None fails, and keeps its place.
-            except UsageError as refusal:
-                refusals.append(refusal)
+            for row in rows:
+                waiting.append(row)
+                yield self._messages(row.prompt) if row.prompt else ""  # It fails, and keeps its place.
 
         # What would fail every row alike is raised here, once. A request that is not read never runs.
         self.model.start(self._messages("."), self.output, **self.options)
@@ -88,18 +83,13 @@ class Run:
         try:
             with closing(_with_bar(results, total, progress)) as shown:
                 for result in shown:
-                    record = self._record(result) | (
-                        {} if waiting[0].prompt else {"error": "The prompt is empty."}
-                    )
-                    write_json(waiting[0].labels | record)
+                    write_json(waiting[0].labels | self._record(result))
                     waiting.popleft()
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
             rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
             say(f"Interrupted after {count(done, 'result')}.{rest}")
             raise
-        if refusals:
-            raise refusals[0]
         if failed or progress or not done:
             faults = f'; {failed:,} failed, and have an "error"' if failed else ""
             say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults}.")

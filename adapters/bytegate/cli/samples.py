@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len
 
 from bytegate.cli.terminal import escape, ranges
-from bytegate.matching import Matcher
+from bytegate.matching.matcher import Matcher
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError

@@ -12,17 +12,11 @@ from typing import Any, TextIO
 
 import typer
 
-from bytegate_grammars.errors import Truncated, UsageError
+from bytegate_grammars.errors import BytegateError, Option, UsageError
 
 _MOST_LINES = 51  # A heading, and the problems under it.
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_KEYWORD = re.compile(
-    r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""  # Quoted text is the user's, and stays as it is.
-    r"|(?<!\S)(max_tokens|on_limit|tool_choice|n_ctx|n_threads|(?:raw|parallel|temperature|top_[kp]|min_p|repeat_penalty|"
-    r"eos|tools|thinking)(?==))"
-    r"(?:=(?:True|'?(-?\w+(?:\.\d+)?)'?)?)?(?![\w/-]|\.\w)"
-)
 
 
 class Status(IntEnum):
@@ -83,13 +77,14 @@ def complain(message: str) -> None:
         say("\n".join(lines))
 
 
-def explain(error: Exception) -> str:
-    """The error's message, with our options in place of the library's keywords of the same names."""
+def explain(error: BaseException) -> str:
+    """The error's message, with the options that it names as flags."""
 
-    def option(found: re.Match[str]) -> str:
-        return f"--{found[1].replace('_', '-')} {found[2] or ''}".strip() if found[1] else found[0]
+    def as_flag(option: Option) -> str:
+        value = "" if option.value is ... or option.value is True else f" {option.value}"
+        return f"--{option.name.replace('_', '-')}{value}"
 
-    return _KEYWORD.sub(option, str(error)) if isinstance(error, UsageError | Truncated) else str(error)
+    return error.spelled(as_flag) if isinstance(error, BytegateError) else str(error) or repr(error)
 
 
 def spell(piece: bytes) -> str:

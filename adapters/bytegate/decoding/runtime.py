@@ -10,11 +10,11 @@ DEFAULT_CONTEXT = 8192  # Tokens, unless the model was trained on fewer.
 
 
 class Feed(NamedTuple):
-    """Tokens to append to a slot, and for how many of the last of them logits are wanted (0 for none)."""
+    """Tokens to append to a slot, and the indexes of those after which logits are wanted."""
 
     slot: int
     tokens: Sequence[int]
-    outputs: int
+    outputs: Sequence[int]
 
 
 class CacheFull(Exception):
@@ -28,11 +28,8 @@ class Runtime(Protocol):
     can_trim: bool  # False for a recurrent cache, which can only grow or start again.
     wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
 
-    def using(self) -> AbstractContextManager[bool | None]:
-        """Brackets each run of the calls below, and gives True if the cache's owner has changed it since.
-
-        Raises `UsageError` if the model is closed.
-        """
+    def using(self) -> AbstractContextManager[None]:
+        """Brackets each run of the calls below. Raises `UsageError` if the model is closed."""
 
     def held(self, slot: int) -> Sequence[int]:
         """The tokens in a slot's cache."""
@@ -44,7 +41,7 @@ class Runtime(Protocol):
         """Makes `target` hold the first `length` tokens of `source`, or none if they cannot be shared."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        """One pass. For each feed, its `outputs` rows of logits, which are valid until the next pass.
+        """One pass. For each feed, a row of logits for each of its `outputs`, valid until the next pass.
 
         Raises `CacheFull`.
         """

@@ -1,172 +1,243 @@
-"""The loop: each step is one pass of the model, for every job that has a slot.
+"""The loop: each step is one pass of the model, for every query that has a slot in its cache.
 
-There is no worker thread. Whoever waits for a job runs the next step, for all jobs, so that calls from
-several threads share passes and a stream that nobody reads blocks no one.
+Whoever waits for a task runs the next step, for all tasks, so that calls from several threads share passes
+and a stream that nobody reads blocks no one. For those who `await`, a worker thread does.
 """
 
+import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from bytegate.decoding.job import Job
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
-from bytegate_grammars.errors import BytegateError, GenerationError
-
-if TYPE_CHECKING:
-    from asyncio import Future
+from bytegate.decoding.task import Answer, Query, Task
+from bytegate_grammars.errors import GenerationError, Option, UsageError
 
 _CROWD = 8
-_WORTH_WAITING = 8  # Tokens of a prompt that another job is about to compute.
-_WORTH_KEEPING = 256  # Cached tokens that a new job should not overwrite while another slot is free.
+_WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
+_WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while another slot is free.
+
+
+@dataclass(slots=True)
+class _Seat:
+    task: Task
+    query: Query
+    reused: int
+    rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
 
 
 class Scheduler:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         # Ctrl-C may come between any two lines, so no fact is kept in two places.
-        self._jobs: list[Job] = []  # Waiting or running, oldest first.
-        self._running: dict[int, Job] = {}  # By slot, oldest first.
+        self._arrivals: deque[Task] = deque()
+        self._tasks: dict[Task, bool] = {}  # Oldest first, each with whether a full cache put it out.
+        self._seats: dict[int, _Seat] = {}  # By slot, oldest first.
         self._slots = list(range(runtime.n_slots))  # Longest unused first.
-        self._crowded = False
+        self._overflow = 0  # The tokens that were seated when the cache was last full.
         # The last prompt and its logits. A pass of another size would give slightly different ones, and so
         # the same call with the same seed could write something else.
-        self._opening: tuple[list[int], Logits] | None = None
+        self._opening: tuple[Query, list[Logits]] | None = None
         # Bare locks, because Ctrl-C cannot split their `with`. The second is held for one step only, so that
         # those who wait for it get their turn though the first is taken again at once.
         self._busy, self._this_step = threading.Lock(), threading.Lock()
-        self._awaited: Future[None] | None = None
+        self._has_worker, self._wants_worker = threading.Lock(), False
+        self._process: int | None = None
 
-    @property
-    def _free(self) -> list[int]:
-        return [slot for slot in self._slots if slot not in self._running]
+    def check_process(self) -> None:
+        """A fork copies locks as they are, and none of the threads that hold them or compute passes."""
+        if self._process not in (None, os.getpid()):
+            raise UsageError(
+                "This model ran in another process before a fork, and would hang in this one: "
+                "load it after the fork, or use multiprocessing's 'spawn' method."
+            )
+        self._process = os.getpid()
 
-    def submit(self, job: Job) -> None:
-        self._jobs.append(job)
+    def submit(self, task: Task) -> None:
+        self._arrivals.append(task)
 
-    def step(self, job: Job | None = None) -> None:
-        """Runs a step, or waits for the one that another thread runs. Does nothing if `job` is done."""
+    def step(self, task: Task | None = None) -> bool:
+        """Runs a step unless `task` is done, or waits for another thread's. False if there was no work."""
         if self._busy.locked():
             with self._this_step:
-                return
+                return True
         with (this_step := threading.Lock()), self._busy:
             self._this_step = this_step
-            if job is None or not job.done:
-                self._step()
+            return not (task and task.done) and self._step()
 
-    async def astep(self) -> None:
-        """All tasks of a loop await the same step, so that they take one worker thread between them."""
-        import asyncio
+    def run_in_background(self) -> None:
+        """Has a thread run steps for as long as there is work."""
+        self._wants_worker = True
+        if self._has_worker.acquire(blocking=False):
+            threading.Thread(target=self._work, name="bytegate").start()
 
-        loop, step = asyncio.get_running_loop(), self._awaited
-        if step is None or step.done() or step.get_loop() is not loop:
-            step = self._awaited = loop.run_in_executor(None, self.step)
-        await asyncio.shield(step)
+    def _work(self) -> None:
+        self._wants_worker = False
+        try:
+            while self.step():
+                self._wants_worker = False
+        finally:
+            self._has_worker.release()
+        if self._wants_worker:  # Someone asked as this thread was leaving.
+            self.run_in_background()
 
-    def _step(self) -> None:
-        with self.runtime.using() as disturbed:
-            for slot, job in list(self._running.items()):
-                if job.done or job.paused:
-                    self._vacate(slot)
-                    self._crowded = False
-                elif disturbed:
-                    job.fed = common_length(self.runtime.held(slot), job.ids[:-1])
-            self._admit()
-            feeds = self._feeds()
-            try:
-                outputs = self.runtime.forward(feeds) if feeds else []
-            except CacheFull:
-                self._make_room()
-                return
-            except BytegateError as error:
-                for feed in feeds:
-                    self._running[feed.slot].error = error
-                return
-            for feed, rows in zip(feeds, outputs, strict=True):
-                job = self._running[feed.slot]
-                job.fed += len(feed.tokens)
-                if feed.outputs:
-                    if not job.has_begun:
-                        self._opening = job.ids.copy(), rows[0].copy()
-                    _advance(job, rows[0])
+    def _step(self) -> bool:
+        while self._arrivals:
+            self._tasks.setdefault(self._arrivals[0], False)
+            self._arrivals.popleft()
+        self._clear_seats()
+        at_stake: Iterable[Task] = self._tasks  # If the model is closed, none can go on.
+        try:
+            with self.runtime.using():
+                has_work = self._admit()
+                at_stake = [seat.task for seat in self._seats.values()]
+                if feeds := self._feeds():
+                    at_stake = [self._seats[feed.slot].task for feed in feeds]
+                    self._run(feeds)
+                return has_work
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            failed = [task for task in at_stake if not task.done]
+            for task in failed:
+                task.fail(error)
+            return bool(failed)
 
-    def _admit(self) -> None:
-        seated = set(self._running.values())
-        for job in self._jobs.copy():
-            has_room = len(self._running) < (1 if self._crowded else self.runtime.n_slots)
-            if job.done:
-                self._jobs.remove(job)
-            elif has_room and job not in seated and not job.paused:
-                self._seat(job)
+    def _run(self, feeds: list[Feed]) -> None:
+        try:
+            outputs = self.runtime.forward(feeds)
+        except CacheFull:
+            self._make_room()
+            return
+        for feed, rows in zip(feeds, outputs, strict=True):
+            seat = self._seats[feed.slot]
+            if len(seat.rows) + len(rows) < len(seat.query.places):
+                seat.rows += [row.copy() for row in rows]
+            else:
+                self._answer(feed.slot, [*seat.rows, *rows])
 
-    def _seat(self, job: Job) -> None:
-        """Gives `job` a slot that holds as much of its prompt as any does, unless more is about to come."""
+    def _answer(self, slot: int, rows: list[Logits]) -> None:
+        seat = self._seats[slot]
+        task, was_alone = seat.task, len(seat.task.queries) == 1
+        if seat.query.is_opening:
+            self._opening = seat.query, [row.copy() for row in rows]
+        task.answer(seat.query, Answer(rows, seat.reused))
+        if was_alone and len(task.queries) == 1 and not task.done:
+            self._seats[slot] = _Seat(task, task.queries[0], len(task.queries[0].ids))
+
+    def _clear_seats(self) -> None:
+        for slot, seat in list(self._seats.items()):
+            if seat.task.done or seat.task.paused or not seat.task.waits_for(seat.query):
+                self._vacate(slot)
+
+    def _admit(self) -> bool:
+        """Seats the oldest queries. After a task that waits for room, only much smaller ones may come."""
+        seated = {seat.query for seat in self._seats.values()}
+        free, longest, finished = self.runtime.n_slots - len(seated), self.runtime.n_ctx, []
+        for task, was_put_out in self._tasks.items():
+            if task.done:
+                finished.append(task)
+            elif not free:
+                break
+            elif not task.paused:
+                for query in [query for query in task.queries if task.waits_for(query)]:
+                    if query in seated or len(query.ids) > longest or not free:
+                        continue
+                    if was_put_out and self._seats and self._load() + len(query.ids) >= self._overflow:
+                        longest = len(query.ids) // 2
+                    else:
+                        self._seat(task, query)
+                        free -= 1
+        for task in finished:
+            del self._tasks[task]
+        return free < self.runtime.n_slots
+
+    def _seat(self, task: Task, query: Query) -> None:
+        """Gives `query` a slot that holds as much of it as any does, unless more is about to come."""
         runtime, opening = self.runtime, self._opening
-        wanted = job.ids if opening and opening[0] == job.ids else job.ids[:-1]
+        if opening and (opening[0].ids, opening[0].places) != (query.ids, query.places):
+            opening = None
+        wanted = query.ids if opening else query.ids[: query.places[0] - 1]
         held = [runtime.held(slot) for slot in range(runtime.n_slots)]
         shared = [common_length(tokens, wanted) for tokens in held]
         if runtime.can_trim:
-            coming = (common_length(other.ids, wanted) for other in self._running.values() if not other.done)
+            coming = (common_length(seat.query.ids, wanted) for seat in self._seats.values())
             if max(coming, default=0) >= max(shared) + _WORTH_WAITING:
                 return
         else:
             shared = [length * (length == len(tokens)) for length, tokens in zip(shared, held, strict=True)]
-        slot = max(reversed(self._free), key=shared.__getitem__)
+        free = [slot for slot in self._slots if slot not in self._seats]
+        slot = max(reversed(free), key=shared.__getitem__)
         if len(held[slot]) - shared[slot] > _WORTH_KEEPING:
-            slot = self._free[0]
+            slot = free[0]
+        self._seats[slot] = _Seat(task, query, len(query.ids))
         if shared[slot] < max(shared):
-            runtime.copy(shared.index(max(shared)), slot, max(shared))
-        job.fed = common_length(runtime.held(slot), wanted)
-        job.reused = job.fed if job.reused is None else job.reused
-        self._running[slot] = job
-        if opening and job.fed == len(job.ids):
-            _advance(job, opening[1])
+            try:
+                runtime.copy(shared.index(max(shared)), slot, max(shared))
+            except Exception as error:
+                task.fail(error)
+                return
+        if opening and common_length(runtime.held(slot), wanted) == len(wanted):
+            self._answer(slot, opening[1])
 
     def _feeds(self) -> list[Feed]:
-        feeds, room = [], self.runtime.n_batch
-        for slot, job in self._running.items():
-            if len(self.runtime.held(slot)) != job.fed:
-                self.runtime.trim(slot, job.fed)
-                job.fed = len(self.runtime.held(slot))
-            tokens = job.ids[job.fed : job.fed + room]
-            if tokens and not job.done:
-                feeds.append(Feed(slot, tokens, outputs=int(job.fed + len(tokens) == len(job.ids))))
-                room -= len(tokens)
-        if len(feeds) < _CROWD or not self.runtime.wants_even_passes:
-            return feeds
-        # Prompts go apart, and forced text a token at a time. The pass is full enough without.
-        prompts = [feed for feed in feeds if len(feed.tokens) > _CROWD]
-        return prompts or [
-            Feed(slot, tokens[:1], outputs * (len(tokens) == 1)) for slot, tokens, outputs in feeds
-        ]
+        """What the next pass reads. Short feeds go first, so that a long prompt stalls no output."""
+        runtime, starts = self.runtime, {}
+        for slot, seat in self._seats.items():
+            if seat.task.waits_for(seat.query):
+                kept = common_length(runtime.held(slot), seat.query.ids)
+                kept = min(kept, seat.query.places[len(seat.rows)] - 1)
+                if kept < len(runtime.held(slot)):
+                    runtime.trim(slot, kept)
+                starts[slot] = len(runtime.held(slot))
+                seat.reused = min(seat.reused, starts[slot])
+        sizes = {slot: len(self._seats[slot].query.ids) - start for slot, start in starts.items()}
+        if len(sizes) >= _CROWD and runtime.wants_even_passes:
+            # Prompts go apart, and forced text a token at a time. The pass is full enough without.
+            sizes = {slot: size for slot, size in sizes.items() if size > _CROWD} or dict.fromkeys(sizes, 1)
+        room = runtime.n_batch
+        for slot in sorted(sizes, key=lambda slot: min(sizes[slot], runtime.n_batch // 4)):
+            sizes[slot] = min(sizes[slot], room)
+            room -= sizes[slot]
+        return [self._feed(slot, starts[slot], size) for slot, size in sizes.items() if size]
+
+    def _feed(self, slot: int, start: int, size: int) -> Feed:
+        seat = self._seats[slot]
+        places = seat.query.places[len(seat.rows) :]
+        outputs = [place - start - 1 for place in places if place <= start + size]
+        return Feed(slot, seat.query.ids[start : start + size], outputs)
 
     def _make_room(self) -> None:
-        """Drops an idle slot's cache, or else has the newest job wait until another has finished."""
-        slot = next((slot for slot in self._free if self.runtime.held(slot)), None)
+        """Drops an idle slot's cache, or else puts out the newest of the long sequences."""
+        runtime = self.runtime
+        slot = next((slot for slot in self._slots if slot not in self._seats and runtime.held(slot)), None)
         if slot is None:
-            slot, job = next(reversed(self._running.items()))
-            if len(self._running) == 1:
-                job.error = GenerationError("The model's cache is full: load it with a larger n_ctx.")
+            long = max(len(seat.query.ids) for seat in self._seats.values()) / 2
+            slot = next(slot for slot, seat in reversed(self._seats.items()) if len(seat.query.ids) >= long)
+            task = self._seats[slot].task
+            if len(self._seats) == 1:
+                task.fail(
+                    GenerationError(
+                        ["The model's cache is full: load it with a larger ", Option("n_ctx"), "."]
+                    )
+                )
+            self._tasks[task], self._overflow = True, self._load()
             self._vacate(slot)
-            self._crowded = True
-        self.runtime.trim(slot, 0)
+        runtime.trim(slot, 0)
+
+    def _load(self) -> int:
+        return sum(len(seat.query.ids) for seat in self._seats.values())
 
     def _vacate(self, slot: int) -> None:
         self._slots = [*(other for other in self._slots if other != slot), slot]
-        del self._running[slot]
-
-
-def _advance(job: Job, logits: Logits) -> None:
-    try:
-        job.step(logits)
-    except Exception as error:
-        job.error = error
-    except BaseException:
-        job.error = GenerationError("This output was interrupted halfway through a token.")
-        raise
+        del self._seats[slot]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of the start that both share."""
+    if second[: len(first)] == first:
+        return len(first)
     length, stride = 0, 256
     while stride:  # Comparing slices is many times faster than comparing tokens.
         part = first[length : length + stride]

@@ -1,8 +1,7 @@
-"""`logits_processor`: a constraint for llama-cpp-python's or transformers' own loop."""
+"""Hooks for other people's loops: logits processors, and a sampler for llama.cpp."""
 
 from typing import Any, TypeVar, overload
 
-from bytegate.hosts.llama_processor import LlamaProcessor
 from bytegate.hosts.processor import Processor
 from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate_grammars.constraint import Constraint
@@ -25,6 +24,8 @@ def logits_processor(model: object, constraint: object, tokenizer: object = None
     """
     vocab = vocabulary_of(model, tokenizer)
     if is_llama(model):
+        from bytegate.hosts.llama_processor import LlamaProcessor
+
         return LlamaProcessor(model, vocab, constraint)
 
     from bytegate.hosts.transformers_processor import TransformersProcessor

@@ -4,9 +4,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from bytegate.matching import Matcher
+from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.masks import Logits
-from bytegate.matching.matcher import DeadEnd
+from bytegate.matching.matcher import Matcher
 from bytegate.matching.sampling import top
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.coerce import as_constraint
@@ -49,7 +49,7 @@ def _likely_allowed(matcher: Matcher, logits: Logits) -> list[int]:
                 floor = max(floor, logit - _CHECKED_LOGITS)
         if allowed:
             return allowed
-    text = text_of(matcher)
+    text = matcher.text
     raise DeadEnd(
         f"No token may follow {text[-60:]!r}: {matcher.violation}. This loop cannot go back and take "
         "another path. Try again with another seed, or use bytegate.load(model), whose loop can.",
@@ -66,13 +66,8 @@ def follow(matcher: Matcher, token: int) -> None:
             f"The host chose a token that was banned. {error} "
             "Remove whatever changes the logits after bytegate or adds tokens without asking it, "
             "such as an assistant model with another tokenizer.",
-            text_of(matcher),
+            matcher.text,
         ) from None
-
-
-def text_of(matcher: Matcher) -> str:
-    pieces, stops = matcher.table.pieces, matcher.table.eos_ids
-    return b"".join(pieces[token] for token in matcher.tokens if token not in stops).decode(errors="replace")
 
 
 class Guide(Generic[T]):
@@ -105,7 +100,7 @@ class Guide(Generic[T]):
 
     def _value(self, matcher: Matcher, ended: bool) -> T:
         """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""
-        text = text_of(matcher)
+        text = matcher.text
         if not (matcher.must_stop or (ended and matcher.can_stop)):
             raise Truncated(
                 f"The host stopped after {text[-60:]!r}, before the value was whole. "

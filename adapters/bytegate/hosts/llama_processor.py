@@ -12,15 +12,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.hosts.guide import follow, force, steer, text_of
+from bytegate.hosts.guide import follow, force, steer
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.masks import Logits
+from bytegate.runtimes.llamacpp.internals import has_grammar
 from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 
 T = TypeVar("T")
-Step = Callable[[NDArray[np.intc], Logits], Logits]
+HostProcessor = Callable[[NDArray[np.intc], Logits], Logits]
 
 _LONGEST_PIECE = 32  # The host leaves longer tokens out of its text, silently.
 _long_tokens: WeakKeyDictionary[Vocabulary, NDArray[np.intp]] = WeakKeyDictionary()
@@ -50,11 +51,11 @@ class LlamaProcessor(Processor[T]):
     def __call__(self, input_ids: NDArray[np.intc], scores: Logits) -> Logits:
         return self._step((), input_ids, scores)
 
-    def extend(self, others: Iterable[Step]) -> list[Step]:
+    def extend(self, others: Iterable[HostProcessor]) -> list[HostProcessor]:
         """A list that runs `others` and then this processor. The host adds its `logit_bias` this way."""
         return [partial(self._step, list(others))]
 
-    def _step(self, others: Iterable[Step], input_ids: NDArray[np.intc], scores: Logits) -> Logits:
+    def _step(self, others: Iterable[HostProcessor], input_ids: NDArray[np.intc], scores: Logits) -> Logits:
         try:
             self._catch_up(input_ids)
             if self._error is None:
@@ -76,7 +77,7 @@ class LlamaProcessor(Processor[T]):
         is_repeat = seen == self._seen and not (self._matcher.tokens and self._matcher.must_stop)
         if self._called and not is_repeat and seen[: -input_ids.itemsize] != self._seen:
             if self._in_block:
-                self._beside_grammar = _has_grammar(self._llm)
+                self._beside_grammar = has_grammar(self._llm)
                 raise UsageError(REUSED)
             self._restart()
         grew = self._called and seen != self._seen
@@ -84,7 +85,7 @@ class LlamaProcessor(Processor[T]):
         if not grew:
             self._called = True
             self._prompts = self._prompts or [input_ids.tolist()]
-            self._beside_grammar = _has_grammar(self._llm)
+            self._beside_grammar = has_grammar(self._llm)
         if self._beside_grammar:
             raise UsageError(
                 "This call has a second constraint, which may contradict the processor's: "
@@ -125,17 +126,4 @@ class LlamaProcessor(Processor[T]):
             )
 
     def _was_at(self, text: bytes) -> bool:
-        return text == text_of(self._matcher).encode()
-
-
-def _has_grammar(llm: Any) -> bool:
-    """Whether the running call has a GBNF grammar in its sampler chain. No public name tells."""
-    import llama_cpp
-
-    chain = getattr(getattr(llm, "_sampler", None), "sampler", None)
-    count = llama_cpp.llama_sampler_chain_n(chain) if chain else 0
-    samplers = (llama_cpp.llama_sampler_chain_get(chain, index) for index in range(count))
-    # The host's own Python sampler has no name, and asking for it would crash.
-    return any(
-        s.contents.iface.contents.name and llama_cpp.llama_sampler_name(s) == b"grammar" for s in samplers
-    )
+        return text == self._matcher.text.encode()

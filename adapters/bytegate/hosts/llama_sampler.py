@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from bytegate.hosts.guide import Guide, follow, steer
-from bytegate.matching import Matcher
+from bytegate.matching.matcher import Matcher
 from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint

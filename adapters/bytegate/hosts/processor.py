@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Self, SupportsIndex, TypeVar
 
-from bytegate.hosts.guide import Guide, text_of
+from bytegate.hosts.guide import Guide
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 
@@ -64,7 +64,7 @@ class Processor(Guide[T], ABC):
             elif token in self._padding():
                 return self._value(matcher, ended=False)
             else:
-                before = text_of(matcher)
+                before = matcher.text
                 raise GenerationError(
                     f"The output is not valid: {self.vocab[token]!r} may not follow {before[-60:]!r}"
                     f"{f' ({matcher.violation})' if matcher.violation else ''}. "
@@ -73,7 +73,7 @@ class Processor(Guide[T], ABC):
                 )
         # Hosts do not show us the last token. If we were asked about the one after these, that was a stop.
         hides_stop = text is not None or not self._RETURNS_STOP_TOKEN
-        ended = matcher.stopped or (hides_stop and self._was_at(text_of(matcher).encode()))
+        ended = matcher.stopped or (hides_stop and self._was_at(matcher.text.encode()))
         return self._value(matcher, ended)
 
     def _spelling(self, text: str) -> list[int]:

@@ -4,7 +4,6 @@ Beam search reorders and copies rows, and assisted decoding goes back, with no w
 call finds every row's state from the row's own tokens, starting from the nearest row of the last call.
 """
 
-import inspect
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,9 +14,10 @@ from numpy.typing import NDArray
 
 from bytegate.hosts.guide import follow, force, steer
 from bytegate.hosts.processor import REUSED, Processor
-from bytegate.matching import Matcher
-from bytegate.matching.matcher import DeadEnd
+from bytegate.matching.cursor import DeadEnd
+from bytegate.matching.matcher import Matcher
 from bytegate.runtimes.live_models import stop_ids
+from bytegate.runtimes.transformers.internals import running_beam_count
 from bytegate.vocab.table import TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
@@ -169,7 +169,14 @@ class TransformersProcessor(Processor[T]):
 
     def _raise_unless_dead_beams(self) -> None:
         """Beam search fills spare beams with banned tokens, and drops a dead beam for any valid one."""
-        beams = _beam_count()
+        failed = [row.error for row in self._rows if row.error]
+        beams = len(failed) if len(failed) == len(self._rows) else running_beam_count()
+        if beams is None:
+            raise GenerationError(
+                f"{failed[0]} Beam search could go on without this row, but the caller is no `generate` "
+                "of transformers that says how many beams it has.",
+                failed[0].text,
+            )
         for start in range(0, len(self._rows), beams):
             errors = [row.error for row in self._rows[start : start + beams] if row.error]
             if len(errors) == beams:
@@ -180,11 +187,3 @@ class TransformersProcessor(Processor[T]):
 
     def _was_at(self, text: bytes) -> bool:
         return zlib.crc32(text) in self._visited
-
-
-def _beam_count() -> int:
-    """That of the `generate` that is calling us. Neither the ids nor the scores tell it."""
-    frame = inspect.currentframe()
-    while frame is not None and "generation_config" not in frame.f_locals:
-        frame = frame.f_back
-    return (frame and getattr(frame.f_locals["generation_config"], "num_beams", None)) or 1

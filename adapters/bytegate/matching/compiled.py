@@ -3,15 +3,12 @@
 import re
 import threading
 from collections import OrderedDict
-from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from bytegate.matching.matcher import Matcher
 from bytegate.vocab.llguidance import grammar_for_engine, is_stuck, refuse_unspellable, to_llguidance
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
 
@@ -45,9 +42,6 @@ class GrammarCache:
         self._tokenizer: LLTokenizer | None = None
         self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
-
-    def matcher(self, constraint: Constraint[Any]) -> Matcher:
-        return Matcher(self.compile(constraint.grammar_for(self.table)), constraint.watcher())
 
     def tokenizer(self) -> LLTokenizer:
         with self._lock:

@@ -16,7 +16,7 @@ _FEW = 16  # Listing tokens beats a sweep over all when they are under one in th
 _KEPT = 32
 
 
-class Plan(NamedTuple):
+class Prepared(NamedTuple):
     """A mask in the form that is quickest to apply. One field is set."""
 
     allowed: Ids | None = None
@@ -28,7 +28,7 @@ class _Recent(threading.local):
     """Every token of a string has the same mask. Comparing masks is far quicker than hashing them."""
 
     def __init__(self) -> None:
-        self.plans: list[tuple[bytes, int, Plan]] = []
+        self.masks: list[tuple[bytes, int, Prepared]] = []
 
 
 _recent = _Recent()
@@ -38,28 +38,28 @@ def unpack(bits: bytes, size: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(np.bool_)
 
 
-def plan(bits: bytes, width: int) -> Plan:
-    plans = _recent.plans
-    for index, (known_bits, known_width, known) in enumerate(plans):
+def prepare(bits: bytes, width: int) -> Prepared:
+    masks = _recent.masks
+    for index, (known_bits, known_width, known) in enumerate(masks):
         if known_bits == bits and known_width == width:
-            plans.insert(0, plans.pop(index))
+            masks.insert(0, masks.pop(index))
             return known
     mask = unpack(bits, width)
     count = np.count_nonzero(mask)
     if count <= width // _FEW:
-        made = Plan(allowed=mask.nonzero()[0])
+        made = Prepared(allowed=mask.nonzero()[0])
     elif width - count <= width // _FEW:
-        made = Plan(banned=(~mask).nonzero()[0])
+        made = Prepared(banned=(~mask).nonzero()[0])
     else:
         padded = np.frombuffer(bits.ljust((width + 7) // 8, b"\0"), np.uint8)
-        made = Plan(ceilings=_CEILINGS.take(padded, axis=0).reshape(-1)[:width])
-    plans[:] = [(bits, width, made), *plans[: _KEPT - 1]]
+        made = Prepared(ceilings=_CEILINGS.take(padded, axis=0).reshape(-1)[:width])
+    masks[:] = [(bits, width, made), *masks[: _KEPT - 1]]
     return made
 
 
 def apply(bits: bytes, logits: Logits) -> float:
     """Sets each banned logit of a row to -inf. Returns the highest one left, or NaN if one is NaN."""
-    allowed, banned, ceilings = plan(bits, len(logits))
+    allowed, banned, ceilings = prepare(bits, len(logits))
     left = logits
     if allowed is not None:
         left = logits[allowed]

@@ -1,170 +1,28 @@
-"""One output's place in a constraint: what may come next, and whether it may end."""
+"""Choosing a token that a constraint allows, and masking the others."""
 
 import math
-import operator
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from functools import cache
-from time import thread_time
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from bytegate.matching import masks
+from bytegate.matching.cursor import Cursor
 from bytegate.matching.masks import Logits
 from bytegate.matching.sampling import Sampling, top
 from bytegate.options import check_counts
-from bytegate.vocab.llguidance import is_stuck, refuse_unspellable
-from bytegate.vocab.table import TokenKind
-from bytegate_grammars import limits
-from bytegate_grammars.constraint import Violation, Watcher
-from bytegate_grammars.engine import failure
-from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError
-
-if TYPE_CHECKING:
-    from bytegate.matching.compiled import CompiledGrammar
-
-T = TypeVar("T")
+from bytegate_grammars.constraint import Violation
+from bytegate_grammars.errors import UsageError
 
 _GREEDY = Sampling()
 _UNSEEDED = np.random.default_rng()
-_SLOW_MASK_SECONDS = 2e-4
-_SNAPSHOT_GAP = 32
-_UNASKED: tuple[int | None, Watcher | None] = (None, None)
 
 
-class DeadEnd(GenerationError):
-    """No token may come next."""
-
-
-class _Snapshot(NamedTuple):
-    length: int
-    engine: LLMatcher
-    watcher: Watcher | None
-
-
-class Matcher:
+class Matcher(Cursor):
     """Made by `Vocabulary.matcher`. Use one from one thread at a time; `fork` gives an independent copy."""
-
-    def __init__(self, grammar: "CompiledGrammar", watcher: Watcher | None) -> None:
-        self.grammar = grammar
-        self.table = grammar.cache.table
-        self.tokens: list[int] = []  # All that were advanced. Read it; do not change it.
-        self.stopped = False  # A stop token was advanced. The engine never sees those.
-        self.violation: Violation | None = None  # The last deferred check to fail since the last advance.
-        self._engine = grammar.start.deep_copy()
-        self._watcher = watcher
-        self._next = _UNASKED  # The token that `allows` passed last, and the watcher after it.
-        self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
-        self._size = len(self.table.pieces)
-        self._stops = self.table.eos_ids
-
-    @property
-    def watched(self) -> bool:
-        """Whether `allows` runs checks that the mask does not cover."""
-        return self._watcher is not None
-
-    @property
-    def settled(self) -> float:
-        """How many bytes of the output no deferred check can undo."""
-        return math.inf if self._watcher is None else self._watcher.settled
-
-    @property
-    def can_stop(self) -> bool:
-        """The text so far is a whole valid output."""
-        return self.completes([])
-
-    @property
-    def must_stop(self) -> bool:
-        """The text so far is a whole valid output, and nothing but a stop token may follow."""
-        if not self.tokens:  # The engine notices that nothing can follow only as it takes a token.
-            return self.can_stop and int(self.mask().sum()) <= len(self._stops)
-        return self.stopped or (self._engine.is_stopped() and self.can_stop)
-
-    def allows(self, token_id: int) -> bool:
-        if self.stopped or token_id in self._stops or not 0 <= token_id < self._size:
-            return self.count_allowed((token_id,)) == 1
-        if not (self._engine.validate_tokens([token_id]) or self._validate_again([token_id])):
-            return False
-        try:
-            self._next = token_id, self._watcher and self._watch(self._watcher, token_id)
-        except Violation as violation:
-            self.violation = violation
-            return False
-        return True
-
-    def count_allowed(self, draft: Iterable[int]) -> int:
-        """How many of these ids, in turn, could be advanced."""
-        ids = list(draft)
-        text: list[int] = []
-        for token in ids:
-            if self.stopped or token in self._stops or not 0 <= token < self._size:
-                break
-            text.append(operator.index(token))
-        count = self._engine.validate_tokens(text) or self._validate_again(text)
-        ends = count == len(text) < len(ids) and self._may_end(text, int(ids[count]))
-        if self._watcher is not None and not self.stopped:
-            watcher, passed = self._watcher, 0
-            try:
-                for token in text[:count]:
-                    watcher = self._watch(watcher, token)
-                    passed += 1
-                if ends:
-                    watcher.finish()
-            except Violation as violation:
-                self.violation = violation
-                return passed
-        while ends and count < len(ids) and ids[count] in self._stops:
-            count += 1
-        return count
-
-    def completes(self, text: list[int]) -> bool:
-        """Whether the output may stop after these ids. Unlike `count_allowed`, it is quick to say no."""
-        if self._engine.validate_tokens(text) < len(text):
-            return False
-        stops = self._stops if self.grammar.names_stop else [min(self._stops)]
-        return any(self._may_end(text, s) and self.count_allowed([*text, s]) > len(text) for s in stops)
-
-    def advance(self, token_id: int) -> None:
-        """Moves past one token, or raises `TokenRejected` and changes nothing."""
-        token = operator.index(token_id)
-        self.violation = None
-        if token != self._next[0] and not self.allows(token):
-            piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
-            reason = self.violation or "choose one that matcher.mask() allows"
-            raise TokenRejected(f"Token {token} ({piece}) may not come {self._place()}: {reason}.")
-        start = thread_time() if len(self.tokens) % 8 == 7 else None  # The clock costs as much as a token.
-        if token in self._stops:
-            self.stopped = True
-        else:
-            if not self._engine.consume_token(token):
-                self._again(LLMatcher.consume_token, token)
-            self._watcher = self._next[1]
-        self._next = _UNASKED
-        self.tokens.append(token)
-        if start is not None:
-            self._seconds_since(start)
-
-    def forced(self) -> list[int]:
-        """The ids that must come next, in the tokenizer's own split."""
-        if self.stopped or self._engine.is_stopped():
-            return []
-        ids = self._engine.compute_ff_tokens()
-        if self._engine.is_error():
-            ids = self._again(LLMatcher.compute_ff_tokens)
-        if ids and not self._stops.isdisjoint(ids):
-            del ids[next(index for index, token in enumerate(ids) if token in self._stops) :]
-        return ids
-
-    def mask(self) -> NDArray[np.bool_]:
-        """One bool for each id: whether the grammar allows it next."""
-        return masks.unpack(self._bits(), self._size)
-
-    def bitmask(self) -> NDArray[np.int32]:
-        """The mask, packed: token `i` is bit `i % 32` of word `i // 32`."""
-        return np.frombuffer(self._bits(), np.int32).copy()
 
     def apply(self, logits: Logits) -> None:
         """Sets the logits of banned tokens to -inf, in place, in one row or in each row of a batch."""
@@ -195,12 +53,12 @@ class Matcher:
 
     def choose(self, logits: Logits, sampling: Sampling, random: np.random.Generator) -> int:
         """`pick`, for a caller that has taken the forced tokens and checked its options."""
-        logits = sampling.adjust(logits, self.tokens)
+        logits, self.violation = sampling.adjust(logits, self.tokens), None
         token = sampling.check_first(logits, self.allows, random)
         if token is not None:
             return token
         bits = self._bits()
-        ids = masks.plan(bits, len(logits)).allowed
+        ids = masks.prepare(bits, len(logits)).allowed
         if ids is None:
             row = logits.copy()
             self._check(masks.apply(bits, row))
@@ -235,111 +93,6 @@ class Matcher:
             not ((kinds[token] or may_start(pieces[token][:1])) and self.allows(token)) for token in tokens
         ]
 
-    def fork(self) -> "Matcher":
-        twin = object.__new__(Matcher)
-        twin.__dict__.update(self.__dict__)
-        twin.tokens = self.tokens.copy()
-        twin._engine = self._engine.deep_copy()
-        return twin
-
-    __copy__ = fork
-
-    def __deepcopy__(self, _: object) -> "Matcher":
-        return self.fork()
-
-    def rollback(self, n: int) -> None:
-        """Takes back the last `n` tokens, from a snapshot: the engine's own way keeps stale masks."""
-        if not 0 <= n <= len(self.tokens):
-            raise UsageError(f"Cannot roll back {n} tokens: {len(self.tokens)} have been advanced.")
-        del self.tokens[len(self.tokens) - n :]
-        self.stopped = bool(self.tokens) and self.tokens[-1] in self._stops
-        self.violation, self._next = None, _UNASKED
-        if self._snapshot.length > len(self.tokens):
-            self._snapshot = self._start
-        if len(self.tokens) - self._snapshot.length > 2 * _SNAPSHOT_GAP:
-            self._snapshot = self._replay(len(self.tokens) - _SNAPSHOT_GAP)
-        _, self._engine, self._watcher = self._replay(len(self.tokens))
-        if self._engine.is_error():
-            self._again(LLMatcher.is_error)
-
-    def _replay(self, length: int) -> _Snapshot:
-        start, engine, watcher = self._snapshot
-        tokens = [token for token in self.tokens[start:length] if token not in self._stops]
-        engine = engine.deep_copy()
-        if tokens:
-            engine.consume_tokens(tokens)
-        if watcher is not None:
-            for token in tokens:
-                watcher = self._watch(watcher, token)
-        return _Snapshot(length, engine, watcher)
-
-    def _recompile(self) -> None:
-        self.grammar = self.grammar.cache.compile(self.grammar.text, unlike=self.grammar)
-        self._start = self._snapshot = self._start._replace(engine=self.grammar.start)
-        self._engine = self._replay(len(self.tokens)).engine
-
-    def _again(self, call: Callable[..., T], *arguments: Any) -> T:
-        """Retries a failed call. Copies of a grammar share one lexer, which another may have worn out."""
-        self._recompile()
-        outcome = call(self._engine, *arguments)
-        if not self._engine.is_error():
-            return outcome
-        reason = failure(self._engine)
-        self._recompile()  # An engine never leaves its error state.
-        if is_stuck(reason):
-            refuse_unspellable(self.table, self.grammar.text, self.tokens)
-            raise self.dead_end()
-        raise self._error(f"the engine gave up ({reason}). Simplify the constraint")
-
-    def _validate_again(self, tokens: list[int]) -> int:
-        """The engine counts no token as valid once it has failed."""
-        return self._again(LLMatcher.validate_tokens, tokens) if self._engine.is_error() else 0
-
-    def _watch(self, watcher: Watcher, token: int) -> Watcher:
-        return watcher.after(self.table.pieces[token], self.table.kinds[token] != TokenKind.TEXT.value)
-
-    def _may_end(self, draft: list[int], token: int) -> bool:
-        """Whether `token` is a stop token that the grammar lets follow `draft`."""
-        if token not in self._stops or self.stopped:
-            return token in self._stops
-        engine = self._engine
-        if draft:
-            engine = engine.deep_copy()
-            engine.consume_tokens(draft)
-        if engine.is_accepting():
-            return True
-        if self._engine.is_error():
-            self._again(LLMatcher.is_accepting)
-            return self._may_end(draft, token)
-        if not self.grammar.names_stop:
-            return False
-        engine = engine.deep_copy()  # A grammar may name a stop token as its last.
-        return engine.consume_token(token) and engine.is_accepting()
-
-    def _bits(self) -> bytes:
-        size = (self._size + 31) // 32 * 4
-        if self.stopped:
-            return sum(1 << token for token in self._stops).to_bytes(size, "little")
-        start = thread_time()
-        bits = self._engine.compute_bitmask()
-        seconds = self._seconds_since(start)
-        if self._engine.is_error():
-            bits = self._again(LLMatcher.compute_bitmask)
-        elif seconds > _SLOW_MASK_SECONDS and self.grammar.cache.note_slow_mask(seconds, self.grammar):
-            self._recompile()
-        if self.grammar.names_stop:
-            for token in self._stops:
-                if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
-                    bits = (int.from_bytes(bits, "little") ^ 1 << token).to_bytes(len(bits), "little")
-        return bits[:size]
-
-    def _seconds_since(self, start: float) -> float:
-        """An ambiguous grammar gets slower with every token, and the engine's own limits never fire."""
-        seconds = thread_time() - start
-        if seconds > limits.STEP_SECONDS:
-            raise self._error(f"one token took the engine {seconds:.1f} s. Make the grammar less ambiguous")
-        return seconds
-
     def _check(self, highest: float) -> None:
         if math.isfinite(highest):
             return
@@ -352,15 +105,24 @@ class Matcher:
             "Drop the other filters (minimum length, banned words), or pass the whole row"
         )
 
-    def dead_end(self) -> GenerationError:
-        """The error to raise when no token may come next."""
-        return self._error(str(self.violation or "the constraint allows no token here"), DeadEnd)
 
-    def _error(self, reason: str, kind: type[GenerationError] = GenerationError) -> GenerationError:
-        return kind(f"Generation cannot go on {self._place()}: {reason}.", self._text(self.tokens))
+def bitmasks(matchers: Sequence[Matcher], out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
+    """One packed mask for each matcher, in the layout of vLLM and xgrammar. `out` may be wider or taller."""
+    rows = [matcher.bitmask() for matcher in matchers]
+    width = max(map(len, rows), default=0)
+    if out is None:
+        out = np.empty((len(rows), width), np.int32)
+    elif out.dtype != np.int32 or out.ndim != 2 or len(out) < len(rows) or out.shape[1] < width:
+        raise UsageError(f"`out` is {out.dtype} {out.shape}: pass int32 of at least {(len(rows), width)}.")
+    for target, row in zip(out, rows, strict=False):
+        target[: len(row)] = row
+        target[len(row) :] = 0
+    return out
 
-    def _place(self) -> str:
-        return f"after {self._text(self.tokens[-12:])!r}" if self.tokens else "at the start"
 
-    def _text(self, tokens: list[int]) -> str:
-        return b"".join(self.table.pieces[token] for token in tokens).decode(errors="replace")
+def apply_masks(matchers: Sequence[Matcher], logits: Logits) -> None:
+    """Masks each row of `logits`, in place, by its own matcher."""
+    if len(matchers) != len(logits):
+        raise UsageError(f"Got {len(matchers)} matchers and {len(logits)} rows of logits: pass one for each.")
+    for matcher, row in zip(matchers, logits, strict=True):
+        matcher.apply(row)

@@ -1,7 +1,6 @@
 """Choosing among allowed tokens. Asking about a few likely ones is far cheaper than masking them all."""
 
 import math
-import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bytegate.matching.masks import Logits
-from bytegate.options import check_names
-from bytegate_grammars.errors import UsageError
+from bytegate.options import check_names, out_of_range
 
 _PENALTY_WINDOW = 64  # As in llama.cpp.
 _SPARE_CANDIDATES = 24
@@ -50,10 +48,10 @@ class Sampling:
         ):
             value = getattr(self, name)
             if not (isinstance(value, kind) and not value < lowest and value <= highest):
-                raise UsageError(f"{name}={value!r} is out of range: use {wanted}.")
+                raise out_of_range(name, value, wanted)
         bias = self.logit_bias
         if bias is not None and not (isinstance(bias, Mapping) and all(map(_is_bias, bias.items()))):
-            raise UsageError(f"logit_bias={reprlib.repr(bias)} is wrong: use a dict from int ids to numbers.")
+            raise out_of_range("logit_bias", bias, "a dict from int ids to numbers")
 
     def adjust(self, logits: Logits, history: Sequence[int]) -> Logits:
         """`logits`, or a copy of them with the bias and the penalties for recent tokens."""
@@ -63,7 +61,7 @@ class Sampling:
         logits = logits.copy()
         for token, bias in (self.logit_bias or {}).items():
             if not 0 <= token < len(logits):
-                raise UsageError(f"logit_bias names token {token}, but ids run from 0 to {len(logits) - 1}.")
+                raise out_of_range("logit_bias", {token: bias}, f"ids from 0 to {len(logits) - 1}")
             logits[token] += bias
         if penalized and history:
             counts = Counter(token for token in history[-_PENALTY_WINDOW:] if token < len(logits))

@@ -9,6 +9,7 @@ import random
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import wraps
+from itertools import islice
 from typing import Any, cast
 
 from llama_cpp import LLAMA_DEFAULT_SEED, Llama
@@ -19,9 +20,10 @@ from bytegate.chat.messages import ROLES
 from bytegate.model import Model
 from bytegate.openai import host_loop
 from bytegate.openai.completion import Completion, Json
-from bytegate.openai.llama_shapes import ChatCompletion, TextCompletion
-from bytegate.openai.parameters import read_output
+from bytegate.openai.parameters import read_output, read_tools
+from bytegate.openai.variants import as_llama_chat, as_llama_text
 from bytegate.runtimes.live_models import vocabulary_of
+from bytegate.runtimes.llamacpp.internals import seed_of
 from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 from bytegate_grammars.errors import UsageError
 
@@ -75,8 +77,12 @@ class AttachedLlama(Llama):
             lacking += [f"the role {role!r}" for role in roles if role not in ROLES][:1]
 
         if not lacking:
-            completion = ChatCompletion(_model(self, template), _body(self, arguments) | extras)
-            return _run(self, completion, arguments["stream"])
+            completion = Completion(_model(self, template), _body(self, arguments) | extras)
+            is_named = arguments["functions"] is not None or isinstance(
+                read_tools(arguments).get("tool_choice"), Mapping
+            )
+            replies = (as_llama_chat(reply, is_named) for reply in _keeping(self, completion))
+            return replies if arguments["stream"] else [*replies].pop()
         if extras:
             raise host_loop.conflict(min(extras), lacking)
         if not self.chat_handler:  # A handler may give markers a meaning, such as the place of an image.
@@ -94,7 +100,13 @@ class AttachedLlama(Llama):
         if self.chat_handler or _lacking(self, _TEXT, arguments):
             return host_loop.complete(self, super().create_completion, arguments, output)
         body = _body(self, arguments) | {"grammar": output, "stop": None}
-        return _run(self, TextCompletion(_model(self, None), arguments["prompt"], body), arguments["stream"])
+        replies = _keeping(self, Completion(_model(self, None), body, arguments["prompt"] or ""))
+        # A stream's first chunk has only the role.
+        return (
+            (as_llama_text(each) for each in islice(replies, 1, None))
+            if arguments["stream"]
+            else as_llama_text([*replies].pop())
+        )
 
     def __reduce__(self) -> Any:
         return _blank, (vars(type(self)).get("_plain_class", type(self)),), self.__getstate__()  # type: ignore[no-untyped-call]
@@ -168,7 +180,7 @@ def _body(llm: Llama, arguments: Json) -> Json:
     """The request, with llama-cpp-python's ways to say "none" and "random" put in ours."""
     body = {name: arguments[name] for name in arguments.keys() & _HONOURED}
     body = {name: value.item() if hasattr(value, "dtype") else value for name, value in body.items()}
-    seed = random.Random(llm._seed).randint(0, 2**32) if body["seed"] is None else body["seed"]
+    seed = random.Random(seed_of(llm)).randint(0, 2**32) if body["seed"] is None else body["seed"]
     if isinstance(seed, int):
         llm.set_seed(seed)  # As there, each call's seed follows from the last.
         seed = None if seed % 2**32 == LLAMA_DEFAULT_SEED else seed
@@ -177,13 +189,13 @@ def _body(llm: Llama, arguments: Json) -> Json:
             body[name] = None
     if isinstance(body["temperature"], int | float) and body["temperature"] < 0:
         body |= {"temperature": 1, "top_k": None, "top_p": None, "min_p": None}
-    return body | {"seed": seed, "stream": None, "model": body["model"] or str(llm.model_path)}
+    return body | {
+        "seed": seed,
+        "stream": bool(body["stream"]),
+        "model": body["model"] or str(llm.model_path),
+    }
 
 
-def _run(llm: Llama, completion: Completion, stream: object) -> Any:
-    return _keeping(llm, completion.chunks()) if stream else completion.whole()
-
-
-def _keeping(llm: Llama, chunks: Iterator[Json]) -> Iterator[Json]:
+def _keeping(llm: Llama, completion: Completion) -> Iterator[Json]:
     """The model holds `llm` weakly, so a stream that outlives its caller's name for it must hold it."""
-    yield from chunks
+    yield from completion

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from llama_cpp import Llama
 
+from bytegate.chat import CallDelta, Delta, Reply, ToolCall
 from bytegate.hosts.llama_processor import LlamaProcessor
-from bytegate.openai.completion import Json
-from bytegate.openai.llama_shapes import CALL_DELTA
+from bytegate.openai.completion import Json, deltas
 from bytegate.openai.parameters import invalid, read_bias, read_output, read_tools
+from bytegate.openai.variants import as_llama_chat
 from bytegate.runtimes.live_models import vocabulary_of
+from bytegate.runtimes.llamacpp.internals import release_callbacks, sampler_of
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.tools import Tool, as_tools
@@ -47,7 +49,7 @@ def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Co
     samplers: set[Any] = set()
 
     def note_sampler(_: object, scores: Any) -> Any:
-        samplers.add(llm._sampler)
+        samplers.add(sampler_of(llm))
         return scores
 
     steps = [note_sampler, *(arguments["logits_processor"] or ())]
@@ -67,10 +69,9 @@ def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Co
                     yield from _checked_chunks(reply, processor.parse)
                 else:
                     yield _checked(reply, lambda text: processor.parse(text.removeprefix(echoed)))
-        finally:  # The host keeps its sampler, whose callback points back at `llm`.
+        finally:
             for sampler in samplers:
-                for _, custom in sampler.custom_samplers:
-                    custom.apply_func = lambda _: None
+                release_callbacks(sampler)
 
     return run() if arguments["stream"] else [*run()].pop()
 
@@ -112,28 +113,23 @@ def _as_call(response: Json, tool: Tool) -> Json:
     for choice in response["choices"]:
         text, choice["message"]["content"] = _text(choice), None
         if choice["finish_reason"] != "length":
-            choice["message"] |= _call(f"call_{secrets.token_hex(12)}", tool.name, text)
-            choice["finish_reason"] = "tool_calls"
-    return response
+            call = ToolCall(f"call_{secrets.token_hex(12)}", tool.name, {}, text)
+            choice |= {"message": Reply(tool_calls=[call]).message, "finish_reason": "tool_calls"}
+    return as_llama_chat(response, is_named=True)
 
 
 def _as_call_chunks(chunks: Iterable[Json], tool: Tool) -> Generator[Json, None, None]:
-    opening: tuple[str | None, str | None] = (f"call_{secrets.token_hex(12)}", tool.name)
+    opening = [CallDelta(0, f"call_{secrets.token_hex(12)}", tool.name)]
     for chunk in chunks:
-        for choice in chunk["choices"]:
-            text, choice["delta"] = _text(choice), CALL_DELTA | {"role": choice["delta"].get("role")}
-            if text:
-                choice["delta"] |= _call(*opening, text, index=0)
-                opening = (None, None)
-            if choice["finish_reason"] == "stop":
-                choice["finish_reason"] = "tool_calls"
-        yield chunk
-
-
-def _call(call_id: str | None, name: str | None, arguments: str, **more: int) -> Json:
-    function = {"name": name, "arguments": arguments}
-    call = {**more, "id": call_id, "type": "function", "function": function}
-    return {"function_call": dict(function), "tool_calls": [call]}
+        [choice] = chunk["choices"]
+        reason = "tool_calls" if choice["finish_reason"] == "stop" else choice["finish_reason"]
+        said = [{"role": choice["delta"].get("role")}]
+        if text := _text(choice):
+            said, opening = [*deltas(Delta(tool_calls=[*opening, CallDelta(0, arguments=text)]))], []
+        for delta in said:
+            yield as_llama_chat(
+                chunk | {"choices": [choice | {"delta": delta, "finish_reason": reason}]}, True
+            )
 
 
 def _checked(response: Json, check: Check) -> Json:

@@ -10,7 +10,7 @@ from typing import Any
 
 from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.gbnf import gbnf
 from bytegate_grammars.schema import json_schema
 
@@ -32,6 +32,7 @@ _PASSED_ON = {
     **dict.fromkeys(["top_k", "max_tokens"], _WHOLE),
     "thinking": ((bool, int), "true, false or a number of tokens"),
     "on_limit": _TEXT,
+    "stop": ((str, list, tuple), "a string or a list of strings"),
 }
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **_PASSED_ON,
@@ -41,7 +42,6 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(["tool_choice", "function_call"], ((str, Mapping), "a string or an object")),
     **dict.fromkeys(["model", "reasoning_effort"], _TEXT),
     "stream": _FLAG,
-    "stop": ((str, list, tuple), "a string or a list of strings"),
     "grammar": ((object,), ""),
     # These label a request for a provider's books and caches, and have no bearing on the reply.
     **dict.fromkeys(["user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"], _TEXT),
@@ -69,24 +69,28 @@ _EFFORTS = {
 
 
 class ParameterError(UsageError):
-    def __init__(self, param: str, message: str, code: str = "invalid_value") -> None:
-        super().__init__(message)
-        self.param, self.code = param, code
+    """Its `parameter` is a name on the wire, and `code` is OpenAI's for the fault."""
+
+    def __init__(self, parameter: str, message: str, code: str = "invalid_value") -> None:
+        super().__init__(message, parameter=parameter)
+        self.code = code
 
     def __reduce__(self) -> Any:
-        return ParameterError, (self.param, str(self), self.code)
+        return ParameterError, (self.parameter, str(self), self.code)
 
 
 @dataclass(frozen=True)
 class Parameters:
+    prompt: Any
     output: Constraint[Any] | None
     options: dict[str, Any]  # For `Model.start`.
-    stops: list[str]
     n: int
+    stream: bool
     include_usage: bool
 
 
-def read_parameters(body: Mapping[str, Any], n_vocab: int) -> Parameters:
+def read_parameters(body: Mapping[str, Any], n_vocab: int, raw_prompt: Any = None) -> Parameters:
+    """`raw_prompt` stands in for the messages, and goes through no template."""
     given = {name: value for name, value in body.items() if value is not None}
     for name, value in given.items():
         _check_kind(name, value)
@@ -108,14 +112,17 @@ def read_parameters(body: Mapping[str, Any], n_vocab: int) -> Parameters:
     stream_options = given.get("stream_options", {})
     _check_keys("stream_options", stream_options, "include_usage", "include_obfuscation")
 
-    output = read_output(given.get("response_format"), given.get("grammar"))
-    if output is _ANY_OBJECT:  # There is no shape to tell the model about.
+    with blaming("output"):
+        output = read_output(given.get("response_format"), given.get("grammar"))
+    if output is _ANY_OBJECT:  # There is nothing to tell the model about.
         options.setdefault("describe", False)
-    stops = _stops(given.get("stop", []))
-    free = output is None and options.get("tool_choice", "auto") in ("auto", "none")
-    return Parameters(
-        output, options, stops if free else [], given.get("n", 1), bool(stream_options.get("include_usage"))
-    )
+    prompt = given.get("messages") if raw_prompt is None else raw_prompt
+    if raw_prompt is not None:
+        options["raw"] = True
+    elif not prompt or not all(isinstance(each, Mapping) or hasattr(each, "model_dump") for each in prompt):
+        raise ParameterError("messages", "messages needs one or more objects with a role and content.")
+    stream, include_usage = given.get("stream", False), bool(stream_options.get("include_usage"))
+    return Parameters(prompt, output, options, given.get("n", 1), stream, include_usage)
 
 
 def read_output(response_format: Any, grammar: Any) -> Constraint[Any] | None:
@@ -127,7 +134,9 @@ def read_output(response_format: Any, grammar: Any) -> Constraint[Any] | None:
         raise ParameterError("grammar", "grammar and response_format both constrain the answer: drop one.")
     llama_cpp = sys.modules.get("llama_cpp")  # Nobody has a LlamaGrammar before that is imported.
     if llama_cpp is not None and isinstance(grammar, llama_cpp.LlamaGrammar):
-        return gbnf(grammar, grammar._root)
+        from bytegate.runtimes.llamacpp.internals import root_of
+
+        return gbnf(grammar, root_of(grammar))
     return gbnf(grammar) if isinstance(grammar, str) else as_constraint(grammar)
 
 
@@ -241,10 +250,3 @@ def _name(tool: Any) -> str | None:
         case {"function": {"name": str(name)}}:
             return name
     return None
-
-
-def _stops(given: Any) -> list[str]:
-    stops = [given] if isinstance(given, str) else list(given)
-    if not all(stop and isinstance(stop, str) for stop in stops):
-        raise invalid("stop", given, "pass strings that are not empty")
-    return stops

@@ -11,12 +11,12 @@ from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
 from bytegate.decoding.runtime import DEFAULT_CONTEXT
-from bytegate.options import check_counts, check_names
+from bytegate.options import check_counts, check_names, out_of_range
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent
 from bytegate.vocab.readers.gguf import check_gguf
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars import limits
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import Option, UsageError
 
 _DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
@@ -40,7 +40,7 @@ def open_gguf(
     check_counts(0, n_ctx=n_ctx)
     check_counts(**{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch")})
     if n_ctx and n_ctx > limits.CONTEXT:
-        raise UsageError(f"n_ctx={n_ctx:,} is too large: use at most {limits.CONTEXT:,}.")
+        raise out_of_range("n_ctx", n_ctx, f"at most {limits.CONTEXT:,}")
     check_gguf(path)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
@@ -80,7 +80,7 @@ def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: boo
     params.n_seq_max = parallel or (_DEFAULT_PARALLEL_RECURRENT if is_recurrent(llm) else _DEFAULT_PARALLEL)
     most = min(llama_cpp.llama_max_parallel_sequences(), params.n_batch, n_ctx)
     if parallel and parallel > most:
-        raise UsageError(f"parallel={parallel} is more than llama.cpp allows with this context: use {most}.")
+        raise out_of_range("parallel", parallel, f"{most}, the most that llama.cpp allows with this context")
     params.n_seq_max = min(params.n_seq_max, most)
     params.n_batch = params.n_ubatch = min(params.n_batch, params.n_ubatch)  # So that a pass fails whole.
     params.kv_unified = params.no_perf = True
@@ -91,7 +91,11 @@ def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: boo
             context = LlamaContext(model=llm._model, params=params, verbose=llm.verbose)
         except ValueError:
             raise UsageError(
-                f"llama.cpp cannot make a context of {n_ctx:,} tokens ({' '.join(errors)}): lower n_ctx."
+                [
+                    f"llama.cpp cannot make a context of {n_ctx:,} tokens ({' '.join(errors)}): lower ",
+                    Option("n_ctx"),
+                    ".",
+                ]
             ) from None
         if llm._lora_adapter is not None:
             adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(cast(Any, llm._lora_adapter))

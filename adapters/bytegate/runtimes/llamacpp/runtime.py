@@ -52,14 +52,14 @@ class LlamaRuntime:
         self._unsure = False  # A call was interrupted, so the cache may differ from `_held`.
 
     @contextmanager
-    def using(self) -> Iterator[bool]:
+    def using(self) -> Iterator[None]:
         with holding(self._context):
             if self._closed:
                 raise UsageError(_CLOSED)
             unsure, self._unsure = self._unsure, True
             if unsure:
                 self._reconcile()
-            yield unsure
+            yield
             self._unsure = False
 
     def held(self, slot: int) -> Sequence[int]:
@@ -91,11 +91,11 @@ class LlamaRuntime:
             raise GenerationError(f"llama.cpp could not run the model (status {status}): {' '.join(errors)}")
         for feed in feeds:
             self._held[feed.slot] += feed.tokens
-        rows = self._logits(sum(feed.outputs for feed in feeds))
+        rows = self._logits(sum(len(feed.outputs) for feed in feeds))
         outputs = []
         for feed in feeds:
-            outputs.append(rows[: feed.outputs])
-            rows = rows[feed.outputs :]
+            outputs.append(rows[: len(feed.outputs)])
+            rows = rows[len(feed.outputs) :]
         return outputs
 
     def close(self) -> None:
@@ -127,16 +127,15 @@ class BorrowedRuntime(LlamaRuntime):
         self._seen: object = None
 
     @contextmanager
-    def using(self) -> Iterator[bool]:
+    def using(self) -> Iterator[None]:
         llm = self._llm
-        with super().using() as disturbed:
-            if disturbed or self._seen != self._fingerprint():
+        with super().using():
+            if self._seen != self._fingerprint():
                 self._held[0] = llm.input_ids[: llm.n_tokens].tolist()
                 self._reconcile()
-                disturbed = True
             self._seen = None
             try:
-                yield disturbed
+                yield
             finally:
                 # With `logits_all` the owner keeps logits for each cached token, and we wrote none.
                 llm.n_tokens = 0 if llm._logits_all else min(llm.n_tokens, len(self._held[0]))
@@ -181,7 +180,7 @@ class _Batch:
             columns["token"] += tokens
             columns["pos"] += range(len(held[slot]), len(held[slot]) + len(tokens))
             columns["seq_id"] += [self._slot_addresses[slot]] * len(tokens)
-            columns["logits"] += [0] * (len(tokens) - outputs) + [1] * outputs
+            columns["logits"] += [index in outputs for index in range(len(tokens))]
         for name, values in columns.items():
             self._arrays[name][: len(values)] = values
         self._struct.n_tokens = len(columns["token"])

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Feed, Runtime
-from bytegate.options import check_counts
+from bytegate.options import check_counts, out_of_range
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.transformers.runtime import TransformersRuntime
 from bytegate.vocabulary import Vocabulary
@@ -44,7 +44,7 @@ def open_transformers(
     _refuse_encoder(model.config)
     trained = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     if n_ctx and trained and n_ctx > trained:
-        raise UsageError(f"n_ctx={n_ctx} is more than the model's {trained} positions: use at most that.")
+        raise out_of_range("n_ctx", n_ctx, f"at most the model's {trained} positions")
     if n_threads:
         torch.set_num_threads(n_threads)
     _try_out(model, vocab)
@@ -93,9 +93,9 @@ def _try_out(model: Any, vocab: Vocabulary) -> None:
     first, one, other = (len(vocab) * quarter // 4 for quarter in (1, 2, 3))
     try:
         with runtime.using():
-            [rows] = runtime.forward([Feed(0, [first, one], 2)])
-            [other_rows] = runtime.forward([Feed(1, [first, other], 2)])
-            runtime.forward([Feed(0, [other, one], 1), Feed(1, [one], 1)])
+            [rows] = runtime.forward([Feed(0, [first, one], [0, 1])])
+            [other_rows] = runtime.forward([Feed(1, [first, other], [0, 1])])
+            runtime.forward([Feed(0, [other, one], [1]), Feed(1, [one], [0])])
     except Exception as error:
         raise UsageError(f"bytegate's loop cannot run this {name}: {error}. {_OTHER_WAY}") from error
     noise = max(16 * torch.finfo(model.dtype).eps, 0.005) * abs(rows[0]).max()

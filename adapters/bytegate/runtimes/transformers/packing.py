@@ -35,7 +35,9 @@ def forward_packed(model: Any, feeds: Sequence[Feed], caches: Sequence[Any]) -> 
     ends = [start + size for start, size in zip(starts, sizes, strict=True)]
     causal = (torch.ones(size, end).tril(end - size) for size, end in zip(sizes, ends, strict=True))
     mask = (1 - torch.block_diag(*causal)) * torch.finfo(model.dtype).min
-    wanted = torch.cat([torch.arange(len(feed.tokens), 0, -1) <= feed.outputs for feed in feeds])
+    wanted = [
+        first + i for feed, first in zip(feeds, accumulate([0, *sizes]), strict=False) for i in feed.outputs
+    ]
     with _attending_in_blocks(model.config):
         output = model(
             input_ids=torch.tensor([[token for feed in feeds for token in feed.tokens]], device=model.device),
@@ -43,7 +45,7 @@ def forward_packed(model: Any, feeds: Sequence[Feed], caches: Sequence[Any]) -> 
             attention_mask=mask[None, None].to(model.device, model.dtype),
             cache=_JoinedCache(caches, sizes),
             use_cache=True,
-            logits_to_keep=wanted.nonzero()[:, 0].to(model.device),
+            logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=model.device),
             return_dict=True,
             blocks=(sizes, ends),
         )

@@ -102,25 +102,26 @@ class TransformersRuntime:
         for feed, cache, tokens in zip(feeds, caches, held, strict=True):
             self._caches[feed.slot], self._held[feed.slot] = cache, [*tokens, *feed.tokens]
         rows = logits.to("cpu", torch.float32).numpy()
-        return np.split(rows, np.cumsum([feed.outputs for feed in feeds[:-1]], dtype=np.intp))
+        return np.split(rows, np.cumsum([len(feed.outputs) for feed in feeds[:-1]], dtype=np.intp))
 
     def _forward_alone(self, feed: Feed, cache: Any, start: int) -> Any:
         if self._steps and start and len(feed.tokens) > 1:
-            first = len(feed.tokens) - feed.outputs
-            singles = (Feed(feed.slot, [token], int(i >= first)) for i, token in enumerate(feed.tokens))
+            singles = (
+                Feed(feed.slot, [token], [0] * (i in feed.outputs)) for i, token in enumerate(feed.tokens)
+            )
             return torch.cat([self._forward_alone(one, cache, start + i) for i, one in enumerate(singles)])
-        device = self._model.device
+        device, size = self._model.device, len(feed.tokens)
         output = self._model(
             input_ids=torch.tensor([list(feed.tokens)], device=device),
-            position_ids=torch.arange(start, start + len(feed.tokens), device=device)[None],
+            position_ids=torch.arange(start, start + size, device=device)[None],
             cache=cache,
             use_cache=True,
-            logits_to_keep=max(feed.outputs, 1),
+            logits_to_keep=size - min(feed.outputs, default=size - 1),
             return_dict=True,
         )
         if output.get("cache") is not cache:
             raise UsageError("it does not use transformers' standard cache")
-        return output.logits[0, output.logits.shape[1] - feed.outputs :]
+        return output.logits[0, [index - size for index in feed.outputs]]
 
     def _take(self, slot: int) -> Any:
         """Empties a slot and gives its cache, so that an interrupted change leaves nothing half done."""

@@ -1,0 +1,71 @@
+"""One generator, read with `for` or `async for`. It yields a `Wait` wherever the model must run first."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import closing, suppress
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.task import Task
+
+T = TypeVar("T")
+
+
+class Wait(NamedTuple):
+    scheduler: Scheduler
+    task: Task
+
+
+Polls = Generator[T | Wait, None, None]
+
+
+class Stream(ABC, Generic[T]):
+    @abstractmethod
+    def polls(self) -> Polls[T]: ...
+
+    def __iter__(self) -> Generator[T, None, None]:
+        return blocking(self.polls())
+
+    def __aiter__(self) -> AsyncGenerator[T, None]:
+        return awaiting(self.polls())
+
+
+def blocking(polls: Polls[T]) -> Generator[T, None, None]:
+    with closing(polls):
+        for item in polls:
+            if isinstance(item, Wait):
+                item.scheduler.step(item.task)
+            else:
+                yield item
+
+
+async def awaiting(polls: Polls[T]) -> AsyncGenerator[T, None]:
+    with closing(polls):
+        for item in polls:
+            if isinstance(item, Wait):
+                await _until_it_ran(*item)
+            else:
+                yield item
+
+
+async def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    """For what comes before a stream and would stall the event loop, such as compiling its constraint."""
+    import asyncio
+
+    return await asyncio.to_thread(function, *arguments, **keywords)
+
+
+async def _until_it_ran(scheduler: Scheduler, task: Task) -> None:
+    """Only the caller whose task ran wakes up, and all callers share one thread."""
+    import asyncio
+
+    loop, ran = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(ran.set)
+
+    task.listen(wake)
+    if not (task.done or task.paused):
+        scheduler.run_in_background()
+        await ran.wait()

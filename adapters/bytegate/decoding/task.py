@@ -1,0 +1,86 @@
+"""What the scheduler runs: a generator that asks for logits and is resumed with them.
+
+[answer] = yield [Query([5, 8, 13], places=[2, 3])]  # answer.rows follow [5, 8] and [5, 8, 13].
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from bytegate.decoding.runtime import Logits
+from bytegate_grammars.errors import GenerationError
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Query:
+    """One sequence for the model to read. A row of logits is wanted after each of these lengths of it."""
+
+    ids: list[int]
+    places: Sequence[int]  # Rising, and the last is the whole length.
+    is_opening: bool = False  # It is a task's first, so the same call again would ask the same.
+
+
+class Answer(NamedTuple):
+    rows: Sequence[Logits]  # They are valid until the task asks again.
+    reused: int  # How many tokens of the sequence were in the cache.
+
+
+Work = Generator[list[Query], list[Answer], T]
+
+
+class Task:
+    """Only the scheduler's step runs it. Any thread may read `done` and `error`, and `cancel` it."""
+
+    def __init__(self, work: Work[None]) -> None:
+        self.error: BaseException | None = None
+        self.done = False
+        self.queries: list[Query] = []  # What it waits for.
+        self._work = work
+        self._answers: dict[Query, Answer] = {}
+        self._listener: Callable[[], object] | None = None
+        self._resume(None)
+
+    @property
+    def paused(self) -> bool:
+        """It should not run for now, and so should hold up no other."""
+        return False
+
+    def waits_for(self, query: Query) -> bool:
+        return not self.done and query in self.queries and query not in self._answers
+
+    def answer(self, query: Query, answer: Answer) -> None:
+        if len(self._answers) + 1 < len(self.queries):  # The next pass would overwrite the rows.
+            self._answers[query] = Answer([row.copy() for row in answer.rows], answer.reused)
+        else:
+            self._resume([self._answers.get(each, answer) for each in self.queries])
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self.error, self.done = error, True
+            self._tell()
+
+    def cancel(self) -> None:
+        self.fail(GenerationError("This output was cancelled, and cannot go on: start a new one."))
+
+    def listen(self, listener: Callable[[], object]) -> None:
+        """Calls `listener` once, from any thread, when the task has next run or is done."""
+        self._listener = listener
+
+    def _resume(self, answers: list[Answer] | None) -> None:
+        try:
+            self.queries, self._answers = self._work.send(answers), {}  # type: ignore[arg-type]
+        except StopIteration:
+            self.done = True
+        except (KeyboardInterrupt, SystemExit):
+            self.fail(GenerationError("This output was interrupted halfway through a token."))
+            raise
+        except BaseException as error:  # A panic in Rust is no Exception.
+            self.fail(error)
+        self._tell()
+
+    def _tell(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener()
