@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from bytegate_grammars.errors import VocabularyError as VocabularyError
     from bytegate_grammars.gbnf import gbnf as gbnf
     from bytegate_grammars.lark import lark as lark
-    from bytegate_grammars.schema import json_schema as json_schema
     from bytegate_grammars.stock import stock as stock
     from bytegate_grammars.text import choice as choice
     from bytegate_grammars.text import regex as regex
+    from bytegate_grammars.types import json_schema as json_schema
 else:
     # A name's module is imported when the name is first used, so `import bytegate` costs next to nothing.
     _NAMES = {
@@ -57,7 +57,7 @@ else:
         "TokenRejected Truncated UsageError VocabularyError",
         "bytegate_grammars.gbnf": "gbnf",
         "bytegate_grammars.lark": "lark",
-        "bytegate_grammars.schema": "json_schema",
+        "bytegate_grammars.types": "json_schema",
         "bytegate_grammars.stock": "stock",
         "bytegate_grammars.text": "choice regex",
     }

@@ -15,9 +15,9 @@ from bytegate.generation import Generation, run_batch
 from bytegate.request import Options, Prompt, Request
 from bytegate.results import Chunk, Result
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, UsageError
+from bytegate_grammars.types import as_constraint
 
 T = TypeVar("T")
 Output = type[T] | Constraint[T]

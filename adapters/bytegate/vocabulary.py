@@ -163,7 +163,7 @@ class Vocabulary:
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
         from bytegate.matching.compiled import GrammarCache
         from bytegate.matching.matcher import Matcher
-        from bytegate_grammars.coerce import as_constraint
+        from bytegate_grammars.types import as_constraint
 
         if self._grammars is None:
             self._grammars = GrammarCache(self.table)

@@ -99,3 +99,14 @@ class _NoVocabulary:
             f"This grammar names the token {name!r}, whose id depends on the model: "
             "use constraint.grammar_for(vocab)."
         )
+
+
+class _FreeText(Constraint[str]):
+    def grammar_for(self, vocab: Markers) -> str:
+        return f"{HEADER}start: /(?s:.*)/\n"
+
+    def parse(self, text: str) -> str:
+        return text
+
+
+FREE_TEXT = _FreeText()

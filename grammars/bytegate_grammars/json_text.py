@@ -20,13 +20,13 @@ from bytegate_grammars.stack import with_stack
 
 QUOTE, BRACE, BRACKET = b'"{['
 Path = tuple[str | int, ...]
-Pieces = tuple[Any, int, bytes]  # Text that forks for free: the text before, where a piece starts, the piece.
+Rope = tuple[Any, int, bytes]  # Text that forks for free: the text before, where a piece starts, the piece.
 
 _STRING_END = re.compile(rb'(?:[^"\\]|\\.)*+("|\\|)', re.DOTALL).match
 _BARE_END = re.compile(rb"[,\]}\s]").search
 _WHOLE_CHARACTERS = re.compile(r"(?:[^\\]+|\\[^u]|\\u(?:[dD][89abAB]..\\u....|(?![dD][89abAB])....))*+").match
 
-spelled = json.JSONEncoder(ensure_ascii=False).encode
+dump_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def pointer_to(*path: object) -> str:
@@ -125,7 +125,7 @@ class OpenValue(NamedTuple):
     def begin(self, first: int, start: int) -> "OpenValue":
         return OpenValue(self, first, start, self.depth + 1)
 
-    def close(self, text: Pieces, end: int) -> "OpenValue":
+    def close(self, text: Rope, end: int) -> "OpenValue":
         """The parent, with this closed inside it."""
         if self.is_key:
             key = between(text, self.start + 1, end - 1)
@@ -135,7 +135,7 @@ class OpenValue(NamedTuple):
         return OpenValue._make((*self.parent[:4], self.parent.closed + 1, None, None))
 
 
-Listener = Callable[[OpenValue, Pieces, int], None]  # Hears of each value or key that closes, and its end.
+Listener = Callable[[OpenValue, Rope, int], None]  # Hears of each value or key that closes, and its end.
 
 
 class JsonScan:
@@ -143,7 +143,7 @@ class JsonScan:
 
     __slots__ = ("escaped", "open", "text")
 
-    def __init__(self, innermost: Any = None, text: Pieces = (None, 0, b""), escaped: bool = False) -> None:
+    def __init__(self, innermost: Any = None, text: Rope = (None, 0, b""), escaped: bool = False) -> None:
         self.open: OpenValue = innermost or OpenValue()  # The containers around it are its parents.
         self.text = text
         self.escaped = escaped  # The text ends in the backslash of an escape.
@@ -195,7 +195,7 @@ class JsonScan:
         return type(self)(value, text, escaped)
 
 
-def between(text: Pieces, start: int, end: int) -> str:
+def between(text: Rope, start: int, end: int) -> str:
     pieces = [text[2]]
     while text[1] > start:
         text = text[0]
@@ -215,7 +215,7 @@ def leaves(data: bytes) -> list[Leaf]:
     """Of a whole JSON text, in order."""
     found = []
 
-    def note(value: OpenValue, text: Pieces, end: int) -> None:
+    def note(value: OpenValue, text: Rope, end: int) -> None:
         if not value.closed and not value.is_key:
             found.append(Leaf(pointer_to(*value.path), value.start, end))
 
@@ -274,7 +274,7 @@ class PartialJson:
         self._unread += len(whole[0].encode())
         return self._string
 
-    def _keep(self, value: OpenValue, text: Pieces, end: int) -> None:
+    def _keep(self, value: OpenValue, text: Rope, end: int) -> None:
         self._too_deep |= value.depth > limits.VALUE_NESTING + 1
         if value.is_key:
             return

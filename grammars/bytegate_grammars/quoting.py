@@ -32,3 +32,7 @@ def place(text: str, offset: int) -> str:
     line = text.count("\n", 0, offset) + 1
     column = offset - text.rfind("\n", 0, offset)
     return f"line {line}, column {column}"
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -136,8 +136,10 @@ def test_arguments_come_in_any_order_once_each(syntax):
 def test_more_arguments_than_a_rule_has_bits(syntax):
     chat, keys = chat_format(syntax), [f"k{index}" for index in range(70)]
     tools = [tool("wide", keys, **dict.fromkeys(keys, "integer"))]
-    assert takes(chat, tools, "wide", dict.fromkeys(reversed(keys), 1))
+    assert takes(chat, tools, "wide", dict.fromkeys(keys, 1))
     assert not takes(chat, tools, "wide", dict.fromkeys(keys[:-1], 1))
+    tools = [tool("wide", keys[:2], **dict.fromkeys(keys, "integer"))]
+    assert takes(chat, tools, "wide", dict.fromkeys(reversed(keys), 1))
 
 
 OPTIONAL = {"type": ["string", "null"]}

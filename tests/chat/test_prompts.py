@@ -345,3 +345,23 @@ def test_heavy_libraries_wait_until_they_are_needed():
         print(sorted({"jinja2", "pydantic", "jsonschema_rs", "llama_cpp"} & sys.modules.keys()))
     """
     assert run_python(source) == "[]"
+
+
+@pytest.mark.parametrize(
+    ("options", "parameter", "spelled"),
+    [
+        ({"messages": [{"role": "pilot"}]}, "messages", "messages[0] has"),
+        ({"messages": "\ud800"}, "messages", "The prompt has"),
+        ({"tools": [7]}, "tools", "These tools"),
+        ({"tools": [{"name": "a", "description": "\ud800"}]}, "tools", "These tools"),
+        ({"tool_choice": "required"}, "tool_choice", "--tool_choice is 'required': pass --tools too."),
+        ({"thinking": -1}, "thinking", "--thinking is -1"),
+        ({"parallel_tool_calls": "no"}, "parallel_tool_calls", "--parallel_tool_calls is"),
+        ({"output": "a+"}, "output", "The str"),
+    ],
+)
+def test_an_error_carries_the_parameter_at_fault(options, parameter, spelled):
+    with pytest.raises(bytegate.BytegateError) as caught:
+        chat_format("json").turn(**{"messages": "Hi"} | options)
+    assert caught.value.parameter == parameter
+    assert caught.value.spelled(lambda option: f"--{option.name}").startswith(spelled)

@@ -126,5 +126,5 @@ def test_a_tool_in_any_form_can_be_the_choice():
     def greet(name: str, times: int): ...
 
     tools = [partial(greet, times=2), Place, *as_tools([tool("made")]), tool("given")]
-    plans = [chat_format("json").constraint(tools=tools, tool_choice=each).plan for each in tools]
-    assert [[*plan.by_name] for plan in plans] == [["greet"], ["Place"], ["made"], ["given"]]
+    specs = [chat_format("json").constraint(tools=tools, tool_choice=each).spec for each in tools]
+    assert [[*spec.by_name] for spec in specs] == [["greet"], ["Place"], ["made"], ["given"]]

@@ -1,4 +1,4 @@
-"""Closed objects, key order, whitespace, digits, and the rest of what a JSON constraint offers."""
+"""Sealed objects, key order, whitespace, digits, and the rest of what a JSON constraint offers."""
 
 import pickle
 
@@ -20,7 +20,7 @@ def allowed_after(constraint, text):
     return bytes(byte for byte in range(256) if matcher.mask()[byte])
 
 
-def test_objects_are_closed_unless_asked_and_then_need_no_watcher():
+def test_objects_are_sealed_unless_asked_and_then_need_no_watcher():
     assert not accepts(json_schema(A), '{"a": 1, "z": 2}')
     assert json_schema(A).watcher() is None
     assert accepts(json_schema(A, extra_keys=True), '{"a": 1, "z": 2}')
@@ -39,7 +39,7 @@ def test_objects_are_closed_unless_asked_and_then_need_no_watcher():
         (A | {"not": B}, '{"a": 1, "b": "x"}'),
     ],
 )
-def test_closing_keeps_every_key_that_the_schema_names(schema, text):
+def test_sealing_keeps_every_key_that_the_schema_names(schema, text):
     assert accepts(json_schema(schema), text)
     assert not accepts(json_schema(schema), text[:-1] + ', "z": 0}')
 

@@ -2,12 +2,13 @@
 
 import json
 import math
+from collections import Counter
 from contextlib import suppress
 
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import conformance
@@ -16,6 +17,7 @@ from bytegate_grammars.schema.formats import FORMATS
 from schema_strategies import VALUES, any_schemas
 from support import STOP, accepts, byte_vocab, random_walk
 
+ORDERS = [None, True, False]
 BIAS = np.zeros(STOP + 1)
 BIAS[[*b'ab"]},[{', STOP]] = 4
 BIAS[ord("\\")] = -99  # Python's `$`, unlike ECMAScript's, matches before a final newline.
@@ -23,27 +25,34 @@ BIAS[ord("\\")] = -99  # Python's `$`, unlike ECMAScript's, matches before a fin
 
 def outputs(constraint, count, bias=BIAS):
     for seed in range(count):
-        with suppress(
-            GenerationError
-        ):  # A deferred check can leave a loop that cannot go back with no way on.
+        with suppress(GenerationError):  # A deferred check can leave no way on, and this cannot go back.
             if tokens := random_walk(byte_vocab().matcher(constraint), STOP + 1, seed, 120, bias):
                 yield bytes(tokens[:-1]).decode()
 
 
-@settings(max_examples=200)
-@given(any_schemas(), st.lists(VALUES, min_size=8, max_size=8), st.booleans())
-def test_nothing_invalid_is_accepted_or_generated(schema, values, extra_keys):
-    is_valid = jsonschema.Draft202012Validator(schema).is_valid
-    try:
-        constraint = json_schema(schema, extra_keys=extra_keys)
-    except ConstraintError:
-        assert "format" in json.dumps(schema) or not any(map(is_valid, values))
-        return
-    checked = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-    for value in values:
-        assert checked.is_valid(value) or not accepts(constraint, json.dumps(value, ensure_ascii=False))
-    for text in outputs(constraint, 2):
-        assert checked.is_valid(constraint.parse(text))
+def test_what_is_valid_is_accepted_and_nothing_else_is_accepted_or_generated():
+    counts = Counter()
+
+    @settings(max_examples=200)
+    @given(any_schemas(), st.lists(VALUES, min_size=8, max_size=8), st.booleans(), st.sampled_from(ORDERS))
+    def check(schema, values, extra_keys, any_order):
+        is_valid = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid
+        try:
+            constraint = json_schema(schema, extra_keys=extra_keys, any_order=any_order)
+        except ConstraintError:
+            assert not any(map(is_valid, values))
+            return
+        for value in values:
+            is_accepted = accepts(constraint, json.dumps(value, ensure_ascii=False))
+            assert is_valid(value) or not is_accepted
+            counts.update(valid=int(is_valid(value)), accepted=int(is_accepted))
+        generated = [*outputs(constraint, 2)]
+        assert all(is_valid(constraint.parse(text)) for text in generated)
+        counts.update(walks=2, generated=len(generated))
+
+    check()
+    assert counts["generated"] > 0.8 * counts["walks"] > 200
+    assert counts["accepted"] > 0.9 * counts["valid"] > 100
 
 
 BOUNDS = (
@@ -55,6 +64,7 @@ BOUNDS = (
 @given(BOUNDS, BOUNDS, st.sampled_from(["integer", "number"]), st.booleans())
 def test_a_range_holds_just_its_numbers(a, b, kind, exclusive):
     low, high = min(a, b), max(a, b) + 2
+    assume(kind == "integer" or not exclusive or max(-low, high) < 2**52)  # Floats are sparse above.
     names = ("exclusiveMinimum", "exclusiveMaximum") if exclusive else ("minimum", "maximum")
     schema = {"type": kind, names[0]: low, names[1]: high}
     is_valid, constraint = jsonschema.Draft4Validator({"type": kind}).is_valid, json_schema(schema)
@@ -70,8 +80,7 @@ def test_a_range_holds_just_its_numbers(a, b, kind, exclusive):
             inside = is_valid(number) and (low < number < high if exclusive else low <= number <= high)
             if accepts(constraint, repr(number)) != inside:
                 assert inside and (abs(number) > 2**53 or repr(number) == "-0.0")  # Floats are sparse there.
-    for text in outputs(constraint, 3):
-        assert low <= json.loads(text) <= high
+    assert [low <= json.loads(text) <= high for text in outputs(constraint, 3)] == [True] * 3
 
 
 @pytest.mark.parametrize("name", FORMATS)

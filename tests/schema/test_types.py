@@ -14,7 +14,7 @@ import sys
 import threading
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, NotRequired, TypedDict
+from typing import Annotated, Generic, Literal, NamedTuple, NotRequired, Required, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -24,10 +24,10 @@ import pytest
 from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, Field, Json
 
 from bytegate import ConstraintError, GenerationError, json_schema
-from bytegate_grammars import python_types
-from bytegate_grammars.coerce import as_constraint
+from bytegate_grammars.types import as_constraint, type_constraint
 from support import STOP, accepts, byte_vocab, random_walk
 
+T = TypeVar("T")
 WEI = "0.123456789012345678"
 UUID_4 = "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"
 
@@ -215,8 +215,8 @@ def test_a_future_date_moves_with_the_calendar(monkeypatch):
     tomorrow = dt.date.today() + dt.timedelta(days=1)
     assert accepts(pydantic.FutureDate, f'"{tomorrow}"')
     later = type("later", (dt.date,), {"today": staticmethod(lambda: tomorrow)})
-    monkeypatch.setattr(python_types, "date", later)
-    monkeypatch.setattr("bytegate_grammars.schema.pydantic_patterns.date", later)
+    monkeypatch.setattr(type_constraint, "date", later)
+    monkeypatch.setattr("bytegate_grammars.types.pydantic_patterns.date", later)
     assert not accepts(pydantic.FutureDate, f'"{tomorrow}"')
 
 
@@ -260,6 +260,7 @@ def test_a_compiled_pattern_is_a_constraint():
         (Literal[b"a"], "cannot read the option"),
         (type[int], "cannot hold the class"),
         (pydantic.ImportString, "run any module"),
+        (list[pydantic.ImportString[int]], "run any module"),
         (Json[set[int]], "uniqueItems cannot be enforced inside Json"),
         (Json[Tree], "nests too deeply"),
         (Annotated[int, Field(gt=1, lt=2)], "no value satisfies"),
@@ -274,3 +275,27 @@ def test_a_type_takes_the_options_of_a_schema():
     constraint = pickle.loads(pickle.dumps(json_schema(Cat, whitespace="compact")))
     assert accepts(constraint, '{"lives":3}')
     assert constraint.parse('{"lives":3}') == Cat(lives=3)
+
+
+class Node(TypedDict, total=False):
+    """A node."""
+
+    below: "list[Node]"
+    row: Required[Row]
+
+
+class Box(TypedDict, Generic[T]):
+    item: T
+
+
+class Pair(NamedTuple):
+    box: Box[Node]
+
+
+def test_typed_dicts_may_recur_be_generic_and_stand_anywhere():
+    constraint = as_constraint(Pair)
+    node = {"below": [{"row": {"n": 2}}], "row": {"n": 1}}
+    assert constraint.parse(json.dumps([{"item": node}])) == Pair({"item": node})
+    assert not accepts(constraint, '[{"item": {}}]')
+    assert as_constraint(Node).schema["$defs"]["Node"]["description"] == "A node."
+    assert not any(hasattr(kind, "__get_pydantic_core_schema__") for kind in (Node, Box, Row))

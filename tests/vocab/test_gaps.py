@@ -50,3 +50,23 @@ def test_a_rare_missing_byte_is_named_and_costs_no_forced_tokens(vocab):
     assert vocab.matcher(FLAG).forced()
     with pytest.raises(VocabularyError, match=r"U\+0004"):
         outputs(vocab, bytegate.regex("[ab]{9}\x04"))
+
+
+@pytest.mark.parametrize(
+    ("name", "characters"),
+    [("vocab", "\x1d\x04\U00040000"), ("t5", "\x1d\x01"), ("bert", "\x00\u200b\ufffd")],
+)
+def test_a_character_that_the_tokenizer_drops_still_parts_its_neighbours(request, name, characters):
+    vocab = request.getfixturevalue(name)
+    chat = bytegate.ChatFormat(vocab.chat_template, vocab)
+    marker = vocab[min(vocab.eos_ids)].decode()
+    for character in characters:
+        assert vocab.tokenize(f"qty 12{character}34") == vocab.tokenize("qty 12 34")
+        for start in "qty", marker if name == "vocab" else "":
+            assert chat.render(f"{start} 12{character}34") == chat.render(f"{start} 12 34")
+
+
+def test_a_character_that_the_tokenizer_reads_is_left_alone(vocab, bert):
+    text = "a\tb\x00c\u200dd\xa0é雨"
+    assert vocab.decode(vocab.tokenize(text)) == text
+    assert bert.tokenize("cafe\u0301s") == bert.tokenize("cafes")

@@ -8,24 +8,23 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
-from bytegate.chat import dialect, instructions
+from bytegate.chat import template_data
 from bytegate.chat.messages import Message, read_messages, with_prefix
 from bytegate.chat.probe import Probe
-from bytegate.chat.reader import PlanReader, Reader, TextReader
+from bytegate.chat.reader import Reader, SpecReader, TextReader
 from bytegate.chat.template import Template
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
-from bytegate_grammars.coerce import as_constraint
-from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
-from bytegate_grammars.toolcalls.free import FREE_TEXT
-from bytegate_grammars.toolcalls.grammar import ReplyConstraint
-from bytegate_grammars.toolcalls.plan import Plan
+from bytegate_grammars.constraint import FREE_TEXT, Constraint
+from bytegate_grammars.errors import Option, UsageError, blaming
 from bytegate_grammars.toolcalls.reply import Reply
+from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
+from bytegate_grammars.toolcalls.syntax import ReplySpec
 from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of
+from bytegate_grammars.types import as_constraint
 
 Block = Literal["open", "optional", "closed"]
-Thinking = bool | int | None
+ThinkingOption = bool | int | None
 Messages = str | Iterable[Any]
 Tools = Iterable[Any] | None
 
@@ -82,23 +81,23 @@ class ChatFormat:
         tools: Tools = (),
         tool_choice: Any = "auto",
         output: object = None,
-        thinking: Thinking = None,
+        thinking: ThinkingOption = None,
         parallel_tool_calls: bool = True,
         describe: bool = True,
     ) -> Turn:
         _check_flag("describe", describe)
         conversation, listed, answer = read_messages(messages), as_tools(tools), _as_output(output)
         prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking)
-        plan = self._plan(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
-        if plan.is_plain:
+        spec = self._spec(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
+        if spec.is_plain:
             return plain_turn(self.vocab, prompt, answer)
         taken = {call.id for message in conversation for call in message.calls}
         return Turn(
-            prompt, self._constraint(plan), answer, partial(PlanReader, self.vocab.table, plan, prompt, taken)
+            prompt, self._constraint(spec), answer, partial(SpecReader, self.vocab.table, spec, prompt, taken)
         )
 
     def render(
-        self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: Thinking = None
+        self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
     ) -> list[int]:
         """The prompt's token ids. With `output`, the prompt tells the model its shape."""
         return self._prompt(read_messages(messages), as_tools(tools), _as_output(output), thinking)[0]
@@ -109,52 +108,61 @@ class ChatFormat:
         tools: Tools = (),
         tool_choice: Any = "auto",
         output: object = None,
-        thinking: Thinking = None,
+        thinking: ThinkingOption = None,
         parallel_tool_calls: bool = True,
     ) -> Constraint[Any]:
         """What the model may write after a prompt that ends with a user's message."""
         block, answer = self._usual_block(thinking), _as_output(output)
-        plan = self._plan(block, as_tools(tools), tool_choice, answer, thinking, parallel_tool_calls)
-        return answer or FREE_TEXT if plan.is_plain else self._constraint(plan)
+        spec = self._spec(block, as_tools(tools), tool_choice, answer, thinking, parallel_tool_calls)
+        return answer or FREE_TEXT if spec.is_plain else self._constraint(spec)
 
     def parse(
-        self, token_ids: Iterable[int], *, tools: Tools = (), output: object = None, thinking: Thinking = None
+        self,
+        token_ids: Iterable[int],
+        *,
+        tools: Tools = (),
+        output: object = None,
+        thinking: ThinkingOption = None,
     ) -> Reply:
         """The reply in these tokens, with or without their stop token. A call that is cut off is left out."""
         if isinstance(token_ids, str) or not isinstance(token_ids, Iterable):
-            raise UsageError(f"token_ids is {reprlib.repr(token_ids)}: pass the ids that the model wrote.")
+            raise UsageError(
+                [Option("token_ids"), f" is {reprlib.repr(token_ids)}: pass the ids that the model wrote."]
+            )
         ids = [self.vocab.table.resolve(token) for token in token_ids]
-        plan = self._plan(
+        spec = self._spec(
             self._usual_block(thinking), as_tools(tools), "auto", _as_output(output), thinking, True
         )
-        reader = PlanReader(self.vocab.table, plan, [secrets.randbits(64)])
+        reader = SpecReader(self.vocab.table, spec, [secrets.randbits(64)])
         stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
         reader.read(ids[:stop])
         return reader.reply(complete=True) if stop is not None else reader.reply_so_far()
 
     @cached_property
+    @blaming("chat_template")
     def _probe(self) -> Probe:
         return Probe(Template(self.template, self.vocab))
 
+    @blaming("messages")
     def _prompt(
         self,
         messages: list[Message],
         tools: tuple[Tool, ...],
         output: Constraint[Any] | None,
-        thinking: Thinking,
+        thinking: ThinkingOption,
     ) -> tuple[list[int], Block]:
         probe, switch = self._probe, _switch(thinking)
         if output and output.shape:
-            messages = with_prefix(messages, instructions.about_shape(output.shape))
+            messages = with_prefix(messages, template_data.about_shape(output.shape))
         native = probe.native if tools or any(message.calls for message in messages) else None
 
         def render(functions: list[dict[str, Any]]) -> str:
-            data = dialect.write(messages, native.style if native else None, probe.template.guard)
+            data = template_data.write(messages, native.style if native else None, probe.template.guard)
             if tools and not functions:
-                about = instructions.about_tools(tools, probe.calls, probe.template.guard)
+                about = template_data.about_tools(tools, probe.calls, probe.template.guard)
                 data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
             if any(message["role"] == "system" for message in data):
-                data = dialect.fold_system(data, *probe.takes_system)
+                data = template_data.fold_system(data, *probe.takes_system)
             return probe.render(data, functions, switch)
 
         text = None
@@ -179,41 +187,44 @@ class ChatFormat:
             return prompt, "closed" if switch is False else "optional"
         return (prompt + thinking.close + thinking.gap, "closed") if switch is False else (prompt, "open")
 
-    def _usual_block(self, thinking: Thinking) -> Block:
+    def _usual_block(self, thinking: ThinkingOption) -> Block:
         switch = _switch(thinking)
         return self._settle(self._probe.ending(switch), switch)[1]
 
-    def _plan(
+    def _spec(
         self,
         block: Block,
         tools: tuple[Tool, ...],
         tool_choice: Any,
         output: Constraint[Any] | None,
-        thinking: Thinking,
+        thinking: ThinkingOption,
         parallel: bool,
-    ) -> Plan:
+    ) -> ReplySpec:
         _check_flag("parallel_tool_calls", parallel)
         budget = None if isinstance(thinking, bool) or block == "closed" else thinking
         allowed, named = _chosen(tools, tool_choice)
         if not tools:
-            return Plan(self._probe.frame, block, budget, output=output)
+            return ReplySpec(self._probe.frame, block, budget, output=output)
         calls = self._probe.calls if parallel and not named else self._probe.calls._replace(again=None)
         required = named or tool_choice == "required"
-        return Plan(self._probe.frame, block, budget, calls, allowed, required, output, self.tool_format)
+        return ReplySpec(self._probe.frame, block, budget, calls, allowed, required, output, self.tool_format)
 
 
+@blaming("output")
 def _as_output(output: object) -> Constraint[Any] | None:
     return None if output is None else as_constraint(output)
 
 
 def _check_flag(name: str, value: object) -> None:
     if value not in (True, False):
-        raise UsageError(f"{name} is {reprlib.repr(value)}: pass True or False.")
+        raise UsageError([Option(name), f" is {reprlib.repr(value)}: pass True or False."])
 
 
-def _switch(thinking: Thinking) -> bool | None:
+def _switch(thinking: ThinkingOption) -> bool | None:
     if thinking is not None and (not isinstance(thinking, int) or not 0 <= thinking <= limits.LENGTH):
-        raise UsageError(f"thinking is {reprlib.repr(thinking)}: pass True, False or a number of tokens.")
+        raise UsageError(
+            [Option("thinking"), f" is {reprlib.repr(thinking)}: pass True, False or a number of tokens."]
+        )
     return None if thinking is None else bool(thinking)
 
 
@@ -225,5 +236,6 @@ def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], boo
     if chosen := tuple(tool for tool in tools if tool.name == name):
         return chosen, True
     names = reprlib.repr([tool.name for tool in tools])
-    fix = f'pass "auto", "required", "none" or one of {names}' if tools else "pass tools too"
-    raise UsageError(f"tool_choice is {reprlib.repr(choice)}: {fix}.")
+    fix: list[str | Option]
+    fix = [f'"auto", "required", "none" or one of {names}'] if tools else [Option("tools"), " too"]
+    raise UsageError([Option("tool_choice"), f" is {reprlib.repr(choice)}: pass ", *fix, "."])

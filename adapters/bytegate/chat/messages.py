@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from bytegate_grammars import limits
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.json_text import load_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
@@ -27,6 +27,7 @@ class Message(NamedTuple):
     name: str = ""  # Of the speaker.
 
 
+@blaming("messages")
 def read_messages(messages: str | Iterable[Any]) -> list[Message]:
     """Takes a string (one user message), or dicts in OpenAI's shape, the SDK's objects and replies."""
     if isinstance(messages, str):

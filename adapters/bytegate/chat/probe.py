@@ -8,17 +8,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bytegate.chat import dialect
-from bytegate.chat.dialect import CallStyle
+from bytegate.chat import derive, template_data
+from bytegate.chat.derive import ANSWER, FIRST, IDS, QUESTION, SECOND, THOUGHT, Unreadable
 from bytegate.chat.messages import Call, Message
 from bytegate.chat.template import Template
+from bytegate.chat.template_data import CallStyle
 from bytegate_grammars.errors import BytegateError, UsageError
-from bytegate_grammars.toolcalls import derive, syntax, wire
+from bytegate_grammars.toolcalls import marked_text, syntax
 from bytegate_grammars.toolcalls.collector import Collector
-from bytegate_grammars.toolcalls.derive import ANSWER, FIRST, IDS, QUESTION, SECOND, THOUGHT, Unreadable
-from bytegate_grammars.toolcalls.grammar import ReplyConstraint
-from bytegate_grammars.toolcalls.plan import Plan
-from bytegate_grammars.toolcalls.syntax import Calls, Frame
+from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
+from bytegate_grammars.toolcalls.syntax import Calls, Frame, ReplySpec
 from bytegate_grammars.toolcalls.tools import Tool, as_tools
 
 _ASK = Message("user", QUESTION)
@@ -45,7 +44,8 @@ class Probe:
     def __init__(self, template: Template) -> None:
         self.template = template
         self._stops = [
-            wire.marked(template.vocab[token].decode(errors="replace")) for token in template.vocab.eos_ids
+            marked_text.marked(template.vocab[token].decode(errors="replace"))
+            for token in template.vocab.eos_ids
         ]
         self._wants_functions = not re.search(r"\btools\b", template.source)
 
@@ -75,7 +75,7 @@ class Probe:
         """Whether the template needs content as a list of parts, and no tools as a list in place of None."""
         for as_parts, as_list in itertools.product((False, True), repeat=2):
             with suppress(UsageError):
-                data = dialect.write([_ASK], None, self.template.guard)
+                data = template_data.write([_ASK], None, self.template.guard)
                 if QUESTION in self._render(data, [], as_parts, as_list, functions=""):
                     return as_parts, as_list
         return False, False
@@ -138,14 +138,14 @@ class Probe:
             _TRIAL | {"text": "a, é\n{c}"} if calls.fields and calls.fields.notation.quote == "'" else _TRIAL
         )
         expected = [trial, {}] if calls.again else [trial]
-        plan = Plan(self.frame, calls=calls, tools=_probe_tools(), required=True)
+        spec = ReplySpec(self.frame, calls=calls, tools=_probe_tools(), required=True)
         vocab, tokens = self.template.vocab, self.template.encode(self._calls(style, *expected))
-        collector = Collector(plan, lambda index, written: "")
+        collector = Collector(spec, lambda index, written: "")
         for token in tokens:
             collector.feed(vocab[token], bool(vocab.kind(token)))
         if [call.arguments for call in collector.reply(complete=True).tool_calls] != expected:
             raise Unreadable
-        matcher = vocab.matcher(ReplyConstraint(plan, vocab))
+        matcher = vocab.matcher(ReplyConstraint(spec, vocab))
         if matcher.count_allowed([*tokens, min(vocab.eos_ids)]) <= len(tokens):
             raise Unreadable
 
@@ -174,9 +174,9 @@ class Probe:
         prompt, answered = self._with_tools
         text = derive.without_block(derive.reply_part(prompt, whole), self.frame.thinking)
         ending = answered.partition(ANSWER)[2]
-        text = text.removesuffix(wire.common_suffix(text, ending))
+        text = text.removesuffix(derive.common_suffix(text, ending))
         # What ends an answer ends the calls too, even if this vocabulary does not stop at it.
-        return derive.until_stop(text, [*self._stops, *wire.TAG.findall(ending)[-1:]])
+        return derive.until_stop(text, [*self._stops, *marked_text.TAG.findall(ending)[-1:]])
 
     @cached_property
     def _with_tools(self) -> tuple[str, str]:
@@ -198,7 +198,7 @@ class Probe:
         """The rendered conversation, or nothing if the template refuses it."""
         try:
             return self.render(
-                dialect.write(messages, style, self.template.guard),
+                template_data.write(messages, style, self.template.guard),
                 [tool.declared for tool in _probe_tools()] if tools else (),
                 thinking,
                 ask,

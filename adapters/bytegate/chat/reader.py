@@ -9,8 +9,8 @@ from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.toolcalls.collector import Collector
-from bytegate_grammars.toolcalls.plan import Plan
 from bytegate_grammars.toolcalls.reply import Delta, Reply
+from bytegate_grammars.toolcalls.syntax import ReplySpec
 
 
 class Reader(Protocol):
@@ -45,12 +45,14 @@ class TextReader:
         return Reply(text, value=value, complete=complete)
 
 
-class PlanReader:
+class SpecReader:
     """For a reply that may hold reasoning or calls. Ids follow from `seed`, so a run can be repeated."""
 
-    def __init__(self, table: Table, plan: Plan, seed: Sequence[int], taken: Container[str] = ()) -> None:
+    def __init__(
+        self, table: Table, spec: ReplySpec, seed: Sequence[int], taken: Container[str] = ()
+    ) -> None:
         self._table, self._seed, self._taken = table, seed, taken
-        self._collector = Collector(plan, self._call_id)
+        self._collector = Collector(spec, self._call_id)
 
     def read(self, token_ids: Iterable[int]) -> Delta:
         table, collector = self._table, self._collector

@@ -2,7 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sized
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache, wraps
@@ -17,14 +20,20 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from bytegate.chat.allowance import Allowance
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
 
-_allowance: ContextVar[Allowance] = ContextVar("allowance")
+_meter: ContextVar["_Meter"] = ContextVar("meter")
 # Filters that pick or count, and so never turn a list into text.
 _PICKING = {"length", "count", "first", "last", "default", "d", "items", "dictsort", "list", "map", "attr"}
 _PICKING |= {"select", "reject", "selectattr", "rejectattr", "reverse"}
+_TEXTS = (str, bytes)
+_CONTAINERS: tuple[type, ...] = (dict, list, tuple, type({}.items()), type({}.values()))
+_ITEM = 64  # What an item of a container counts as, beyond its text.
+_WIDE_FIELD = re.compile(r"%(?:\([^)%]*\))?[-+ #.\d]{0,9}(?:\*|\d{4})|:[^{}:]{0,9}(?:\{|\d{4})[^{}:]{0,99}\}")
+# The result of these can be as large as the product of their arguments.
+_MULTIPLYING = {"replace", "join", "indent", "wordwrap", "tojson", "translate", "expandtabs", "to_bytes"}
+_MULTIPLYING |= {"center", "ljust", "rjust", "zfill", "batch", "slice", "urlize"}
 
 
 @lru_cache(16)
@@ -42,15 +51,64 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         raise UsageError("The chat template nests too deeply to be compiled.") from None
 
     def render(variables: dict[str, Any]) -> str:
-        outer = _allowance.set(Allowance())
+        outer = _meter.set(_Meter())
         try:
             return template.render(variables)
         except Exception as error:  # A template fails in any way that Python can.
             raise UsageError(f"The chat template refuses this conversation: {error}") from None
         finally:
-            _allowance.reset(outer)
+            _meter.reset(outer)
 
     return render
+
+
+class _Meter:
+    """The time and memory that one rendering may use."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + limits.TEMPLATE_SECONDS
+        self._bytes_left = limits.TEMPLATE_BYTES
+
+    def charge(self, value: Any) -> Any:
+        """Counts a value that the template has made or written, whether or not it keeps it."""
+        size = sys.getsizeof(value)
+        self._bytes_left -= size
+        self.require(size)
+        return value
+
+    def require(self, size: int) -> None:
+        """Room for one value is a small part of all, since most are measured only once they are made."""
+        if size * 16 > limits.TEMPLATE_BYTES or self._bytes_left < 0:
+            raise TemplateError("it makes text or lists that are too large")
+        if time.monotonic() > self._deadline:
+            raise TemplateError(f"it runs for more than {limits.TEMPLATE_SECONDS:g} s")
+
+    def foresee(self, name: str, subject: Any, others: Sequence[Any]) -> None:
+        """Refuses a filter or method that would need too much memory in one step."""
+        if name in _MULTIPLYING and others:
+            factor = sum(abs(each) for each in others if isinstance(each, int)) + self.weigh(others)
+            self.require((1 + self.weigh([subject])) * factor // 4)
+        elif name in ("format", "format_map") and isinstance(subject, str):
+            if _WIDE_FIELD.search(subject):
+                raise TemplateError("the width of a formatted field is too large")
+            self.require((subject.count("%") + subject.count("{")) * self.weigh(others))
+
+    def weigh(self, values: Iterable[Any]) -> int:
+        """About the length of these values as text: a list may hold one long string many times."""
+        total, waiting = 0, list(values)
+        while waiting:
+            value = waiting.pop()
+            kind = type(value)
+            if kind is Namespace:
+                waiting.append(value._Namespace__attrs)
+            elif issubclass(kind, _TEXTS):
+                total += len(value)
+            elif issubclass(kind, _CONTAINERS):
+                total += _ITEM * len(value)
+                self.require(total)
+                waiting += [*value, *value.values()] if isinstance(value, dict) else value
+        self.require(total)
+        return total
 
 
 class _Metering(NodeTransformer):
@@ -75,23 +133,23 @@ class _Sandbox(SandboxedEnvironment):
     intercepted_binops = frozenset(["+", "%", "*", "**"])
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        allowance = _allowance.get()
+        meter = _meter.get()
         method = (
             getattr(function, "__wrapped__", function) if isinstance(function, FunctionType) else function
         )
         if isinstance(method, BuiltinMethodType):
             args = tuple(map(_unlazy, args))
-            allowance.foresee(method.__name__, method.__self__, [*args, *kwargs.values()])
+            meter.foresee(method.__name__, method.__self__, [*args, *kwargs.values()])
             if method.__name__ == "extend":
-                allowance.charge(method.__self__)
-        return allowance.charge(super().call(context, function, *args, **kwargs))
+                meter.charge(method.__self__)
+        return meter.charge(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
-            _allowance.get().foresee("format", left, [right])
+            _meter.get().foresee("format", left, [right])
         elif operator != "+" and _size_of(operator, left, right) > limits.TEMPLATE_REPEATS:
             raise TemplateError(f"the result of {operator} is too large")
-        return _allowance.get().charge(self.binop_table[operator](left, right))
+        return _meter.get().charge(self.binop_table[operator](left, right))
 
 
 def _size_of(operator: str, left: Any, right: Any) -> float:
@@ -117,12 +175,12 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        allowance = _allowance.get()
+        meter = _meter.get()
         if name not in _PICKING:
             args = tuple(map(_unlazy, args))
-            allowance.weigh([*args, *kwargs.values()])
-            allowance.foresee(name, args[start], [*args[start + 1 :], *kwargs.values()])
-        return allowance.charge(function(*args, **kwargs))
+            meter.weigh([*args, *kwargs.values()])
+            meter.foresee(name, args[start], [*args[start + 1 :], *kwargs.values()])
+        return meter.charge(function(*args, **kwargs))
 
     return run
 
@@ -133,15 +191,15 @@ def _unlazy(value: Any) -> Any:
 
 @pass_context  # So that Jinja does not run it once, as it compiles.
 def _charge(_: Context, value: Any) -> Any:
-    return _allowance.get().charge(value)
+    return _meter.get().charge(value)
 
 
 @pass_context
 def _charge_text(_: Context, value: Any) -> Any:
-    allowance = _allowance.get()
+    meter = _meter.get()
     if not isinstance(value, str):
-        allowance.weigh([value])
-    return allowance.charge(str(value))
+        meter.weigh([value])
+    return meter.charge(str(value))
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -156,7 +214,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _raise(message: str) -> NoReturn:
-    _allowance.get().weigh([message])
+    _meter.get().weigh([message])
     raise TemplateError(message)
 
 

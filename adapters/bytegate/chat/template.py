@@ -13,7 +13,7 @@ from typing import Any
 
 from bytegate.chat.messages import ROLES, check_text
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.toolcalls import wire
+from bytegate_grammars.toolcalls import marked_text
 
 _NONCE = str(10**23 + secrets.randbelow(10**23))  # Digits pass through every filter unchanged.
 _WORD = re.compile(r"[^\W_]+")
@@ -60,17 +60,18 @@ class Template:
         return [self.guard(item) for item in data] if isinstance(data, list | tuple) else data
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        """Wire text, from guarded data."""
+        """Marked text, from guarded data."""
         today = date.today().isoformat()
         return self.mark(self._render({"messages": messages, "datetime": today, **self._ends, **variables}))
 
     def mark(self, text: str) -> str:
-        """Wire text, from text whose unguarded markers are meant."""
-        return self._markers.sub(wire.marked(r"\1"), text).replace(_NONCE, "")
+        """Marked text, from text whose unguarded markers are meant."""
+        return self._markers.sub(marked_text.marked(r"\1"), text).replace(_NONCE, "")
 
     def tokenize(self, text: str) -> list[int]:
-        """The model's own tokenization of wire text, except where that would read a marker into the data."""
-        table, parts = self.vocab.table, wire.MARKER.split(text)
+        """The model's own tokenization of marked text, except where it would read a marker into data."""
+        table, parts = self.vocab.table, marked_text.MARKER.split(text)
+        parts[::2] = map(table.spaced, parts[::2])
         markers = [table.markers[name] for name in parts[1::2]]
         ids = self._tokenize("".join(parts), markers)
         if ids is None:
@@ -82,9 +83,9 @@ class Template:
         return ids
 
     def encode(self, text: str) -> list[int]:
-        """Wire text as a model could write it."""
+        """Marked text as a model could write it."""
         ids = []
-        for index, part in enumerate(wire.MARKER.split(text)):
+        for index, part in enumerate(marked_text.MARKER.split(text)):
             ids += [self.vocab.markers[part]] if index % 2 else self.vocab.encode(part)
         return ids
 

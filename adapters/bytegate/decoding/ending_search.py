@@ -14,7 +14,7 @@ from time import thread_time
 from bytegate.matching.matcher import Matcher
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars import limits
-from bytegate_grammars.witnesses import witnesses
+from bytegate_grammars.regexes.samples import sample_texts
 
 _PLAIN = (string.digits + ":=" + string.ascii_letters + string.punctuation + " \n").encode()
 _CLOSERS = b"}])"
@@ -141,7 +141,7 @@ class _Search:
         """A text of the grammar's own that ends the loop, or after which a quote or the end is allowed."""
         closers = [self.stop, *(self.bytes[byte] for byte in b'"\n' if byte in self.bytes)]
         closers = [closer for closer in closers if not matcher.allows(closer)]
-        for text in witnesses(matcher.grammar.text):
+        for text in sample_texts(matcher.grammar.text):
             whole = [self.bytes.get(byte, -1) for byte in text.encode()]
             self.effort -= 2
             for step in (whole[skipped:] for skipped in range(min(len(whole), 3))):

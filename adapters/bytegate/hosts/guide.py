@@ -9,9 +9,9 @@ from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.sampling import top
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
+from bytegate_grammars.types import as_constraint
 
 T = TypeVar("T")
 

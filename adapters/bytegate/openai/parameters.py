@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.gbnf import gbnf
-from bytegate_grammars.schema import json_schema
+from bytegate_grammars.types import as_constraint, json_schema
 
 _MOST_CHOICES = 128  # As at OpenAI.
 _ANY_OBJECT = json_schema({"type": "object"})

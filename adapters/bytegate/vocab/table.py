@@ -2,10 +2,11 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 from typing import Any, AnyStr, Protocol, SupportsIndex
 
@@ -162,12 +163,35 @@ class Table:
         """The model's own tokenization of a prompt."""
         if self.tokenizer is None:
             return self.encode(text, special=True)
-        ids = _around(text, self._unread_pattern, self.unread, self.tokenizer.tokenize)
+        ids = _around(self.spaced(text), self._unread_pattern, self.unread, self.tokenizer.tokenize)
         if ids and max(ids) >= len(self):
             raise VocabularyError(
                 f"The text needs token {max(ids)}, but {self.name} was cut to {len(self)} ids."
             )
         return ids
+
+    def spaced(self, text: str) -> str:
+        """`text` with a space for each character that the tokenizer drops, which would join 12 and 34."""
+        utf8(text)
+        lost = [character for character in set(text) if self._is_lost(character)] if self.tokenizer else ()
+        return text.translate(dict.fromkeys(map(ord, lost), " ")) if lost else text
+
+    @cached_property
+    def _is_lost(self) -> Callable[[str], bool]:
+        assert self.tokenizer
+        tokenize, missing, pieces = self.tokenizer.tokenize, self.missing_bytes, self.pieces
+
+        @cache
+        def is_lost(character: str) -> bool:
+            if character.isprintable() and missing.isdisjoint(character.encode()):
+                return False
+            if unicodedata.combining(character):  # Without its accent, a word is still that word.
+                return False
+            ids = tokenize(f"1{character}1")
+            read = b"".join(pieces[token] for token in ids if token < len(pieces))
+            return ids == tokenize("11") or read.decode(errors="ignore").encode() != read  # All, or a byte.
+
+        return is_lost
 
     @cached_property
     def _speller(self) -> Speller:

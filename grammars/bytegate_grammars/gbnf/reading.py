@@ -7,7 +7,6 @@ from typing import NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.gbnf.rules import TOP, Rule, Token
-from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker
 from bytegate_grammars.quoting import excerpt, place
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.tree import (
@@ -20,6 +19,7 @@ from bytegate_grammars.regexes.tree import (
     repeat,
     sequence,
 )
+from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker
 
 _WORD = re.compile(
     r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)
@@ -44,10 +44,10 @@ _WIDEST = 100  # So does a wider one, which each group around it would copy.
 
 
 def read_rules(text: str, root: str) -> dict[str, Node]:
-    return _Reader(text).read(root)
+    return _GbnfParser(text).read(root)
 
 
-class _Reader:
+class _GbnfParser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.rules: dict[str, Node] = {}

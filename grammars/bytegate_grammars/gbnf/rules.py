@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from bytegate_grammars.grammar import Marker
 from bytegate_grammars.regexes.tree import (
     EMPTY,
     NEVER,
@@ -20,6 +19,7 @@ from bytegate_grammars.regexes.tree import (
     sequence,
     walk,
 )
+from bytegate_grammars.user_grammar import Marker
 
 NAMED, IRREGULAR = 16, 32  # More features of a tree.
 TOP = ""  # The rule that a grammar starts from. No user's rule has this name.

@@ -9,8 +9,8 @@ from llguidance import LLMatcher
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.grammar import Grammar, Remake, source_text
-from bytegate_grammars.lark.reading import Embedded, LarkReader
+from bytegate_grammars.lark.reading import Embedded, LarkParser
+from bytegate_grammars.user_grammar import Grammar, Remake, source_text
 
 
 def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
@@ -20,12 +20,12 @@ def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
 
 class Lark(Grammar):
     def __init__(self, text: str, remake: Remake) -> None:
-        reader = LarkReader(text)
+        parser = LarkParser(text)
         try:
-            super().__init__(reader.pieces, remake)
+            super().__init__(parser.pieces, remake)
         except ConstraintError as error:
-            reader.explain(error)
-        self._schemas = reader.schemas
+            parser.explain(error)
+        self._schemas = parser.schemas
         self.deferred = tuple(
             Deferred(f"{place}: {check.pointer}", check.keyword)
             for place, schema in self._schemas.values()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
-from bytegate_grammars.grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
 from bytegate_grammars.json_text import load_json_at
 from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
 
 if TYPE_CHECKING:
     from bytegate_grammars.schema import JsonConstraint
@@ -36,7 +36,7 @@ class Embedded(NamedTuple):
     schema: "JsonConstraint"
 
 
-class LarkReader:
+class LarkParser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.pieces: list[str | Marker] = []
@@ -176,7 +176,7 @@ class LarkReader:
         return None
 
     def _schema(self, value: Any, start: int) -> str:
-        from bytegate_grammars.schema import json_schema
+        from bytegate_grammars.types import json_schema
 
         here = place(self.text, start)
         whitespace: Literal["spaced", "compact", "flexible"] = "spaced"

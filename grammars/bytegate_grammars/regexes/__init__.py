@@ -16,9 +16,9 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.quoting import excerpt, require_unicode
 from bytegate_grammars.regexes.charsets import spans
-from bytegate_grammars.regexes.dialects import EcmaReader, PythonReader, RegexModuleReader
+from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser
 from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
-from bytegate_grammars.regexes.reading import Reader, refuse
+from bytegate_grammars.regexes.reading import PatternParser, refuse
 from bytegate_grammars.regexes.tree import (
     ANYTHING,
     EMPTY,
@@ -98,7 +98,7 @@ class Translated:
 def from_ecma(pattern: str) -> Translated:
     """The strings in which a JSON Schema `pattern` is found."""
     _check_text(pattern)
-    tree = _read(EcmaReader(pattern))
+    tree = _read(EcmaParser(pattern))
     # With text allowed in front, a partial match of an anchored pattern could never fail.
     anchored = all(START in items_of(option) for option in options_of(tree))
     return Translated(pattern, sequence(EMPTY if anchored else ANYTHING, tree, ANYTHING))
@@ -109,14 +109,14 @@ def from_python(pattern: str, flags: int = 0, module: ModuleType = re) -> Transl
     """The strings that `module.fullmatch` accepts, where `module` is `re` or `regex`."""
     _check_text(pattern)
     letters = "".join(letter for letter, name in _FLAGS.items() if flags & getattr(module, name))
-    reader = (PythonReader if module is re else RegexModuleReader)(pattern, letters)
+    parser = (PythonParser if module is re else RegexModuleParser)(pattern, letters)
     known = sum(getattr(module, name) for name in _FLAGS.values()) | getattr(module, "V0", 0)
     if flags & ~known:
         unknown = module.RegexFlag(flags & ~known)
         refuse(pattern, 0, f"the flag {unknown!r} is not supported", f"use only {', '.join(_FLAGS.values())}")
     if module is re:
         _check_syntax(pattern, flags)
-    return Translated(pattern, _read(reader))
+    return Translated(pattern, _read(parser))
 
 
 def _check_text(pattern: str) -> None:
@@ -139,16 +139,16 @@ def _check_syntax(pattern: str, flags: int) -> None:
         refuse(pattern, 0, str(error), "correct the counts and flags")
 
 
-def _read(reader: Reader) -> Node:
+def _read(parser: PatternParser) -> Node:
     try:
-        tree = reader.read()
+        tree = parser.read()
     except RecursionError:
-        refuse(reader.pattern, reader.at, "its groups nest too deeply", "flatten them")
+        refuse(parser.pattern, parser.at, "its groups nest too deeply", "flatten them")
     if tree.depth >= DEEPEST:
-        refuse(reader.pattern, 0, f"its options and repeats nest over {DEEPEST} deep", "flatten them")
+        refuse(parser.pattern, 0, f"its options and repeats nest over {DEEPEST} deep", "flatten them")
     if _unrolled(tree) > limits.PATTERN_REPEATS + tree.size:
         message = f"its minimum counts come to over {limits.PATTERN_REPEATS:,}"
-        refuse(reader.pattern, 0, message, "lower them")
+        refuse(parser.pattern, 0, message, "lower them")
     return tree
 
 

@@ -1,4 +1,4 @@
-"""Where Python's `re`, the `regex` module and ECMAScript read the same text differently."""
+"""Where Python's `re`, the `regex` module, ECMAScript and Rust read the same text differently."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ import regex
 
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
-from bytegate_grammars.regexes.reading import Reader
+from bytegate_grammars.regexes.reading import PatternParser
 from bytegate_grammars.regexes.tree import (
     ANY,
     EMPTY,
@@ -33,7 +33,7 @@ _ECMA_CLASSES = {
 }
 
 
-class PythonReader(Reader):
+class PythonParser(PatternParser):
     """Reads a pattern that `module` has compiled, so it meets no syntax errors."""
 
     module: ModuleType = re
@@ -77,7 +77,7 @@ class PythonReader(Reader):
         return sequence(either(Look(ANY, behind=True), Look(ANY)), same_sides)
 
 
-class RegexModuleReader(PythonReader):
+class RegexModuleParser(PythonParser):
     module = regex
 
     def read(self) -> Node:
@@ -100,7 +100,7 @@ class RegexModuleReader(PythonReader):
         return self.named_class(f"[{found[0]}]") if found else None
 
 
-class EcmaReader(Reader):
+class EcmaParser(PatternParser):
     r"""Reads code points, as the `u` flag does, and forgives what browsers forgive without it.
 
     Schemas also borrow `(?i)`, `(?P<name>`, `\A`, `\z` and `[:alpha:]` from other dialects.
@@ -142,6 +142,22 @@ class EcmaReader(Reader):
         # A group that has not matched in this round counts as empty.
         inside = sorted(group for group in self.referenced if groups_before < group <= self.groups)
         return sequence(*(Capture(EMPTY, group) for group in inside), body) if inside else body
+
+
+class RustParser(EcmaParser):
+    """For the engine's own patterns, and for Pydantic's."""
+
+    newlines = charsets.of("\n")
+
+    def named_class(self, escape: str) -> Charset:
+        return charsets.matched_by(regex, escape) if len(escape) == 2 else super().named_class(escape)
+
+    def escaped_point(self) -> int | None:
+        found = self.take(r"U([0-9a-fA-F]{8})")
+        return int(found[1], 16) if found else super().escaped_point()
+
+    def class_is_empty(self) -> bool:
+        return False
 
 
 @cache

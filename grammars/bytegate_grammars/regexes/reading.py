@@ -38,7 +38,7 @@ def refuse(pattern: str, offset: int, message: str, fix: str) -> NoReturn:
     raise ConstraintError(f"The pattern {excerpt(pattern)} cannot be used.", [problem]) from None
 
 
-class Reader(ABC):
+class PatternParser(ABC):
     newlines: Charset
     counted: str  # The syntax of `{2,5}`.
 

@@ -8,9 +8,9 @@ from typing import Any
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.quoting import excerpt, printable
 from bytegate_grammars.schema.formats import FORMATS
-from bytegate_grammars.schema.intake import REFUSAL, printable
+from bytegate_grammars.schema.intake import REFUSAL
 from bytegate_grammars.schema.references import Place, References
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -51,10 +51,10 @@ class _Malformed(Exception):
 
 def read(root: Any, pointer: str = "") -> Schema:
     """The subschema at `pointer`. Raises `ConstraintError` with every problem in all that it reaches."""
-    return _Reader(root).read(pointer)
+    return _SchemaParser(root).read(pointer)
 
 
-class _Reader:
+class _SchemaParser:
     def __init__(self, root: Any) -> None:
         self.references = References(root)
         self.schemas: dict[str, Schema] = {}
@@ -100,9 +100,9 @@ class _Reader:
         if "$ref" in raw and self.references.ref_hides_siblings:
             raw = {key: raw[key] for key in ("$ref", "nullable") if key in raw}
         for keyword, value in raw.items():
-            if reader := _READERS.get(keyword):
+            if parser := _PARSERS.get(keyword):
                 try:
-                    keywords[keyword] = reader(self, value, schema.pointer, keyword)
+                    keywords[keyword] = parser(self, value, schema.pointer, keyword)
                 except _Malformed as error:
                     self.report(schema.pointer, keyword, *error.args)
         if not _DIALECTAL.isdisjoint(keywords):
@@ -117,7 +117,7 @@ class _Reader:
         unknown = [
             key
             for key, value in raw.items()
-            if not (key in _READERS or key in _ANNOTATIONS or key.startswith("x-"))
+            if not (key in _PARSERS or key in _ANNOTATIONS or key.startswith("x-"))
             or (key in ("title", "description", "format") and isinstance(value, dict))
         ]
         if unknown:
@@ -245,26 +245,26 @@ class _Reader:
         return value
 
 
-_READERS: dict[str, Callable[[_Reader, Any, str, str], Any]] = {
-    keyword: reader
-    for reader, keywords in {
-        _Reader.child: "additionalProperties propertyNames unevaluatedProperties additionalItems contains "
-        "unevaluatedItems not if then else",
-        _Reader.children: "allOf anyOf oneOf prefixItems",
-        _Reader.items: "items",
-        _Reader.named: "properties",
-        _Reader.patterned: "patternProperties",
-        _Reader.dependencies: "dependencies dependentRequired dependentSchemas",
-        _Reader.reference: "$ref $dynamicRef $recursiveRef",
-        _Reader.pattern: "pattern",
-        _Reader.types: "type",
-        _Reader.required: "required",
-        _Reader.options: "enum",
-        _Reader.number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-        _Reader.count: "minLength maxLength minItems maxItems minContains maxContains "
+_PARSERS: dict[str, Callable[[_SchemaParser, Any, str, str], Any]] = {
+    keyword: parser
+    for parser, keywords in {
+        _SchemaParser.child: "additionalProperties propertyNames unevaluatedProperties additionalItems "
+        "contains unevaluatedItems not if then else",
+        _SchemaParser.children: "allOf anyOf oneOf prefixItems",
+        _SchemaParser.items: "items",
+        _SchemaParser.named: "properties",
+        _SchemaParser.patterned: "patternProperties",
+        _SchemaParser.dependencies: "dependencies dependentRequired dependentSchemas",
+        _SchemaParser.reference: "$ref $dynamicRef $recursiveRef",
+        _SchemaParser.pattern: "pattern",
+        _SchemaParser.types: "type",
+        _SchemaParser.required: "required",
+        _SchemaParser.options: "enum",
+        _SchemaParser.number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+        _SchemaParser.count: "minLength maxLength minItems maxItems minContains maxContains "
         "minProperties maxProperties",
-        _Reader.flag: "uniqueItems",
-        _Reader.anything: "const format nullable",
+        _SchemaParser.flag: "uniqueItems",
+        _SchemaParser.anything: "const format nullable",
     }.items()
     for keyword in keywords.split()
 }

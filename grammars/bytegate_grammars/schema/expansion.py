@@ -7,22 +7,28 @@ from typing import Any, NamedTuple
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.schema.document import Schema
-from bytegate_grammars.schema.shapes import (
-    CLOSED,
+from bytegate_grammars.schema.domains import (
+    ANYTHING,
+    NOTHING,
+    SEALED,
     UNBOUNDED,
     Array,
     Constants,
+    Domain,
     Extras,
     Number,
     Object,
-    Shape,
     String,
+    Term,
+    Test,
+    both,
     exact,
     meet,
+    term_of,
+    tested,
     translated,
     union,
 )
-from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, Test, both, term_of, tested
 
 MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is deferred.
 _MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
@@ -30,19 +36,19 @@ _MOST_KEY_PATTERNS = 64  # The terminal for each must rule out all the others.
 
 
 class Case(NamedTuple):
-    """The values of `shape` that satisfy none of the `excluded` terms and pass the `deferred` checks."""
+    """The values of `domain` that satisfy none of the `excluded` terms and pass the `deferred` checks."""
 
-    shape: Shape
+    domain: Domain
     excluded: tuple[tuple[tuple[Term, ...], Deferred], ...] = ()
     deferred: tuple[Deferred, ...] = ()
 
     def deferring(self, *checks: Deferred) -> "Case":
-        return Case(self.shape, self.excluded, union(self.deferred, checks))
+        return Case(self.domain, self.excluded, union(self.deferred, checks))
 
 
 _NULL, _BOOLEAN = Constants({None: None}), Constants({(bool, True): True, (bool, False): False})
 _EVERY_TYPE = ("object", "array", "string", "number", "boolean", "null")
-EVERYTHING = [Case(shape) for shape in (Object(), Array(), String(), Number(), _BOOLEAN, _NULL)]
+EVERYTHING = [Case(domain) for domain in (Object(), Array(), String(), Number(), _BOOLEAN, _NULL)]
 _UNIONS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const"}
 _CONDITIONS = {"if", "not", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"}
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "propertyNames"}
@@ -65,7 +71,7 @@ class Expander:
     def _test(self, test: Test) -> list[Case]:
         if not test.holds:
             return _excluding(EVERYTHING, (test.term,), test.origin)
-        return [case._replace(shape=_as_test(case.shape, test.origin)) for case in self.expand(test.term)]
+        return [case._replace(domain=_as_test(case.domain, test.origin)) for case in self.expand(test.term)]
 
     def _schema(self, schema: Schema) -> list[Case]:
         keywords = schema.keywords
@@ -111,7 +117,7 @@ class Expander:
                 then, otherwise = (self.expand(term_of(schema.keywords.get(key))) for key in ("then", "else"))
                 holds = self.expand(tested(term_of(value), True, origin))
                 named = _naming(
-                    [key for case in holds if isinstance(case.shape, Object) for key in case.shape.keys]
+                    [key for case in holds if isinstance(case.domain, Object) for key in case.domain.keys]
                 )
                 fails = _excluding(_combine(otherwise, named, origin), (term_of(value),), origin)
                 yield _combine(then, holds, origin) + fails
@@ -124,7 +130,7 @@ class Expander:
                 yield [unevaluated.deferring(origin) if term_of(value) else unevaluated, *EVERYTHING[1:]]
             case "unevaluatedItems" if term_of(value):
                 yield [
-                    case.deferring(origin) if isinstance(case.shape, Array) else case for case in EVERYTHING
+                    case.deferring(origin) if isinstance(case.domain, Array) else case for case in EVERYTHING
                 ]
 
 
@@ -136,50 +142,50 @@ def _combine(first: list[Case], second: list[Case], origin: Deferred) -> list[Ca
     cases = []
     for a in first:
         for b in second:
-            if (shape := meet(a.shape, b.shape)) is not None:
-                cases.append(Case(shape, union(a.excluded, b.excluded), union(a.deferred, b.deferred)))
+            if (domain := meet(a.domain, b.domain)) is not None:
+                cases.append(Case(domain, union(a.excluded, b.excluded), union(a.deferred, b.deferred)))
         if len(cases) > max(MOST_CASES, len(first), len(second)):
             return _without(first, origin)
     return cases
 
 
 def _without(cases: list[Case], origin: Deferred) -> list[Case]:
-    """Defers a union. Which keys it needs is then not known, so no object may be closed."""
+    """Defers a union. Which keys it needs is then not known, so no object may be sealed."""
     return [
         Case(
-            shape._replace(is_map=True) if isinstance(shape, Object) else shape,
+            domain._replace(is_map=True) if isinstance(domain, Object) else domain,
             excluded,
             union(deferred, (origin,)),
         )
-        for shape, excluded, deferred in cases
+        for domain, excluded, deferred in cases
     ]
 
 
 def _are_distinct_constants(branches: list[list[Case]]) -> bool:
     """The usual long `oneOf`, which gives each constant a title."""
-    shapes = [case.shape for cases in branches for case in cases]
-    values = [value for shape in shapes if isinstance(shape, Constants) for value in shape.values]
-    return all(isinstance(shape, Constants) for shape in shapes) and len(set(values)) == len(values)
+    domains = [case.domain for cases in branches for case in cases]
+    values = [value for domain in domains if isinstance(domain, Constants) for value in domain.values]
+    return all(isinstance(domain, Constants) for domain in domains) and len(set(values)) == len(values)
 
 
 def _excluding(cases: list[Case], terms: tuple[Term, ...], origin: Deferred) -> list[Case]:
-    return [Case(shape, (*excluded, (terms, origin)), deferred) for shape, excluded, deferred in cases]
+    return [Case(domain, (*excluded, (terms, origin)), deferred) for domain, excluded, deferred in cases]
 
 
 def _naming(keys: list[str]) -> list[Case]:
     return [Case(Object(dict.fromkeys(keys, ANYTHING))), *EVERYTHING[1:]]
 
 
-def _as_test(shape: Shape, origin: Deferred) -> Shape:
+def _as_test(domain: Domain, origin: Deferred) -> Domain:
     def test(term: Term) -> Term:
         return tested(term, True, origin)
 
-    if isinstance(shape, Array):
-        return shape._replace(prefix=tuple(map(test, shape.prefix)), rest=test(shape.rest))
-    if isinstance(shape, Object):
-        properties = {key: test(term) for key, term in shape.properties.items()}
-        return shape._replace(properties=properties, lists_keys=False)
-    return shape
+    if isinstance(domain, Array):
+        return domain._replace(prefix=tuple(map(test, domain.prefix)), rest=test(domain.rest))
+    if isinstance(domain, Object):
+        properties = {key: test(term) for key, term in domain.properties.items()}
+        return domain._replace(properties=properties, lists_keys=False)
+    return domain
 
 
 def _listed(values: list[Any], pointer: str) -> list[Case]:
@@ -187,13 +193,13 @@ def _listed(values: list[Any], pointer: str) -> list[Case]:
         return (Schema({"const": value}, pointer),)
 
     scalars = Constants.of(value for value in values if not isinstance(value, list | dict))
-    shapes: list[Shape] = [scalars] if scalars else []
+    domains: list[Domain] = [scalars] if scalars else []
     for value in values:
         if isinstance(value, list):
-            shapes.append(Array(tuple(map(only, value)), NOTHING, len(value), len(value)))
+            domains.append(Array(tuple(map(only, value)), NOTHING, len(value), len(value)))
         elif isinstance(value, dict):
-            shapes.append(Object({key: only(item) for key, item in value.items()}, tuple(value), (CLOSED,)))
-    return [Case(shape) for shape in shapes]
+            domains.append(Object({key: only(item) for key, item in value.items()}, tuple(value), (SEALED,)))
+    return [Case(domain) for domain in domains]
 
 
 def _own_cases(schema: Schema) -> list[Case]:
@@ -202,19 +208,19 @@ def _own_cases(schema: Schema) -> list[Case]:
     types = keywords.get("type", _EVERY_TYPE)
     cases = []
     for name in types:
-        shape: Shape | None = None
+        domain: Domain | None = None
         if name == "string":
-            shape = _string(keywords)
+            domain = _string(keywords)
         elif name == "object":
             cases.append(_object(schema))
         elif name == "array":
-            shape = _array(keywords)
+            domain = _array(keywords)
         elif name == "number" or (name == "integer" and "number" not in types):
-            shape = number_shape(keywords, name == "integer")
+            domain = number_domain(keywords, name == "integer")
         elif name != "integer":
-            shape = _BOOLEAN if name == "boolean" else _NULL
-        if shape is not None:
-            cases.append(Case(shape))
+            domain = _BOOLEAN if name == "boolean" else _NULL
+        if domain is not None:
+            cases.append(Case(domain))
     return cases
 
 
@@ -225,7 +231,7 @@ def _string(keywords: dict[str, Any]) -> String | None:
     return String(least, min(most, UNBOUNDED), patterns, formats) if least <= most else None
 
 
-def number_shape(keywords: dict[str, Any], whole: bool) -> Number | None:
+def number_domain(keywords: dict[str, Any], whole: bool) -> Number | None:
     low = max((keywords.get("minimum", -math.inf), 0), (keywords.get("exclusiveMinimum", -math.inf), 1))
     high = min((keywords.get("maximum", math.inf), 0), (keywords.get("exclusiveMaximum", math.inf), -1))
     step = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None
@@ -264,7 +270,7 @@ def _object(schema: Schema) -> Case:
     for pattern, term in patterns:
         for key in filter(translated(pattern).matches, properties):
             properties[key] = both(properties[key], term)
-    shape = Object(
+    domain = Object(
         properties,
         keywords.get("required", ()),
         (Extras(patterns, otherwise),) if patterns or otherwise else (),
@@ -274,4 +280,4 @@ def _object(schema: Schema) -> Case:
         lists_keys=bool(properties),
         is_map=not _OTHER_KEYS.isdisjoint(keywords),
     )
-    return Case(shape, (), deferred)
+    return Case(domain, (), deferred)

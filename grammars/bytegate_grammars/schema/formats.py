@@ -4,6 +4,10 @@ Each matches only valid strings, and none that JSON would have to escape. A few 
 out: leap seconds, the year 0, quoted mailbox names and punycode.
 """
 
+import re
+from collections.abc import Callable
+from functools import cache
+
 _HEX = "[0-9a-fA-F]"
 
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
@@ -92,3 +96,13 @@ FORMATS: dict[str, tuple[str, ...]] = {
     "uuid": _uuid(),
     **OWN_FORMATS,
 }
+
+
+@cache
+def format_check(name: str) -> Callable[[str], bool]:
+    """The validator's own idea of a format."""
+    import jsonschema_rs
+
+    if name in OWN_FORMATS:
+        return lambda text: all(re.fullmatch(part, text) for part in OWN_FORMATS[name])
+    return jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid

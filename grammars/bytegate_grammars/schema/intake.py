@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.json_text import load_json, pointer_to
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.quoting import excerpt, printable
 
 REFUSAL = "The schema cannot be enforced."
 _ENVELOPE_KEYS = {"name", "schema", "strict", "description"}
@@ -19,10 +19,6 @@ _TRIM = "remove the definitions that are not used"
 
 def refuse(pointer: str, keyword: str, message: str, fix: str) -> NoReturn:
     raise ConstraintError(REFUSAL, [Problem(printable(pointer), keyword, message, fix)])
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def to_text(schema: Any) -> str:
@@ -56,7 +52,7 @@ def _is_small(schema: Any) -> bool:
     return False
 
 
-def from_text(text: str) -> Any:
+def to_document(text: str) -> Any:
     try:
         schema = load_json(text, unique=False)
         text.encode()

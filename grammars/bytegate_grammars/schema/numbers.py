@@ -8,59 +8,52 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.schema.shapes import Number, exact
+from bytegate_grammars.schema.domains import Number, Terminal, exact
 
 DIGITS = 20  # Before the point, and after it, unless the bounds need more.
 FLOAT_DIGITS = 15  # A decimal this short survives being read as a float.
+_STEP = (("multipleOf", None),)
 _LARGEST = Fraction(10**309)
 _FRACTIONAL = r"/-?[0-9]+\.[0-9]*[1-9]0*/ & /[-0-9.]{1,16}/"
 
 
-class Written(NamedTuple):
-    """A Lark expression. Unless it is `exact`, it ignores the step."""
-
-    text: str
-    exact: bool = True
-
-
 @lru_cache(maxsize=1024)
-def write_number(shape: Number) -> Written | None:
+def write_number(domain: Number) -> Terminal | None:
     """None if no number fits."""
-    step = shape.step
-    if shape.whole:
+    step = domain.step
+    if domain.whole:
         step = Fraction(step.numerator if step else 1)
     if step is None:
-        return _free(shape)
-    low, high = _bound(shape.low, -1), _bound(shape.high, 1)
-    first = math.floor(low / step) + 1 if shape.low[1] else math.ceil(low / step)
-    last = math.ceil(high / step) - 1 if shape.high[1] else math.floor(high / step)
-    if first > last or (shape.whole is False and step.denominator == 1):
+        return _free(domain)
+    low, high = _bound(domain.low, -1), _bound(domain.high, 1)
+    first = math.floor(low / step) + 1 if domain.low[1] else math.ceil(low / step)
+    last = math.ceil(high / step) - 1 if domain.high[1] else math.floor(high / step)
+    if first > last or (domain.whole is False and step.denominator == 1):
         return None
     low, high = first * step, last * step
-    if step == 1 and shape.whole:
-        return Written(f"/{_signed(low, high, 0)}/")
+    if step == 1 and domain.whole:
+        return Terminal(f"/{_signed(low, high, 0)}/")
     places = next(places for places in range(400) if (step * 10**places).denominator == 1)
     units = int(step * 10**places)
     reach = Fraction(10**FLOAT_DIGITS - 1, 10**places) // step * step
     low, high = max(low, -reach), min(high, reach)
-    if low <= high and shape.whole is not False and places < FLOAT_DIGITS:
+    if low <= high and domain.whole is not False and places < FLOAT_DIGITS:
         if units == 1 and places:
-            return Written(f"/{_signed(low, high, places)}/")
+            return Terminal(f"/{_signed(low, high, places)}/")
         if step.numerator == 1 and step.denominator <= 100:
             digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
             endings = "|".join(["0", *digits])
-            return Written(rf"/{_signed(low, high, places + 1)}/ & /-?[0-9]+(?:\.(?:{endings})0*)?/")
-        if units <= limits.MULTIPLE_OF and (text := _engine_multiples(low, high, step, shape.whole)):
-            return Written(text)
-        return Written(f"/{_signed(low, high, places)}/", exact=False)
-    wider = write_number(shape._replace(step=None))
-    return wider and Written(wider.text, exact=False)
+            return Terminal(rf"/{_signed(low, high, places + 1)}/ & /-?[0-9]+(?:\.(?:{endings})0*)?/")
+        if units <= limits.MULTIPLE_OF and (text := _engine_multiples(low, high, step, domain.whole)):
+            return Terminal(text)
+        return Terminal(f"/{_signed(low, high, places)}/", _STEP)
+    wider = write_number(domain._replace(step=None))
+    return wider and Terminal(wider.text, _STEP)
 
 
 def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str | None:
@@ -77,19 +70,19 @@ def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool
     return text
 
 
-def _free(shape: Number) -> Written | None:
-    low, high = _float_bound(shape.low, -1), _float_bound(shape.high, 1)
+def _free(domain: Number) -> Terminal | None:
+    low, high = _float_bound(domain.low, -1), _float_bound(domain.high, 1)
     if low > high:
         return None
-    if shape.whole is False:
+    if domain.whole is False:
         plain = _signed(low, high, FLOAT_DIGITS - 1)
         halves = math.floor(2 * high) - math.ceil(2 * low) + 1
         return (
-            Written(f"/{plain}/ & {_FRACTIONAL}") if plain and (halves > 1 or low % 1 or high % 1) else None
+            Terminal(f"/{plain}/ & {_FRACTIONAL}") if plain and (halves > 1 or low % 1 or high % 1) else None
         )
     for places in DIGITS, 350:
         if plain := _signed(low, high, places, exponents=True):
-            return Written(f"/{plain}/")
+            return Terminal(f"/{plain}/")
     return None
 
 

@@ -9,9 +9,19 @@ from functools import cache
 from typing import Any
 
 from bytegate_grammars.schema.document import Schema
+from bytegate_grammars.schema.domains import (
+    NOTHING,
+    UNBOUNDED,
+    Array,
+    Constants,
+    Domain,
+    Number,
+    Object,
+    String,
+    Term,
+    term_of,
+)
 from bytegate_grammars.schema.expansion import Case, Expander
-from bytegate_grammars.schema.shapes import UNBOUNDED, Array, Constants, Number, Object, Shape, String
-from bytegate_grammars.schema.terms import NOTHING, Term, term_of
 
 _MOST_OPTIONS = 50
 _MOST_DEPTH = 8
@@ -52,50 +62,50 @@ class _Sketcher:
             return "any"
         is_deep = term in self.path or len(self.path) >= self.depth
         self.path.append(term)
-        options = dict.fromkeys(self.shape(case.shape, is_deep) for case in self.meant(term))
+        options = dict.fromkeys(self.domain(case.domain, is_deep) for case in self.meant(term))
         self.path.pop()
         return " | ".join(options) or "any"
 
     def meant(self, term: Term) -> list[Case]:
         """A schema with `properties` and no `type` allows numbers too, but does not mean them."""
         cases = self.expander.expand(term)
-        containers = [case for case in cases if isinstance(case.shape, Object) and case.shape.properties]
-        return containers if containers and len({type(case.shape) for case in cases}) == 5 else cases
+        containers = [case for case in cases if isinstance(case.domain, Object) and case.domain.properties]
+        return containers if containers and len({type(case.domain) for case in cases}) == 5 else cases
 
-    def shape(self, shape: Shape, is_deep: bool) -> str:
-        if isinstance(shape, Object):
-            return self.spend("{...}") if is_deep else self.object(shape)
-        if isinstance(shape, Array):
-            return self.spend("[...]") if is_deep else self.array(shape)
-        if isinstance(shape, Constants):
-            values = [*shape.values.values()]
+    def domain(self, domain: Domain, is_deep: bool) -> str:
+        if isinstance(domain, Object):
+            return self.spend("{...}") if is_deep else self.object(domain)
+        if isinstance(domain, Array):
+            return self.spend("[...]") if is_deep else self.array(domain)
+        if isinstance(domain, Constants):
+            values = [*domain.values.values()]
             if values == [True, False] and values[0] is True:
                 return self.spend("boolean")
             more = ["..."] * (len(values) > _MOST_OPTIONS)
             return self.spend(" | ".join([*map(_show, values[:_MOST_OPTIONS]), *more]))
-        return self.spend(_string(shape) if isinstance(shape, String) else _number(shape))
+        return self.spend(_string(domain) if isinstance(domain, String) else _number(domain))
 
-    def array(self, shape: Array) -> str:
-        items = [self.term(term) for term in shape.prefix]
-        if shape.most <= len(items):
+    def array(self, domain: Array) -> str:
+        items = [self.term(term) for term in domain.prefix]
+        if domain.most <= len(items):
             return f"[{', '.join(items)}]"
-        count = _range(shape.least or None, shape.most if shape.most < UNBOUNDED else None)
-        note = " ".join(filter(None, [count, "distinct" * shape.unique]))
-        return f"[{', '.join([*items, self.term(shape.rest), '...'])}]" + f" ({note} items)" * bool(note)
+        count = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
+        note = " ".join(filter(None, [count, "distinct" * domain.unique]))
+        return f"[{', '.join([*items, self.term(domain.rest), '...'])}]" + f" ({note} items)" * bool(note)
 
-    def object(self, shape: Object) -> str:
+    def object(self, domain: Object) -> str:
         notes = self.descriptions(self.path[-1])
         members = []
-        for key in shape.keys:
-            if (term := shape.child(key)) is not NOTHING:
-                label = self.spend(_show(key) + "?" * (key not in shape.required))
+        for key in domain.keys:
+            if (term := domain.child(key)) is not NOTHING:
+                label = self.spend(_show(key) + "?" * (key not in domain.required))
                 note = next(filter(None, (notes.get(key), *map(_description, term))), "")
                 members.append(f"{label}: {self.term(term)}" + self.spend(f" ({note})" * bool(note)))
-        for pattern in shape.patterns:
-            members.append(f"{self.spend(_pattern(pattern))}: {self.term(shape.extra([pattern]))}")
-        rest = shape.extra(())
+        for pattern in domain.patterns:
+            members.append(f"{self.spend(_pattern(pattern))}: {self.term(domain.extra([pattern]))}")
+        rest = domain.extra(())
         if rest is not NOTHING and (rest or not members):
-            members.append(f"{self.term(shape.names) if shape.names else 'string'}: {self.term(rest)}, ...")
+            members.append(f"{self.term(domain.names) if domain.names else 'string'}: {self.term(rest)}, ...")
         return f"{{{', '.join(members)}}}"
 
 
@@ -119,25 +129,25 @@ def _description(schema: Any) -> str:
     return " ".join(text.split()).removesuffix(".") if isinstance(text, str) else ""
 
 
-def _string(shape: String) -> str:
-    length = _range(shape.least or None, shape.most if shape.most < UNBOUNDED else None)
+def _string(domain: String) -> str:
+    length = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
     patterns = [
         f"matching {_pattern(pattern)}"
-        for pattern, wanted in shape.patterns
+        for pattern, wanted in domain.patterns
         if wanted and len(pattern) <= _LONGEST_PATTERN
     ]
-    return " ".join([*shape.formats, "string", *patterns, *[f"of {length} characters"] * bool(length)])
+    return " ".join([*domain.formats, "string", *patterns, *[f"of {length} characters"] * bool(length)])
 
 
-def _number(shape: Number) -> str:
-    (low, above), (high, below) = shape.low, shape.high
-    words = ["integer" if shape.whole else "number"]
+def _number(domain: Number) -> str:
+    (low, above), (high, below) = domain.low, domain.high
+    words = ["integer" if domain.whole else "number"]
     if low != -math.inf and high != math.inf and not above and not below:
         words.append(_range(low, high))
     else:
         words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
         words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
-    return " ".join(words) + (f" in steps of {float(shape.step):g}" if shape.step else "")
+    return " ".join(words) + (f" in steps of {float(domain.step):g}" if domain.step else "")
 
 
 def _range(low: float | None, high: float | None) -> str:

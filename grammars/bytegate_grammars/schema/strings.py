@@ -1,4 +1,4 @@
-"""Strings as Lark terminals that match their JSON spelling.
+"""Strings as Lark terminals that match their JSON spelling, or their bare characters.
 
 A string that is compared with anything (a key, a pattern, a list) has one spelling only, that of
 `json.dumps(ensure_ascii=False)`, so that no escape can get around the comparison.
@@ -12,12 +12,11 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.json_text import spelled
+from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.quoting import literal
+from bytegate_grammars.schema.domains import UNBOUNDED, String, Terminal, translated
 from bytegate_grammars.schema.formats import FORMATS
-from bytegate_grammars.schema.shapes import UNBOUNDED, String, translated
 
-_LONGEST_COUNTED = 65_536  # The engine spends a state on each character that it counts.
 _MOST_PATTERNS = 16  # The engine's search for a string that has them all grows exponentially.
 _UNREACHABLE = 2**24  # No context holds a string this long, so only `parse` checks such a limit.
 _UNESCAPED = r'[^"\\\x00-\x1f]'
@@ -33,92 +32,97 @@ _COUNTED_GROUP = re.compile(r"[*+].*\)\{[0-9]+,[0-9]{2,}\}")
 _QUOTE = r'"\""'
 
 
-class Written(NamedTuple):
-    """A Lark expression, and the keywords (with their values, if known) that it does not enforce."""
+class Spelling(NamedTuple):
+    """How the characters of a string are written."""
 
-    text: str
-    deferred: tuple[tuple[str, Any], ...] = ()
+    character: str  # Any one of them, in its one spelling.
+    free: str  # The same in a string that is compared with nothing.
+    quote: str = '"'  # Without quotes there are no escapes.
+    longest_counted: int = 65_536  # The engine spends a state on each character that it counts.
+
+
+VALUE, KEY = Spelling(_CHARACTER, _ANY_SPELLING), Spelling(_CHARACTER, _CHARACTER)
+RAW = Spelling("(?s:.)", "(?s:.)", "", 10_000)
 
 
 @lru_cache(maxsize=1024)
-def write_string(shape: String, is_key: bool = False) -> Written | None:
+def write_string(domain: String, spelling: Spelling = VALUE) -> Terminal | None:
     """None if no string fits."""
     deferred: list[tuple[str, Any]] = []
-    least, most = shape.least, shape.most
-    if _LONGEST_COUNTED < most < UNBOUNDED:
+    least, most, quote = domain.least, domain.most, spelling.quote
+    if spelling.longest_counted < most < UNBOUNDED:
         deferred += [("maxLength", None)] * (most < _UNREACHABLE)
         most = UNBOUNDED
-    if least > _LONGEST_COUNTED:
-        least = _LONGEST_COUNTED
+    if least > spelling.longest_counted:
+        least = spelling.longest_counted
         deferred.append(("minLength", None))
     count = f"{{{least},{most if most < UNBOUNDED else ''}}}" if least or most < UNBOUNDED else "*"
-    if len(shape.patterns) > _MOST_PATTERNS:
-        return _simpler(shape, is_key)
-    if count != "*" and any(_COUNTED_GROUP.search(pattern) for pattern, _ in shape.patterns):
-        return _simpler(shape, is_key)  # Counting two things at once takes the engine 100 ms a token.
+    if len(domain.patterns) > _MOST_PATTERNS:
+        return _simpler(domain, spelling)
+    if count != "*" and any(_COUNTED_GROUP.search(pattern) for pattern, _ in domain.patterns):
+        return _simpler(domain, spelling)  # Counting two things at once takes the engine 100 ms a token.
     wanted, unwanted = [], []
-    for pattern, is_wanted in shape.patterns:
-        parts, exact = _pattern(pattern)
+    for pattern, is_wanted in domain.patterns:
+        parts, exact = _pattern(pattern, bool(quote))
         if not exact:
             deferred.append(("pattern", pattern))
         if is_wanted:
             wanted += parts
         elif exact:
             unwanted.append(f"~({' & '.join(parts)})")
-    for name in shape.formats:
+    for name in domain.formats:
         wanted += ["/" + part.replace("/", r"\/") + "/" for part in FORMATS[name]]
         if not FORMATS[name]:
             deferred.append(("format", name))
-    if shape.banned:
-        unwanted.append(f"~({' | '.join(map(_unquoted, shape.banned))})")
+    if domain.banned:
+        unwanted.append(f"~({' | '.join(map(_unquoted if quote else literal, domain.banned))})")
     if not wanted and not unwanted:
-        return Written(f'/"{_CHARACTER if is_key else _ANY_SPELLING}{count}"/', tuple(deferred))
+        return Terminal(f"/{quote}{spelling.free}{count}{quote}/", tuple(deferred))
     if count != "*" or not wanted:
-        wanted.append(f"/{_CHARACTER}{count}/")
-    text = f"{_QUOTE} ({' & '.join(wanted + unwanted)}) {_QUOTE}"
-    if _may_be_empty(shape, text):
+        wanted.append(f"/{spelling.character}{count}/")
+    body = " & ".join(wanted + unwanted)
+    text = f"{_QUOTE} ({body}) {_QUOTE}"
+    if _may_be_empty(domain, text):
         try:
             compile_grammar(f"{HEADER}start: STRING\nSTRING: {text}\n")
         except ConstraintError as error:
-            return None if "NoExtensionBias" in str(error) else _simpler(shape, is_key)
-    return Written(text, tuple(deferred))
+            return None if "NoExtensionBias" in str(error) else _simpler(domain, spelling)
+    return Terminal(text if quote else body, tuple(deferred))
 
 
 def _unquoted(text: str) -> str:
-    return f'"{text}"' if text.isidentifier() else literal(spelled(text)[1:-1])
+    return f'"{text}"' if text.isidentifier() else literal(dump_json(text)[1:-1])
 
 
-def _may_be_empty(shape: String, text: str) -> bool:
+def _may_be_empty(domain: String, text: str) -> bool:
     if _NO_CHARACTER in text:
         return True
-    if len(shape.patterns) + len(shape.formats) == 1 and not (shape.least or shape.banned):
-        is_simple = not shape.patterns or (
-            shape.patterns[0][1] and len(_pattern(shape.patterns[0][0])[0]) == 1
+    if len(domain.patterns) + len(domain.formats) == 1 and not (domain.least or domain.banned):
+        is_simple = not domain.patterns or (
+            domain.patterns[0][1] and len(_pattern(domain.patterns[0][0], True)[0]) == 1
         )
-        if is_simple and shape.most == UNBOUNDED:
+        if is_simple and domain.most == UNBOUNDED:
             return False
-    return bool(shape.patterns or shape.formats) or shape.most == 0
+    return bool(domain.patterns or domain.formats) or domain.most == 0
 
 
-def _simpler(shape: String, is_key: bool) -> Written | None:
+def _simpler(domain: String, spelling: Spelling) -> Terminal | None:
     """For a combination that the engine gives up on: drops the lengths, or else all."""
     dropped: list[tuple[str, Any]]
-    if shape.least or shape.most < UNBOUNDED:
-        wider = write_string(shape._replace(least=0, most=UNBOUNDED), is_key)
-        dropped = [("maxLength" if shape.most < UNBOUNDED else "minLength", None)]
+    if domain.least or domain.most < UNBOUNDED:
+        wider = write_string(domain._replace(least=0, most=UNBOUNDED), spelling)
+        dropped = [("maxLength" if domain.most < UNBOUNDED else "minLength", None)]
     else:
-        wider = write_string(String(), is_key)
-        dropped = [("pattern", pattern) for pattern, _ in shape.patterns]
-        dropped += [("format", name) for name in shape.formats]
-    return wider and Written(wider.text, (*wider.deferred, *dropped))
+        wider = write_string(String(), spelling)
+        dropped = [("pattern", pattern) for pattern, _ in domain.patterns]
+        dropped += [("format", name) for name in domain.formats]
+    return wider and Terminal(wider.text, (*wider.deferred, *dropped))
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS * 8)
-def _pattern(pattern: str) -> tuple[list[str], bool]:
-    translation = translated(pattern)
-    return [
-        f"/{part}/" if part else '""' for part in translation.render_parts(_spell)
-    ], translation.parts_exact
+def _pattern(pattern: str, is_escaped: bool) -> tuple[list[str], bool]:
+    meaning = translated(pattern)
+    return [f"/{part}/" for part in meaning.render_parts(_spell if is_escaped else None)], meaning.parts_exact
 
 
 @lru_cache(maxsize=1024)
@@ -135,7 +139,7 @@ def _spell(ranges: tuple[tuple[int, int], ...]) -> str:
     ]
     if not escaped:
         return f"[{plain}]" if plain else _NO_CHARACTER
-    escapes = "|".join(spelled(chr(code))[2:-1].replace("\\", r"\\") for code in escaped)
+    escapes = "|".join(dump_json(chr(code))[2:-1].replace("\\", r"\\") for code in escaped)
     escapes = escapes.replace("u0000|u0001|u0002|u0003|u0004|u0005|u0006|u0007", "u000[0-7]")
     escapes = escapes.replace("|".join(f"u{code:04x}" for code in range(0x10, 0x20)), "u001[0-9a-f]")
     return rf"(?:{f'[{plain}]|' if plain else ''}\\(?:{escapes}))"

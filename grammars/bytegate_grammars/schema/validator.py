@@ -5,26 +5,24 @@ it has nothing to fetch.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.json_text import pointer_to
+from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema.document import Schema
-from bytegate_grammars.schema.formats import OWN_FORMATS
-from bytegate_grammars.schema.intake import printable
-from bytegate_grammars.schema.terms import Term, Test
+from bytegate_grammars.schema.domains import Term, Test, translated
+from bytegate_grammars.schema.formats import OWN_FORMATS, format_check
 
-Check = Callable[[Any], bool]
+Predicate = Callable[[Any], bool]
 
 
 class Validator:
     """Builds a subschema's validator when it is first needed."""
 
     def __init__(self) -> None:
-        self._checks: dict[Schema, Check] = {}
+        self._checks: dict[Schema, Predicate] = {}
 
     def satisfies(self, term: Term, value: Any) -> bool:
         return all(
@@ -82,24 +80,7 @@ def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
                 yield pointer_to(i), part, item
 
 
-def has_format(name: str, text: str) -> bool:
-    return _format_check(name)(text)
-
-
-@cache
-def _format_check(name: str) -> Check:
-    return _build(Schema({"format": name}))
-
-
-@cache
-def _regex_check() -> Check:
-    """The syntax that `_build` chooses for its own patterns would also become this format's."""
-    import jsonschema_rs
-
-    return jsonschema_rs.Draft202012Validator({"format": "regex"}, validate_formats=True).is_valid
-
-
-def _build(root: Schema) -> Check:
+def _build(root: Schema) -> Predicate:
     import jsonschema_rs
 
     export = _Export()
@@ -150,25 +131,19 @@ class _Export:
                 plain[keyword] = min(value, 2**53)
             else:
                 plain[keyword] = self.inline(value) if isinstance(value, Schema) else value
-        if (name := plain.get("format")) in OWN_FORMATS:
-            self.formats[name] = lambda text: all(re.fullmatch(part, text) for part in OWN_FORMATS[name])
-        elif name == "regex":
-            self.formats[name] = _regex_check()
+        if (name := plain.get("format")) in OWN_FORMATS or name == "regex":
+            self.formats[name] = format_check(name)  # Our choice of syntax for patterns would reach "regex".
         if also:
             plain["allOf"] = plain.get("allOf", []) + also
         return plain
 
     def _pattern(self, pattern: str) -> dict[str, str]:
         """Posing as a format gives a pattern the meaning that it has in the grammar, and a time limit."""
-        from bytegate_grammars.regexes import from_ecma
-
         name = f"pattern {pattern}"
-        self.formats[name] = from_ecma(pattern).matches
+        self.formats[name] = translated(pattern).matches
         return {"format": name}
 
 
 def _key_pattern(pattern: str, index: int) -> str:
-    from bytegate_grammars.regexes import from_ecma
-
-    translated = from_ecma(pattern)
-    return (translated.engine if translated.exact else pattern) + "(?:)" * index  # Two may translate alike.
+    meaning = translated(pattern)
+    return (meaning.engine if meaning.exact else pattern) + "(?:)" * index  # Two may translate alike.

@@ -11,15 +11,21 @@ from typing import Any, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation
-from bytegate_grammars.json_text import BRACE, BRACKET, QUOTE, JsonScan, Pieces, between
-from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.schema.forms import Form
-from bytegate_grammars.schema.intake import printable
-from bytegate_grammars.schema.plan import Plan
-from bytegate_grammars.schema.shapes import Array, Constants, Object, String, translated
-from bytegate_grammars.schema.terms import NOTHING, Term, fingerprint
+from bytegate_grammars.json_text import BRACE, BRACKET, QUOTE, JsonScan, Rope, between
+from bytegate_grammars.quoting import excerpt, printable
+from bytegate_grammars.schema.domains import (
+    NOTHING,
+    Array,
+    Constants,
+    Object,
+    String,
+    Term,
+    fingerprint,
+    translated,
+)
+from bytegate_grammars.schema.grammar_plan import Form, Plan
 
-_CHECKED_IN_PARTS = ("uniqueItems", "propertyNames")
+_CHECKED_IN_PARTS = ("uniqueItems", "propertyNames", "properties")
 _SHORT = 256  # A string is checked at every token for this many bytes, and then ever more rarely.
 
 
@@ -103,7 +109,7 @@ class _Watched(NamedTuple):
 
     @property
     def is_checked_early(self) -> bool:
-        return all(form.deferred or isinstance(form.shape, Constants) for form in self.forms)
+        return all(form.deferred or isinstance(form.domain, Constants) for form in self.forms)
 
     @property
     def hold(self) -> int | None:
@@ -115,8 +121,8 @@ class _Watched(NamedTuple):
         if self.parent is None:
             return [self.plan.root]
         if self.key is None:
-            return [form.shape.child(self.closed) for form in self.forms if isinstance(form.shape, Array)]
-        return [form.shape.child(self.key) for form in self.forms if isinstance(form.shape, Object)]
+            return [form.domain.child(self.closed) for form in self.forms if isinstance(form.domain, Array)]
+        return [form.domain.child(self.key) for form in self.forms if isinstance(form.domain, Object)]
 
     def begin(self, first: int, start: int) -> "_Watched":
         plan, held, is_member = self.plan, self.hold, self.is_set
@@ -125,7 +131,10 @@ class _Watched(NamedTuple):
         if held is None and (is_member or self.wants_key):
             held = start
         place = plan, self, first, start, self.depth + 1, held
-        if self.parent and (self.wants_key or not self.forms):
+        if self.wants_key:
+            keys = [form.keys for form in self.forms if form.keys]
+            return _Watched(*place, tuple(keys) if len(keys) == len(self.forms) else ())
+        if self.parent and not self.forms:
             return _Watched(*place)
         terms, doubt = self.terms, _Doubt.LASTING if self.doubt else _Doubt.NONE
         if any(term not in plan.forms for term in terms) or any(form.hit is not None for form in self.forms):
@@ -138,17 +147,17 @@ class _Watched(NamedTuple):
         )
         return _Watched(*place, forms, doubt or _Doubt(is_checked and len(forms) > 1))
 
-    def check_start(self, text: Pieces, end: int) -> None:
+    def check_start(self, text: Rope, end: int) -> None:
         """Refuses a string as soon as no ending could save it."""
         try:
             start = json.loads(between(text, self.start, end) + '"')
         except ValueError:
             return  # It stops inside a character or an escape.
-        seen = self.parent.seen if self.parent.is_set else _Seen()
+        seen = self.parent.seen if self.parent.is_set or self.parent.wants_key else _Seen()
         if not ("\ud800" <= start[-1:] <= "\udbff" or any(_may_go_on(f, start, seen) for f in self.forms)):
             raise Violation(f"No string that is allowed here starts with {excerpt(start)}.", self.start)
 
-    def close(self, text: Pieces, end: int) -> "_Watched":
+    def close(self, text: Rope, end: int) -> "_Watched":
         parent: _Watched = self.parent
         if parent.wants_key:
             key = between(text, self.start, end)
@@ -179,7 +188,7 @@ class _Watched(NamedTuple):
         if not value.forms:
             return value
         terms, satisfies = value.terms, self.plan.validator.satisfies
-        names = [form.shape.names for form in value.forms if isinstance(form.shape, Object)]
+        names = [form.domain.names for form in value.forms if isinstance(form.domain, Object)]
         fits = [term is not NOTHING and satisfies(names[i], key) for i, term in enumerate(terms)]
         if not any(fits):
             raise Violation(f"The key {excerpt(key)} is not allowed in this object.", start)
@@ -198,21 +207,21 @@ class _Watched(NamedTuple):
 
 
 def _is_unique(form: Form) -> bool:
-    return isinstance(form.shape, Array) and form.shape.unique
+    return isinstance(form.domain, Array) and form.domain.unique
 
 
 def _may_begin(form: Form, first: int) -> bool:
     if first in b"{[":
-        return isinstance(form.shape, Object if first == BRACE else Array)
-    if isinstance(form.shape, Constants):
+        return isinstance(form.domain, Object if first == BRACE else Array)
+    if isinstance(form.domain, Constants):
         return True
-    return bool(form.text) and isinstance(form.shape, String) == (first == QUOTE)
+    return bool(form.text) and isinstance(form.domain, String) == (first == QUOTE)
 
 
 def _may_go_on(form: Form, start: str, seen: _Seen) -> bool:
-    shape = form.shape
-    if isinstance(shape, String):
-        patterns = (translated(pattern) for pattern, wanted in shape.patterns if wanted)
-        return len(start) <= shape.most and all(pattern.matches(start, partial=True) for pattern in patterns)
-    options = shape.values if isinstance(shape, Constants) else ()
+    domain = form.domain
+    if isinstance(domain, String):
+        patterns = (translated(pattern) for pattern, wanted in domain.patterns if wanted)
+        return len(start) <= domain.most and all(pattern.matches(start, partial=True) for pattern in patterns)
+    options = domain.values if isinstance(domain, Constants) else ()
     return any(isinstance(text, str) and text.startswith(start) and not seen.has(text) for text in options)

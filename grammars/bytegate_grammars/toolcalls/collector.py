@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Callable
 
 from bytegate_grammars.errors import GenerationError
-from bytegate_grammars.toolcalls.parser import Parser
-from bytegate_grammars.toolcalls.plan import Plan
+from bytegate_grammars.toolcalls.parser import ReplyParser
 from bytegate_grammars.toolcalls.reply import CallDelta, Delta, Reply, ToolCall
+from bytegate_grammars.toolcalls.syntax import ReplySpec
 from bytegate_grammars.toolcalls.tools import Tool
 
 # From a call's number and the id that the model wrote, if any, the id to give it.
@@ -34,9 +34,9 @@ class _Channel:
         return "".join(self.texts)
 
 
-class Collector(Parser):
-    def __init__(self, plan: Plan, namer: Namer) -> None:
-        super().__init__(plan)
+class Collector(ReplyParser):
+    def __init__(self, spec: ReplySpec, namer: Namer) -> None:
+        super().__init__(spec)
         self._namer = namer
         self._text, self._reasoning, self._json = _Channel(), _Channel(), _Channel()
         self._ids: list[str] = []
@@ -52,10 +52,10 @@ class Collector(Parser):
     def reply(self, complete: bool) -> Reply:
         if complete:
             self.end()
-        text, plan = self._text.whole(), self.plan
+        text, spec = self._text.whole(), self.spec
         if complete and self.in_call:
             raise GenerationError("The reply ends in the middle of a call.", text)
-        if complete and plan.required and not self._finished:
+        if complete and spec.required and not self._finished:
             raise GenerationError("The reply has no call, and one is required.", text)
         calls = []
         for call_id, (tool, data) in zip(self._ids, self._finished, strict=False):
@@ -65,8 +65,8 @@ class Collector(Parser):
             except Exception:  # A user's validator may raise anything. An unfinished reply omits the call.
                 if complete:
                     raise
-        value = plan.output.parse(text) if complete and plan.output and not calls else None
-        return Reply(text, self._reasoning.whole(), calls, value, plan.format, complete)
+        value = spec.output.parse(text) if complete and spec.output and not calls else None
+        return Reply(text, self._reasoning.whole(), calls, value, spec.format, complete)
 
     def on_thought(self, data: bytes) -> None:
         self._reasoning.waiting += data

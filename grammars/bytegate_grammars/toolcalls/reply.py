@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from bytegate_grammars.errors import UsageError
 
-Message = dict[str, Any]
+MessageDict = dict[str, Any]
 
 
 def to_json(value: Any) -> str:
@@ -39,12 +39,12 @@ class ToolCall:
         if not self.json:
             object.__setattr__(self, "json", to_json(self.arguments))
 
-    def answer(self, result: Any) -> Message:
+    def answer(self, result: Any) -> MessageDict:
         """The message that hands `result` back to the model: a string as it is, anything else as JSON."""
         content = result if isinstance(result, str) else to_json(result)
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
-    def run(self) -> Message:
+    def run(self) -> MessageDict:
         """Calls the tool's Python function, and answers with what it returns."""
         if self.function is None:
             raise UsageError(
@@ -74,9 +74,12 @@ class Reply:
     complete: bool = True  # False if the tokens ran out.
 
     @property
-    def message(self) -> Message:
+    def message(self) -> MessageDict:
         """This reply as an assistant message in OpenAI's shape."""
-        message: Message = {"role": "assistant", "content": self.text or (None if self.tool_calls else "")}
+        message: MessageDict = {
+            "role": "assistant",
+            "content": self.text or (None if self.tool_calls else ""),
+        }
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:

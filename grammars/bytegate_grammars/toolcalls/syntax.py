@@ -1,13 +1,16 @@
-"""How a model writes reasoning, answers and tool calls, as data. Every string is wire text."""
+"""How a model writes reasoning, answers and tool calls, as data. Every string is marked text."""
 
 import json
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from bytegate_grammars.constraint import Markers
-from bytegate_grammars.toolcalls import wire
-from bytegate_grammars.toolcalls.wire import ID, NAME, OPEN
+from bytegate_grammars.constraint import Constraint, Markers
+from bytegate_grammars.toolcalls import marked_text
+from bytegate_grammars.toolcalls.marked_text import ID, NAME, OPEN
+from bytegate_grammars.toolcalls.tools import Tool
 
 
 class Notation(NamedTuple):
@@ -61,7 +64,7 @@ class Calls(NamedTuple):
     @property
     def bare(self) -> bool:
         """Whether a call begins as any JSON might, and so counts only at the start of a reply."""
-        return self.trigger.startswith(("{", "[")) and not wire.TAG.match(self.trigger)
+        return self.trigger.startswith(("{", "[")) and not marked_text.TAG.match(self.trigger)
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """Calls whose arguments are one JSON object, by name and arguments."""
@@ -92,14 +95,14 @@ FALLBACK = Calls((_FALLBACK_HEAD,), "\n" + _FALLBACK_HEAD, "}\n</tool_call>")
 
 def fallback(vocab: Markers) -> Calls:
     """The syntax for a template that has none. A model that has tokens for its tags may well know it."""
-    head, end = (wire.mark_tags(text, vocab) for text in (_FALLBACK_HEAD, FALLBACK.end))
+    head, end = (marked_text.mark_tags(text, vocab) for text in (_FALLBACK_HEAD, FALLBACK.end))
     return Calls((head,), "\n" + head, end)
 
 
 def trigger_of(head: str) -> str:
     head = head.lstrip()
     opening = re.split(f"[{NAME}{ID} ]", head)[0]
-    tag = wire.TAG.match(head) or wire.MARKER.search(opening)
+    tag = marked_text.TAG.match(head) or marked_text.MARKER.search(opening)
     return head[: tag.end()] if tag else opening.rstrip()
 
 
@@ -107,3 +110,56 @@ def lead_text(text: str) -> tuple[str, str]:
     """Splits before the first marker."""
     lead = text.partition(OPEN)[0]
     return lead, text[len(lead) :]
+
+
+@dataclass(frozen=True)
+class ReplySpec:
+    """All that decides what one reply may be."""
+
+    frame: Frame
+    block: Literal["open", "optional", "closed"] = "closed"  # Where the prompt leaves the reasoning.
+    budget: int | None = None  # Tokens of reasoning.
+    calls: Calls | None = None
+    tools: tuple[Tool, ...] = ()  # Those that may be called.
+    required: bool = False
+    output: Constraint[Any] | None = None
+    format: Literal["native", "fallback"] | None = None
+
+    @cached_property
+    def by_name(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the whole reply is the answer."""
+        return not (self.thinking or self.calls or self.frame.prefix)
+
+    @property
+    def thinking(self) -> Thinking | None:
+        return None if self.block == "closed" else self.frame.thinking
+
+    @property
+    def inline_trigger(self) -> str | None:
+        """What ends free text and begins a call, if a call may follow text."""
+        if self.calls is None or self.calls.bare or self.frame.prefix or self.output is not None:
+            return None
+        return self.calls.trigger
+
+    @property
+    def exact_start(self) -> bool:
+        """Whether whitespace before the answer could be the answer's own, as it never is with JSON."""
+        return self.output is not None and not hasattr(self.output, "schema")
+
+    def gap(self, has_thought: bool) -> str:
+        """The whitespace before an answer whose start is exact."""
+        prefix, thinking = self.frame.prefix, self.frame.thinking
+        return thinking.gap if thinking and has_thought and not prefix else prefix[len(prefix.rstrip()) :]
+
+    @property
+    def skips_thought(self) -> bool:
+        """Whether a call may begin a block that the prompt has opened, as some templates render it."""
+        return (
+            self.block == "open"
+            and not self.budget
+            and bool(self.tools and self.calls and not self.calls.bare)
+        )

@@ -11,10 +11,11 @@ from itertools import islice
 from typing import Any
 
 from bytegate_grammars import limits
-from bytegate_grammars.coerce import as_constraint
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import ConstraintError, GenerationError, Problem
-from bytegate_grammars.schema import JsonConstraint, json_schema
+from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, blaming
+from bytegate_grammars.quoting import require_unicode
+from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.types import as_constraint, json_schema
 
 _NAME = re.compile(r"[\w./-]{1,128}")
 _KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
@@ -50,6 +51,7 @@ class Tool:
         return arguments
 
 
+@blaming("tools")
 def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
     """Checks a list of tools, without a model. One `ConstraintError` lists the problems of them all."""
     if tools is None:
@@ -126,6 +128,7 @@ def _from_json(text: str) -> Tool:
             raise _refusal(key, "the tool would take no arguments", 'put their schema under "parameters"')
     if not isinstance(declared.get("description", ""), str):
         raise _refusal("description", f"{reprlib.repr(declared['description'])} is no text", "pass a string")
+    require_unicode(declared.get("description", ""))
     return Tool(name, declared, _enforced(declared.get("parameters", {})))
 
 

@@ -8,8 +8,8 @@ from datetime import date, time
 from functools import cache
 from typing import Any
 
-from bytegate_grammars.json_text import spelled
-from bytegate_grammars.schema.expansion import number_shape
+from bytegate_grammars.json_text import dump_json
+from bytegate_grammars.schema.expansion import number_domain
 from bytegate_grammars.schema.formats import FORMATS, IPV4, IPV6
 from bytegate_grammars.schema.numbers import digit_runs, write_number
 
@@ -66,8 +66,8 @@ def _whole(low: int, high: int) -> str:
 
 def number(schema: dict[str, Any]) -> str:
     """The spellings of the numbers within a schema's bounds."""
-    shape = number_shape(schema, whole=schema["type"] == "integer")
-    written = shape and write_number(shape._replace(step=None))
+    domain = number_domain(schema, whole=schema["type"] == "integer")
+    written = domain and write_number(domain._replace(step=None))
     return written.text.strip("/") if written else "[]"
 
 
@@ -145,7 +145,9 @@ def json_text(schema: dict[str, Any], resolve: Callable[[Any], Any], depth: int 
         member = f"{_STRING.format('*')}: {inner(said.get('additionalProperties'))}"
         return rf"\{{{several(member)}\}}"
     if kind == "object" and said.keys() - {"required", "additionalProperties"} == {"properties"}:
-        members = (f"{re.escape(spelled(key))}: {inner(value)}" for key, value in said["properties"].items())
+        members = (
+            f"{re.escape(dump_json(key))}: {inner(value)}" for key, value in said["properties"].items()
+        )
         return rf"\{{{', '.join(members)}\}}"
     keywords = ", ".join(sorted(said.keys() - {"items", "additionalProperties"}))
     raise TypeError(f"{keywords} cannot be enforced inside Json[...]; declare the type without Json")

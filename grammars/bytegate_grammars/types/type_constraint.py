@@ -3,13 +3,26 @@
 import inspect
 import re
 import threading
+from contextlib import ExitStack, suppress
 from datetime import date
-from functools import lru_cache, partial
-from typing import Annotated, Any, NotRequired, get_type_hints, is_typeddict
+from functools import cache, lru_cache, partial
+from types import new_class
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    NotRequired,
+    Required,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
 from pydantic import (
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     PydanticUndefinedAnnotation,
     PydanticUserError,
     TypeAdapter,
@@ -22,13 +35,14 @@ from typing_extensions import TypedDict
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.schema.constraint import JsonConstraint
-from bytegate_grammars.schema.intake import printable, to_text
-from bytegate_grammars.schema.pydantic_hints import WritableSchema
+from bytegate_grammars.quoting import printable
+from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.intake import to_text
+from bytegate_grammars.types.pydantic_schema import WritableSchema
 
-Options = tuple[str, bool, bool]  # whitespace, extra_keys and any_order.
+Options = tuple[str, bool, bool | None]  # whitespace, extra_keys and any_order.
 
-_PATCHING = threading.Lock()
+_HOOK, _HOOKING = "__get_pydantic_core_schema__", threading.RLock()
 _SECTION = re.compile(
     r"^(?:Args|Arguments|Parameters|Returns|Raises|Yields|Examples?):?$|^:\w+.*:", re.MULTILINE
 )
@@ -93,31 +107,48 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     except PydanticUserError as error:
         if error.code != "typed-dict-version":
             raise
-    # On Python 3.11 Pydantic refuses typing's own TypedDict, which only lacks the bases that it searches
-    # for configuration. The class may be a field of a dataclass, so it cannot be swapped for another.
-    from unittest.mock import patch
+    # On Python 3.11 Pydantic refuses typing's own TypedDict. It may be a field of a dataclass, so it cannot
+    # be swapped for another. But for a moment, and for this thread, it can name one through Pydantic's hook.
+    thread, twin_of = threading.current_thread(), cache(_twin)
 
-    from pydantic._internal._decorators import get_bases
+    def hook(kind: Any, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        if threading.current_thread() is not thread:
+            return handler(source)
+        return handler.generate_schema(twin_of(kind)[get_args(source)] if get_args(source) else twin_of(kind))
 
-    def known_bases(kind: type) -> tuple[type, ...]:
-        return () if is_typeddict(kind) and not hasattr(kind, "__orig_bases__") else get_bases(kind)
-
-    with (
-        _PATCHING,
-        patch("pydantic._internal._generate_schema._SUPPORTS_TYPEDDICT", _TrueOnThisThread()),
-        patch("pydantic._internal._decorators.get_bases", known_bases),
-    ):
+    with _HOOKING, ExitStack() as undo:
+        for kind in _typed_dicts(annotation):
+            setattr(kind, _HOOK, classmethod(hook))
+            undo.callback(delattr, kind, _HOOK)
         return TypeAdapter(annotation)
 
 
-class _TrueOnThisThread:
-    """So that Pydantic stays as it is for the rest of the program."""
+def _typed_dicts(annotation: Any) -> list[Any]:
+    found = [annotation]
+    for hint in found:
+        inner = [get_origin(hint), *get_args(hint), getattr(hint, "__value__", None)]
+        if isinstance(hint, type) and not hasattr(hint, _HOOK):
+            with suppress(NameError):  # Pydantic reports it, or finds the name.
+                inner += get_type_hints(hint, localns={hint.__name__: hint}).values()
+        found += [each for each in inner if not any(each is known for known in found)]
+    return [hint for hint in found if is_typeddict(hint) and not hasattr(hint, _HOOK)]
 
-    def __init__(self) -> None:
-        self._thread = threading.current_thread()
 
-    def __bool__(self) -> bool:
-        return threading.current_thread() is self._thread
+def _twin(kind: Any) -> Any:
+    """The same class, from typing_extensions."""
+    hints = get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+    marked = (Required, NotRequired)
+    fields = {
+        key: hint if key in kind.__required_keys__ or get_origin(hint) in marked else NotRequired[hint]
+        for key, hint in hints.items()
+    }
+    copied = {
+        key: value
+        for key, value in vars(kind).items()
+        if key in ("__doc__", "__module__", "__pydantic_config__")
+    }
+    bases = TypedDict, *(base for base in vars(kind).get("__orig_bases__", ()) if get_origin(base) is Generic)
+    return new_class(kind.__name__, bases, {}, lambda body: body.update(copied, __annotations__=fields))
 
 
 def _is_function(source: Any) -> bool:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from bytegate_grammars.constraint import Markers
-from bytegate_grammars.toolcalls import wire
+from bytegate_grammars.toolcalls import marked_text
+from bytegate_grammars.toolcalls.marked_text import ID, NAME, TAG
 from bytegate_grammars.toolcalls.syntax import Calls, Fields, Frame, Notation, Thinking
-from bytegate_grammars.toolcalls.wire import ID, NAME, TAG, common_prefix, common_suffix
 
 QUESTION, ANSWER, THOUGHT = "Probequestion", "Probeanswer", "Probethought"
 FIRST, SECOND = "probe_first", "probe_second"
@@ -34,6 +34,7 @@ _OPENINGS = (
     ("end", "start"),
 )
 _LONGEST_PREFIX = 100
+_UNIT = re.compile(rf"{TAG.pattern}|</|\w+|.", re.DOTALL)
 
 Arguments = dict[str, Any]
 # The assistant's part of a rendered conversation in which it calls FIRST, or FIRST and SECOND.
@@ -68,7 +69,7 @@ def derive_frame(
     if not prefix.strip() or len(prefix) > _LONGEST_PREFIX or until_stop(prefix, stops) != prefix:
         return Frame(thinking)
     return Frame(
-        thinking, prefix.lstrip(), suffix if suffix != tail and wire.MARKER.fullmatch(suffix) else ""
+        thinking, prefix.lstrip(), suffix if suffix != tail and marked_text.MARKER.fullmatch(suffix) else ""
     )
 
 
@@ -110,9 +111,9 @@ def _mentioned_thinking(prompt: str, source: str, vocab: Markers) -> Thinking | 
         for old, new in _OPENINGS
         if old in tag
     ]
-    for tag in _THINKING_TAG.findall(wire.spelled(prompt)):
-        pairs += [(tag, f"{tag[0]}/{tag[1:]}")] * wire.spelled(prompt).rstrip().endswith(tag)
-    return Thinking(*(wire.mark_tags(tag, vocab) for tag in pairs[0])) if pairs else None
+    for tag in _THINKING_TAG.findall(marked_text.spelled(prompt)):
+        pairs += [(tag, f"{tag[0]}/{tag[1:]}")] * marked_text.spelled(prompt).rstrip().endswith(tag)
+    return Thinking(*(marked_text.mark_tags(tag, vocab) for tag in pairs[0])) if pairs else None
 
 
 def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
@@ -181,7 +182,7 @@ def _channel_heads(head: str, vocab: Markers) -> list[str]:
     if not form:
         return []
     recipient, channel, message = form.groups()
-    constrain = wire.mark_tags("<|constrain|>", vocab)
+    constrain = marked_text.mark_tags("<|constrain|>", vocab)
     kinds = (f" {constrain}json", f"{constrain}json", " json", "")
     heads = (start + kind + message for start in (channel + recipient, recipient + channel) for kind in kinds)
     return [other for other in heads if other != head]
@@ -205,3 +206,17 @@ def _split(text: str, *words: str) -> list[str]:
             raise Unreadable
         parts.append(part)
     return [*parts, text]
+
+
+def common_prefix(first: str, second: str) -> str:
+    """What both begin with, splitting no tag or word."""
+    return "".join(_shared(_UNIT.findall(first), _UNIT.findall(second)))
+
+
+def common_suffix(first: str, second: str) -> str:
+    return "".join(_shared(_UNIT.findall(first)[::-1], _UNIT.findall(second)[::-1])[::-1])
+
+
+def _shared(first: list[str], second: list[str]) -> list[str]:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differences, min(len(first), len(second)))]

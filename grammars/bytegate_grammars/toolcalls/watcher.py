@@ -7,26 +7,26 @@ from typing import NoReturn
 from bytegate_grammars.constraint import Violation, Watcher
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.toolcalls import wire
-from bytegate_grammars.toolcalls.parser import Parser
-from bytegate_grammars.toolcalls.plan import Plan
+from bytegate_grammars.toolcalls import marked_text
+from bytegate_grammars.toolcalls.parser import ReplyParser
+from bytegate_grammars.toolcalls.syntax import ReplySpec
 
 
-class Checker(Parser):
+class ReplyWatcher(ReplyParser):
     """A `Watcher` over the whole reply. It hands the answer, or a call's JSON, to that constraint's watcher.
 
     `loose` holds (tool, key) for the fields to validate as they close, and (tool, None) for whole calls.
     """
 
-    def __init__(self, plan: Plan, loose: Container[tuple[str, str | None]]) -> None:
-        super().__init__(plan)
+    def __init__(self, spec: ReplySpec, loose: Container[tuple[str, str | None]]) -> None:
+        super().__init__(spec)
         self._loose = loose
         self._inner: Watcher | None = None
         # Where stretches of the inner watcher's text start, there and here, and if their bytes are equal.
         self._places: tuple[tuple[int, int, bool], ...] = ()
         self._held_call: int | None = None  # Where a call or a value starts that is checked when it ends.
         self._held_value: int | None = None
-        self._tokens_left = plan.budget
+        self._tokens_left = spec.budget
         self._overflow = b""  # Part of a character of the reasoning, or of its end once the budget is spent.
 
     @property
@@ -36,7 +36,7 @@ class Checker(Parser):
             held.append(self._place(self._inner.settled))
         return min(held, default=self.offset)
 
-    def after(self, piece: bytes, marker: bool = False) -> "Checker":
+    def after(self, piece: bytes, marker: bool = False) -> "ReplyWatcher":
         twin = self._fork()
         if self.thinking and self._tokens_left is not None:
             twin._spend(piece, marker)
@@ -58,10 +58,10 @@ class Checker(Parser):
             self._spend(self.unread, marker=False)
 
     def on_text(self, data: bytes) -> None:
-        if self.plan.output is None:
+        if self.spec.output is None:
             return
         if not self._places:
-            self._inner, self._places = self.plan.output.watcher(), ((0, self.offset, True),)
+            self._inner, self._places = self.spec.output.watcher(), ((0, self.offset, True),)
         for index, part in enumerate(data.replace(b"\xfe", b"\xff").split(b"\xff")):
             self._feed_inner(part, marker=bool(index % 2))
 
@@ -92,14 +92,14 @@ class Checker(Parser):
                 raise Violation(str(error), self._held_call) from None
         self._held_call = self._held_value = None
 
-    def _fork(self) -> "Checker":
-        twin = object.__new__(Checker)
+    def _fork(self) -> "ReplyWatcher":
+        twin = object.__new__(ReplyWatcher)
         twin.__dict__.update(self.__dict__)
         return twin
 
     def _spend(self, piece: bytes, marker: bool) -> None:
         """The engine counts tokens only as it consumes them, and would cut a character in half."""
-        assert self.plan.thinking and self._tokens_left is not None
+        assert self.spec.thinking and self._tokens_left is not None
         self._overflow += piece
         if marker:
             self._tokens_left = None
@@ -109,7 +109,7 @@ class Checker(Parser):
             if part and 2 + (part[0] >= 0xE0) + (part[0] >= 0xF0) - len(part) > self._tokens_left:
                 self.fail("the thinking budget would end inside this character")
         else:
-            close = wire.to_bytes(self.plan.thinking.close.strip())
+            close = marked_text.to_bytes(self.spec.thinking.close.strip())
             if not (close.startswith(self._overflow) or self._overflow.startswith(close)):
                 self.fail("the thinking budget is spent")
 

@@ -1,4 +1,4 @@
-"""Wire text: a string that tells a marker token from its spelling.
+"""Marked text: a string that tells a marker token from its spelling.
 
 Marks are lone surrogates, which valid text never holds. As bytes they are 0xFC to 0xFF, unused by UTF-8.
 """
@@ -13,7 +13,6 @@ NAME, ID = "\udcfd", "\udcfc"  # Where a call has its tool's name, and an id or 
 MARKER = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
 # A marker, or text that looks like one: the same template serves vocabularies with and without the token.
 TAG = re.compile(rf"{OPEN}[^{CLOSE}]*{CLOSE}|<[^\s<>{OPEN}{NAME}{ID}]+>|\[/?[A-Z_ ]+\]")
-_UNIT = re.compile(rf"{TAG.pattern}|</|\w+|.", re.DOTALL)
 
 
 def marked(spelling: str) -> str:
@@ -25,28 +24,14 @@ def mark_tags(text: str, vocab: Markers) -> str:
     return TAG.sub(lambda tag: tag[0] if vocab.marker_id(tag[0]) is None else marked(tag[0]), text)
 
 
-def spelled(wire: str) -> str:
+def spelled(text: str) -> str:
     """The text with each marker as its spelling."""
-    return wire.replace(OPEN, "").replace(CLOSE, "")
+    return text.replace(OPEN, "").replace(CLOSE, "")
 
 
-def to_bytes(wire: str) -> bytes:
-    return wire.encode(errors="surrogateescape")
+def to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def from_bytes(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
-
-
-def common_prefix(first: str, second: str) -> str:
-    """What both begin with, splitting no tag or word."""
-    return "".join(_shared(_UNIT.findall(first), _UNIT.findall(second)))
-
-
-def common_suffix(first: str, second: str) -> str:
-    return "".join(_shared(_UNIT.findall(first)[::-1], _UNIT.findall(second)[::-1])[::-1])
-
-
-def _shared(first: list[str], second: list[str]) -> list[str]:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return first[: next(differences, min(len(first), len(second)))]

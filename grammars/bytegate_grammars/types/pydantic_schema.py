@@ -4,22 +4,23 @@ import json
 import re
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 from zoneinfo import available_timezones
 
-from pydantic import ByteSize, ImportString
+from pydantic import ByteSize, ImportString, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
-from bytegate_grammars.schema import pydantic_patterns as patterns
 from bytegate_grammars.schema.formats import CLOCK, DATE, OFFSET
 from bytegate_grammars.schema.numbers import FLOAT_DIGITS
+from bytegate_grammars.types import pydantic_patterns as patterns
 
 _INTEGER = "-?[1-9][0-9]{0,18}|0"
 _HOST = r"(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?::[1-9][0-9]{0,3})?"
 _BYTE_SIZE = r"[0-9]{1,15}(?:\.[0-9]{1,6})? ?(?:[kKmMgGtTpPeE]i?)?[bB]"
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
+_IMPORTING = cast(Any, TypeAdapter(ImportString).core_schema)["function"]["function"]
 _UNHASHABLE = ("list", "set", "dict", "typed-dict", "deque")
 
 # The keys and indexes that lead to a field, its schema, and whether it is required.
@@ -39,16 +40,28 @@ class WritableSchema(GenerateJsonSchema):
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.configs: list[core.CoreConfig] = [{}]  # Of the classes around the schema that is being written.
+
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
         return value  # Sorting would reorder the keys of a constant.
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         function = schema.get("function", {}).get("function") if "function" in schema["type"] else None
-        if ImportString._serialize is schema.get("serialization", {}).get("function"):
+        if function is _IMPORTING:
             raise TypeError("an ImportString would let the model run any module; use a Literal of names")
         if getattr(function, "__self__", None) is ByteSize:
             return {"anyOf": [{"type": "integer", "minimum": 0}, _matching(_BYTE_SIZE)]}
-        result = super().generate_inner(schema)
+        self.configs.append(schema.get("config", self.configs[-1]))
+        try:
+            result = super().generate_inner(schema)
+            if schema["type"] in ("model-fields", "typed-dict", "dataclass-args"):
+                result = self._follow_paths(schema["fields"], result)
+        finally:
+            self.configs.pop()
+        if schema["type"] in ("set", "frozenset"):
+            _restrict_items(schema.get("items_schema", {"type": "any"}), self.resolve_ref_schema(result))
         if schema["type"] in _MAPPINGS:
             self._restrict_keys(schema, result)
         if isinstance(name := result.get("format"), str) and "pattern" not in result:
@@ -86,7 +99,7 @@ class WritableSchema(GenerateJsonSchema):
         return result
 
     def bytes_schema(self, schema: core.BytesSchema) -> JsonSchemaValue:
-        encoding = self._config.val_json_bytes
+        encoding = self.configs[-1].get("val_json_bytes", "utf8")
         if encoding == "utf8":
             return super().bytes_schema(schema) | {"format": "binary"}
         if encoding == "base64":
@@ -115,30 +128,20 @@ class WritableSchema(GenerateJsonSchema):
             f"JSON cannot hold the class in type[{schema['cls'].__name__}]; use a Literal of names"
         )
 
-    def _common_set_schema(self, schema: Any) -> JsonSchemaValue:
-        result = super()._common_set_schema(schema)
-        items = schema.get("items_schema", {"type": "any"})
-        if items["type"] == "any":
-            result["items"] = {"type": ["string", "number", "boolean", "null"]}
-        elif items["type"] in _UNHASHABLE or not issubclass(items.get("cls", str), Hashable):
-            raise TypeError("the items of a set must be hashable; use a list, tuples or a frozen model")
-        return result
-
-    def _named_required_fields_schema(self, named_required_fields: Any) -> JsonSchemaValue:
+    def _follow_paths(self, fields: Any, result: JsonSchemaValue) -> JsonSchemaValue:
         """Pydantic lists a field that has an `AliasPath` under its name, and then does not look there."""
-        result = super()._named_required_fields_schema(named_required_fields)
+        named = fields.items() if isinstance(fields, dict) else ((field["name"], field) for field in fields)
         paths = {
             name: alias[0] if isinstance(alias[0], list) else alias
-            for name, _, field in named_required_fields
-            if isinstance(alias := field.get("validation_alias"), list)
-            and self._get_alias_name(field, name) == name
-            and [name] not in alias
+            for name, field in named
+            if isinstance(alias := field.get("validation_alias"), list) and [name] not in alias
         }
-        if not paths or not self._config.validate_by_alias:
+        if not paths or not self.configs[-1].get("validate_by_alias", True):
             return result
-        required = result.get("required", ())
-        fields = result["properties"].items()
-        return _nested([(paths.get(key, [key]), value, key in required) for key, value in fields])
+        own = self.resolve_ref_schema(result)
+        required, properties = own.pop("required", ()), own.pop("properties").items()
+        own |= _nested([(paths.get(key, [key]), value, key in required) for key, value in properties])
+        return result
 
     def datetime_schema(self, schema: core.DatetimeSchema) -> JsonSchemaValue:
         days = _starting(patterns.days(schema, slack=1))
@@ -226,6 +229,13 @@ class WritableSchema(GenerateJsonSchema):
             options = schema.get("enum")
             return {"enum": [*map(str, options)]} if options else _matching(patterns.number(schema))
         return schema
+
+
+def _restrict_items(items: Any, result: JsonSchemaValue) -> None:
+    if items["type"] == "any":
+        result["items"] = {"type": ["string", "number", "boolean", "null"]}
+    elif items["type"] in _UNHASHABLE or not issubclass(items.get("cls", str), Hashable):
+        raise TypeError("the items of a set must be hashable; use a list, tuples or a frozen model")
 
 
 def _require_plain(values: Iterable[Any]) -> None:

@@ -1,12 +1,93 @@
-"""Shapes: sets of values of one JSON type, simple enough to intersect and to write as a grammar."""
+"""Sets of JSON values, in two kinds.
+
+A *term* is the values that satisfy all of a few schemas; the empty term allows anything. A *domain* is values
+of one JSON type, simple enough to intersect and to write as a grammar. Its items and properties are terms.
+"""
 
 import math
 from collections.abc import Container, Hashable, Iterable, Mapping
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bytegate_grammars.schema.terms import ANYTHING, NOTHING, Term, both, fingerprint
-from bytegate_grammars.schema.validator import has_format
+from bytegate_grammars.constraint import Deferred
+from bytegate_grammars.schema.document import Schema
+from bytegate_grammars.schema.formats import format_check
+
+
+class Test(NamedTuple):
+    """A term that must hold, or must fail, but has no say in which keys an object is sealed with."""
+
+    term: "Term"
+    holds: bool
+    origin: Deferred
+    depth: int  # How many tests nest here. Recursive schemas could nest them without end.
+
+
+Term = tuple[Schema | Test, ...]
+
+ANYTHING: Term = ()
+NOTHING: Term = (Schema({"enum": []}),)
+_PLAIN: dict[tuple[str, ...], Term] = {}  # Most schemas say only a type: solve each of those once.
+
+
+def term_of(schema: Schema | None) -> Term:
+    while schema and len(keywords := schema.keywords) == 1:
+        if "type" in keywords and len(types := keywords["type"]) == 1:
+            return _PLAIN.get(types) or _PLAIN.setdefault(types, (Schema({"type": types}),))
+        if "$ref" not in keywords:
+            return NOTHING if keywords.get("enum") == [] else (schema,)
+        schema = keywords["$ref"]
+    return (schema,) if schema and schema.keywords else ANYTHING
+
+
+def is_plain(term: Term) -> bool:
+    return term in _PLAIN.values()
+
+
+def both(first: Term, second: Term) -> Term:
+    if not first or second is NOTHING:
+        return second
+    if not second or first is NOTHING:
+        return first
+    return first + tuple(part for part in second if part not in first)
+
+
+def tested(term: Term, holds: bool, origin: Deferred) -> Term:
+    if not term or term is NOTHING:
+        return term if holds else ANYTHING if term else NOTHING
+    if len(term) == 1 and isinstance(test := term[0], Test):
+        return (test._replace(holds=test.holds == holds),)
+    return (Test(term, holds, origin, depth(term) + 1),)
+
+
+def depth(term: Term) -> int:
+    return max((part.depth for part in term if isinstance(part, Test)), default=0)
+
+
+def locate(term: Term, keyword: str, value: Any = None) -> list[Deferred]:
+    """Where in the user's schema `term` gets `keyword` from."""
+    found = []
+    parts = list(term)
+    seen = set(parts)
+    for part in parts:
+        if isinstance(part, Schema) and keyword in part.keywords and value in (None, part.keywords[keyword]):
+            found.append(Deferred(part.pointer, keyword))
+        for inner in part.term if isinstance(part, Test) else part.in_place():
+            if inner not in seen:
+                seen.add(inner)
+                parts.append(inner)
+    origins = [part.origin if isinstance(part, Test) else Deferred(part.pointer, keyword) for part in term]
+    return found or origins[-1:] or [Deferred("", keyword)]
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, list):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, dict):
+        return frozenset((key, fingerprint(item)) for key, item in value.items())
+    return (bool, value) if isinstance(value, bool) else value
+
 
 if TYPE_CHECKING:
     from bytegate_grammars.regexes import Translated
@@ -52,7 +133,7 @@ class String(NamedTuple):
             and self.least <= len(value) <= self.most
             and value not in self.banned
             and all(translated(pattern).matches(value) == wanted for pattern, wanted in self.patterns)
-            and all(has_format(name, value) for name in self.formats)
+            and all(format_check(name)(value) for name in self.formats)
         )
 
     def meet(self, other: "String") -> "String | None":
@@ -118,7 +199,7 @@ class Extras(NamedTuple):
     otherwise: Term
 
 
-CLOSED = Extras((), NOTHING)
+SEALED = Extras((), NOTHING)
 
 
 class Object(NamedTuple):
@@ -130,7 +211,7 @@ class Object(NamedTuple):
     names: Term = ANYTHING
     least: int = 0
     most: int = UNBOUNDED
-    lists_keys: bool = False  # It may be closed by default,
+    lists_keys: bool = False  # It may be sealed by default,
     is_map: bool = False  # unless it also speaks of other keys.
 
     @property
@@ -171,10 +252,10 @@ class Object(NamedTuple):
         return Object(properties, required, extras, names, least, most, lists_keys, is_map)
 
 
-Shape = Constants | String | Number | Array | Object
+Domain = Constants | String | Number | Array | Object
 
 
-def meet(first: Shape, second: Shape) -> Shape | None:
+def meet(first: Domain, second: Domain) -> Domain | None:
     """The values in both, or None if there are plainly none."""
     if isinstance(second, Constants) and not isinstance(first, Constants):
         first, second = second, first
@@ -187,3 +268,10 @@ def meet(first: Shape, second: Shape) -> Shape | None:
 
 def union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(first + second)) if first and second else first or second
+
+
+class Terminal(NamedTuple):
+    """A scalar domain in Lark, and the keywords (with their values, if known) that this does not enforce."""
+
+    text: str
+    deferred: tuple[tuple[str, Any], ...] = ()

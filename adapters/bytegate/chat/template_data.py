@@ -1,12 +1,14 @@
-"""Conversations in the form that one template can render without losing any of it."""
+"""What a template is given: the conversation in a form that it renders whole, and our instructions."""
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from bytegate.chat.messages import Call, Message
-from bytegate_grammars.toolcalls.syntax import FALLBACK
+from bytegate_grammars.toolcalls import marked_text
+from bytegate_grammars.toolcalls.syntax import FALLBACK, Calls
+from bytegate_grammars.toolcalls.tools import Tool
 
 Guard = Callable[[Any], Any]
 
@@ -140,3 +142,25 @@ def _join_users(data: list[dict[str, Any]], index: int) -> None:
     if 0 < index < len(data) and data[index - 1]["role"] == data[index]["role"] == "user":
         later = data.pop(index)
         data[index - 1]["content"] += "\n\n" + later["content"]
+
+
+def about_shape(shape: str) -> str:
+    """It goes before the user's text, so that requests for one type share their first tokens."""
+    return f"Answer in this form: {shape}\n\n"
+
+
+def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
+    """Guarded text, in which only the example's markers are real."""
+    listed = "\n".join(json.dumps(guard(tool.declared), ensure_ascii=False) for tool in tools)
+    fields, arguments = calls.fields, '{"argument": "value"}'
+    if fields:
+        quote = "" if fields.after else fields.notation.quote
+        arguments = (
+            f"{fields.first}argument{fields.before_text}{quote}value{quote}{fields.after}{fields.last}"
+        )
+    example = (calls.heads[0] + arguments + calls.end + calls.finish).strip()
+    example = marked_text.spelled(example.replace(marked_text.NAME, "tool_name").replace(marked_text.ID, "0"))
+    return (
+        f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
+        "Its result will be sent to you. If you need no tool, just answer."
+    )

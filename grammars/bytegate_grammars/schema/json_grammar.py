@@ -1,0 +1,176 @@
+"""Writing a plan as Lark.
+
+The engine's lexer is greedy and never backs up, so every rule cuts text at the same places: a bracket, a
+comma, a key with its colon, a scalar.
+"""
+
+from itertools import combinations
+from typing import NamedTuple
+
+from bytegate_grammars.lark_writer import LarkWriter
+from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, Term
+from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
+
+_BLANKS = r"[ \t\r\n]{0,40}"
+
+
+class Punctuation(NamedTuple):
+    comma: str
+    colon: str
+    braces: tuple[str, str] = ('"{"', '"}"')
+    brackets: tuple[str, str] = ('"["', '"]"')
+
+
+WHITESPACE = {
+    "spaced": Punctuation('", "', '": "'),
+    "compact": Punctuation('","', '":"'),
+    "flexible": Punctuation(
+        f"/{_BLANKS},{_BLANKS}/",
+        f"/{_BLANKS}:{_BLANKS}/",
+        (rf"/\{{{_BLANKS}/", rf"/{_BLANKS}\}}/"),
+        (rf"/\[{_BLANKS}/", rf"/{_BLANKS}\]/"),
+    ),
+}
+
+
+class JsonGrammar:
+    def __init__(self, plan: Plan, punctuation: Punctuation, writer: LarkWriter) -> None:
+        self.plan, self.writer = plan, writer
+        self.symbols: dict[Term, str] = {}
+        self.unwritten: list[tuple[str, list[Form]]] = []
+        self.colon = punctuation.colon
+        self.comma, *marks = (
+            writer.rule(mark, "MARK") if mark[0] == "/" else mark
+            for mark in (punctuation.comma, *punctuation.braces, *punctuation.brackets)
+        )
+        self.braces, self.brackets = marks[:2], marks[2:]
+
+    def write(self, forms: list[Form] | None = None) -> str:
+        """The grammar of a value that has one of `forms`, or else of the plan's root."""
+        start = self.one_of(forms) if forms else self.symbol(self.plan.root)
+        for name, options in self.unwritten:
+            self.writer.define(name, " | ".join(dict.fromkeys(map(self.form, options))))
+        return self.writer.grammar(start)
+
+    def symbol(self, term: Term) -> str:
+        if (name := self.symbols.get(term)) is None:
+            name = self.symbols[term] = self.one_of(self.plan.forms[term])
+        return name
+
+    def one_of(self, forms: list[Form]) -> str:
+        if all(form.text for form in forms):
+            options = [*map(self.form, forms)]
+            return self.writer.either(options, "scalar") if len(options) > 1 else options[0]
+        self.unwritten.append((name := self.writer.reserve("value"), forms))
+        return name
+
+    def form(self, form: Form) -> str:
+        if isinstance(form.domain, Object):
+            return f"{self.braces[0]} {self.members(form, form.domain)} {self.braces[1]}"
+        if isinstance(form.domain, Array):
+            return f"{self.brackets[0]} {self.items(form, form.domain)} {self.brackets[1]}"
+        kind = "multiple" if form.text[0] == "%" else type(form.domain).__name__.upper()
+        return self.writer.rule(form.text, kind)
+
+    def several(self, item: str, least: int, most: int) -> str:
+        """From `least`, but at least one, to `most` items."""
+        return item + _repeated(f" ({self.comma} {item})", max(least - 1, 0), most - (most < UNBOUNDED))
+
+    def items(self, form: Form, domain: Array) -> str:
+        if form.hit is not None:
+            rest = self.symbol(domain.rest)
+            return f"({rest} {self.comma})* {self.symbol(form.hit)} ({self.comma} {rest})*"
+        terms = (*domain.prefix, domain.rest)[: domain.most]
+        count = next((i for i, term in enumerate(terms) if term not in self.plan.forms), len(terms))
+        if not count:
+            return ""
+        if form.members:
+            text = self.distinct(form, domain)
+        else:
+            fixed = len(domain.prefix)
+            text = self.symbol(terms[count - 1])
+            if count > fixed:
+                text = self.several(
+                    text, domain.least - fixed, domain.most - fixed * (domain.most < UNBOUNDED)
+                )
+            for i in reversed(range(count - 1)):
+                more = f"{self.comma} {text}" if i + 1 < domain.least else f"({self.comma} {text})?"
+                text = self.writer.rule(f"{self.symbol(terms[i])} {more}", "items")
+        return text if domain.least else f"({text})?"
+
+    def distinct(self, form: Form, domain: Array) -> str:
+        """A rule for each subset of the members that has been written."""
+        members = [self.writer.rule(write_constant(value), "MEMBER") for value in form.members]
+        after: dict[frozenset[str], str] = {}
+        for count in reversed(range(domain.most)):
+            for used in map(frozenset, combinations(members, count)):
+                options = [
+                    member + after.get(used | {member}, "") for member in members if member not in used
+                ]
+                rule = self.writer.either(options, "set")
+                after[used] = f" ({self.comma} {rule})" + "?" * (count >= domain.least)
+        return rule
+
+    def key(self, key: str) -> str:
+        if self.colon[0] == "/":
+            return self.writer.rule(f"{write_constant(key)} {self.colon}", "KEY")
+        return write_constant(key)[:-1] + self.colon[1:]
+
+    def members(self, form: Form, domain: Object) -> str:
+        finite, required = self.plan.forms, set(domain.required)
+        listed = [
+            (f"{self.key(key)} {self.symbol(term)}", key in required)
+            for key, term in domain.properties.items()
+            if term in finite
+        ]
+        extras = [
+            f"{self.writer.rule(f'{key} {self.colon}', 'KEY')} {self.symbol(term)}"
+            for key, term in form.extras
+            if term in finite
+        ]
+        extra = self.writer.either(extras, "extra") if extras else ""
+        if form.shuffle and len(listed) + bool(extra) > 1:
+            text = self.writer.shuffled(listed, extra, self.comma, form.shuffle)
+        elif domain.least > 1 or domain.most < UNBOUNDED:
+            return self.counted(listed, extra, domain)
+        elif required:
+            first = next(i for i, (_, is_required) in enumerate(listed) if is_required)
+            parts = [f"({member} {self.comma})?" for member, _ in listed[:first]] + [listed[first][0]]
+            parts += [
+                f"{self.comma} {m}" if must else f"({self.comma} {m})?" for m, must in listed[first + 1 :]
+            ]
+            text = " ".join(parts) + f" ({self.comma} {extra})*" * bool(extra)
+        else:
+            text = extra and self.writer.rule(self.several(extra, 1, UNBOUNDED), "members")
+            for member, _ in reversed(listed):
+                text = self.writer.rule(
+                    f"{member} ({self.comma} {text})? | {text}" if text else member, "members"
+                )
+        return text if required or domain.least or not text else f"({text})?"
+
+    def counted(self, listed: list[tuple[str, bool]], extra: str, domain: Object) -> str:
+        """A rule for each listed key and each number of keys that came before it."""
+        top = min(len(listed), domain.most if domain.most < UNBOUNDED else domain.least)
+        rest: dict[int, str] = {}  # What may follow so many keys. A missing count leads nowhere.
+        for count in range(top + 1):
+            least, most = domain.least - count, domain.most - count * (domain.most < UNBOUNDED)
+            if extra and most:
+                text = f"{self.comma if count else ''} {self.several(extra, least, most)}"
+                rest[count] = self.writer.rule(text if least > 0 else f"({text})?", "members")
+            elif least <= 0:
+                rest[count] = '""'
+        for member, is_required in reversed(listed):
+            later, rest = rest, {}
+            for count in range(top + 1):
+                options = [later[count]] if count in later and not is_required else []
+                if count < domain.most and (after := later.get(min(count + 1, top))):
+                    options.append(f"{self.comma if count else ''} {member} {after}")
+                if options:
+                    rest[count] = self.writer.either(options, "members")
+        return rest[0]
+
+
+def _repeated(group: str, least: int, most: int) -> str:
+    if most >= 2**31 - 1:  # No output is this long.
+        return group + (f"{{{least},}}" if least else "*")
+    return f"{group}{{{least},{most}}}" if most else ""

@@ -1,0 +1,182 @@
+"""The grammar of arguments that are written field by field, as in `<parameter=city>Paris</parameter>`.
+
+Their values may be in a model's own notation, such as Python's or `{city:<|"|>Paris<|"|>}`.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from bytegate_grammars.constraint import Markers
+from bytegate_grammars.json_text import dump_json
+from bytegate_grammars.lark_writer import Shuffle
+from bytegate_grammars.quoting import literal
+from bytegate_grammars.schema.domains import UNBOUNDED, Constants, Object, String, Term
+from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
+from bytegate_grammars.schema.json_grammar import JsonGrammar, Punctuation
+from bytegate_grammars.schema.strings import RAW, write_string
+from bytegate_grammars.toolcalls.argument_values import KEY, kind_of, kinds_of, parameters_of
+from bytegate_grammars.toolcalls.marked_writer import ANY, MarkedWriter
+from bytegate_grammars.toolcalls.syntax import Fields, Notation
+from bytegate_grammars.toolcalls.tools import Tool
+
+_ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-ce-f][0-9a-f]{3})"""
+
+
+class FieldsGrammar:
+    """For one tool. `loose` has the keywords that JSON's grammar enforces and this one cannot.
+
+    They are listed by key, or under None where only the whole call can be checked.
+    """
+
+    def __init__(self, tool: Tool, syntax: Fields, writer: MarkedWriter) -> None:
+        parameters = parameters_of(tool)
+        self._plan, self._syntax, self._writer = parameters.plan, syntax, writer
+        self.loose: dict[str | None, list[str]] = {None: []}
+        self.expression = writer.either([self._object(*each) for each in parameters.objects])
+        if len(parameters.objects) > 1:  # Which of them holds may turn on how a bare 7 or null is read.
+            self.loose[None] += ["anyOf"]
+
+    def _object(self, form: Form, domain: Object) -> str:
+        syntax, writer, whole = self._syntax, self._writer, self.loose[None]
+        members = [
+            (writer.rule(self._field(key, term, self.loose.setdefault(key, []))), key in domain.required)
+            for key, term in domain.properties.items()
+            if term in self._plan.forms
+        ]
+        extras = [self._field("", term, whole) for _, term in form.extras if term in self._plan.forms]
+        extra = f"{writer.terminal(_other_key(domain, whole))} {writer.either(extras)}" if extras else ""
+        empty, first, comma, last = map(writer.text, syntax[:4])
+        if not members and not extra:
+            return empty
+        if not form.shuffle and (domain.least or domain.most < UNBOUNDED):
+            whole.append("minProperties" if domain.least else "maxProperties")
+        shuffle = (form.shuffle or Shuffle(len(domain.required), False))._replace(others_wait=False)
+        some = f"{first} {writer.shuffled(members, extra, comma, shuffle)} {last}"
+        return some if domain.required or domain.least else writer.either([some, empty])
+
+    def _field(self, key: str, term: Term, loose: list[str]) -> str:
+        syntax, writer, forms = self._syntax, self._writer, self._plan.forms[term]
+        before, after = writer.text(key + syntax.before), writer.text(syntax.after)
+        if not syntax.after:
+            return f"{before} {self._written(forms, loose)}"
+        constants = [
+            value
+            for form in forms
+            if isinstance(form.domain, Constants)
+            for value in form.domain.values.values()
+        ]
+        others = [form for form in forms if "other" in kinds_of(form)]
+        texts = [_characters(form.domain, loose) for form in forms if isinstance(form.domain, String)]
+        if others and set(texts) - {ANY} and syntax.before == syntax.before_text:
+            texts = [ANY]  # The lexer would follow a string that begins like a list, and never come back.
+            loose.append("type")
+        if listed := [literal(value) for value in constants if isinstance(value, str)]:
+            texts.append(" | ".join(listed))
+        ways = [
+            f"{writer.text(key + syntax.before_text)} {writer.through(text, syntax.after)}" for text in texts
+        ]
+        # A word is one lexeme with its end, or a string that begins alike would win.
+        ways += [
+            f"{before} {writer.text(word + syntax.after)}" for word in _words(constants, syntax.notation)
+        ]
+        if others:
+            ways.append(f"{before} {self._written([*map(_only_numbers, others)], loose)} {after}")
+        return " | ".join(ways) if key else writer.either(ways)
+
+    def _written(self, forms: list[Form], loose: list[str]) -> str:
+        return self._writer.inline(
+            _NotationGrammar(self._plan, self._syntax.notation, self._writer, loose).write(forms)
+        )
+
+
+def _only_numbers(form: Form) -> Form:
+    if not isinstance(form.domain, Constants):
+        return form
+    numbers = {mark: value for mark, value in form.domain.values.items() if kind_of(value) == "other"}
+    return replace(form, domain=Constants(numbers), text=" | ".join(map(write_constant, numbers.values())))
+
+
+class _NotationGrammar(JsonGrammar):
+    """JSON's structure with other scalars and keys. `loose` gathers the keywords that it leaves out."""
+
+    writer: MarkedWriter
+
+    def __init__(self, plan: Plan, notation: Notation, vocab: Markers, loose: list[str]) -> None:
+        super().__init__(
+            plan, Punctuation(literal(notation.comma), literal(notation.colon)), MarkedWriter(vocab)
+        )
+        self._notation, self._loose = notation, loose
+
+    def key(self, key: str) -> str:
+        if self._notation.is_json:
+            return super().key(key)
+        is_bare = self._notation.bare_keys and re.fullmatch(KEY, key)
+        spellings = [key] if is_bare else self._quoted(key)
+        return self.writer.either([self.writer.text(text + self._notation.colon) for text in spellings])
+
+    def form(self, form: Form) -> str:
+        domain, writer = form.domain, self.writer
+        if self._notation.is_json:
+            return super().form(form)
+        if isinstance(domain, String):
+            return writer.rule(self._string(_characters(domain, self._loose)))
+        if isinstance(domain, Constants):
+            return writer.either([self._constant(value) for value in domain.values.values()])
+        if form.members:
+            self._loose.append("uniqueItems")
+        if isinstance(domain, Object) and form.extras:
+            key = _other_key(domain, self._loose) if self._notation.bare_keys else f"({_python_string(ANY)})"
+            if not self._notation.bare_keys and (domain.properties or domain.names or domain.patterns):
+                self._loose.append("additionalProperties")
+            form = replace(form, extras=tuple((key, term) for _, term in form.extras))
+        return super().form(replace(form, members=()))
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, str):
+            return " | ".join(map(self.writer.text, self._quoted(value)))
+        return " | ".join(map(literal, _words([value], self._notation))) or write_constant(value)
+
+    def _quoted(self, text: str) -> list[str]:
+        quote = self._notation.quote
+        return [quote + text + quote] if len(quote) > 1 else [repr(text), dump_json(text)]
+
+    def _string(self, body: str) -> str:
+        quote, writer = self._notation.quote, self.writer
+        if len(quote) > 1:
+            return f"{writer.text(quote)} {writer.through(body, quote)}"
+        return writer.terminal(_python_string(body))
+
+
+def _words(values: Iterable[Any], notation: Notation) -> list[str]:
+    """Each spelling of the true, false and null among these values."""
+    theirs = dict(zip((True, False, None), notation.words, strict=True))
+    spellings = (
+        word for value in values if kind_of(value) == "word" for word in (dump_json(value), theirs[value])
+    )
+    return list(dict.fromkeys(spellings))
+
+
+def _characters(domain: String, loose: list[str]) -> str:
+    """A terminal for a string's own characters, with no quotes and no escapes."""
+    terminal, in_json = write_string(domain, RAW), write_string(domain)
+    assert terminal and in_json
+    loose += [keyword for keyword, value in terminal.deferred if (keyword, value) not in in_json.deferred]
+    return terminal.text
+
+
+def _other_key(domain: Object, loose: list[str]) -> str:
+    """A terminal for a key without quotes that the schema does not list."""
+    if domain.names or domain.patterns:
+        loose.append("propertyNames" if domain.names else "patternProperties")
+    return f"({' & '.join([f'/{KEY}/', *(f'~{literal(key)}' for key in domain.properties)])})"
+
+
+def _python_string(body: str) -> str:
+    ways = []
+    for quote in "'\"":
+        plain = rf"[^{quote}\\\x00-\x09\x0b-\x1f]"  # Some templates leave line breaks as they are.
+        inside = f"/({plain}|{_ESCAPE})*/" if body == ANY else f"({body} & /{plain}*/)"
+        ways.append(f"{literal(quote)} {inside} {literal(quote)}")
+    return " | ".join(ways)
