@@ -1,5 +1,6 @@
 """Models whose logits are a function of their tokens, for cases that a small real model cannot reach."""
 
+import json
 from contextlib import nullcontext
 
 import numpy as np
@@ -62,11 +63,11 @@ def scripted_model(score, vocab=None, chat_template=None, **options):
 
 
 def random_model(seed, vocab=None, bias=0, **options):
-    """Its logits are noise, but the same after the same tokens."""
+    """Its logits are noise, the same after the same tokens, and never sure of one."""
     vocab = vocab or byte_vocab()
 
     def score(ids):
-        return np.random.default_rng([seed, len(ids), *ids[-4:]]).gumbel(size=len(vocab)) + bias
+        return (np.random.default_rng([seed, len(ids), *ids[-4:]]).gumbel(size=len(vocab)) + bias) / 4
 
     return scripted_model(score, vocab, **options)
 
@@ -93,3 +94,26 @@ def saying(text, vocab=None, chat_template=None, **options):
         return logits
 
     return scripted_model(score, vocab, chat_template, **options)
+
+
+def meaning(text, vocab, **options):
+    """Wants to write `text`, which may be no JSON, and keeps its place though escapes are written for it."""
+    wanted, opening = text.encode(), vocab.marker_id("<|im_start|>")
+
+    def score(ids):
+        written = vocab.decode_bytes(ids[len(ids) - ids[::-1].index(opening) :]).removeprefix(b"assistant\n")
+        at, index = 0, 0
+        while index < len(written):
+            escaped = json.dumps(wanted[at : at + 1].decode("latin-1"))[1:-1].encode()
+            is_escaped = len(escaped) == 2 and written[index:].startswith(escaped)
+            if is_escaped or written[index : index + 1] == wanted[at : at + 1]:
+                at += 1
+            elif written[index:] == b"\\" or (written[index : index + 2] == b'\\"' and at):
+                index += 1  # An escape that is under way, or a mark that was put in for it.
+            index += 1 + is_escaped
+        logits = np.zeros(len(vocab))
+        logits[[vocab.encode(closer)[0] for closer in '"}]']] = 3, 2, 1
+        logits[[*vocab.encode(wanted[at:].decode(errors="ignore")), min(vocab.eos_ids)][0]] = 30
+        return logits
+
+    return scripted_model(score, vocab, vocab.chat_template, **options)

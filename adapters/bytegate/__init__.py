@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from bytegate_grammars.errors import ConstraintError as ConstraintError
     from bytegate_grammars.errors import GenerationError as GenerationError
     from bytegate_grammars.errors import PromptTooLong as PromptTooLong
+    from bytegate_grammars.errors import Repeating as Repeating
     from bytegate_grammars.errors import TokenRejected as TokenRejected
     from bytegate_grammars.errors import Truncated as Truncated
     from bytegate_grammars.errors import UsageError as UsageError
@@ -54,7 +55,7 @@ else:
         "bytegate.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",
         "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError PromptTooLong "
-        "TokenRejected Truncated UsageError VocabularyError",
+        "Repeating TokenRejected Truncated UsageError VocabularyError",
         "bytegate_grammars.gbnf": "gbnf",
         "bytegate_grammars.lark": "lark",
         "bytegate_grammars.types": "json_schema",

@@ -14,7 +14,9 @@ from bytegate.decoding.transcript import Step
 from bytegate.decoding.writing import FinishReason, Writing
 from bytegate.results import Chunk, Failure, Result, Usage
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import BytegateError, Option, Truncated
+from bytegate_grammars.errors import BytegateError, Option, Repeating, Truncated
+from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.schema import JsonConstraint
 
 _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
 
@@ -65,7 +67,7 @@ class Generation(Stream[Chunk[Any]]):
         return Chunk(delta.text, delta.reasoning, delta.tool_calls, self._steps[count:], result, so_far)
 
     def _read(self, steps: list[Step], is_whole: bool, is_last: bool) -> Delta:
-        stop, tokens = self._stop, [step.token for step in steps] + [self._task.stop_token] * is_whole
+        stop, tokens = self._stop, [step.token for step in steps] + [min(self._task.table.eos_ids)] * is_whole
         if stop is None:
             self._steps += steps
             return self._reader.read(tokens)
@@ -91,15 +93,26 @@ class Generation(Stream[Chunk[Any]]):
         return self._result(reply, reason, error or self._truncated(reply))
 
     def _truncated(self, reply: Reply) -> Truncated:
-        count = len(self._steps)
+        count, repeated = len(self._steps), self._task.repeated
+        so_far = reply.text, self._partials.after(len(self._texts))
+        close: list[Any] = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value"]
+        close = close * (not reply.format) + ["."]
+        if repeated is not None:
+            what = f"The model keeps repeating {excerpt(repeated.decode(errors='replace'), 80)}. "
+            fixes: list[Any] = [
+                "Bound the length, set ",
+                Option("repeat_penalty", 1.1),
+                ", reword the prompt, pass ",
+            ]
+            return Repeating(
+                [what, *fixes, Option("allow_repeats", True), " if that is meant", *close], *so_far
+            )
         has_room = len(self._turn.prompt) + count < self._scheduler.runtime.n_ctx
-        limit = [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
-        other_way = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value"]
-        wording: list[Any] = [
-            f"The output was not finished after {count:,} tokens, at {reply.text[-40:]!r}: raise "
-        ]
-        wording += [*limit, *other_way * (not reply.format), "."]
-        return Truncated(wording, reply.text, self._partials.after(len(self._texts)))
+        limit: list[Any] = (
+            [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
+        )
+        what = f"The output was not finished after {count:,} tokens, at {reply.text[-40:]!r}: raise "
+        return Truncated([what, *limit, *close], *so_far)
 
     def _result(
         self, reply: Reply, reason: FinishReason | None, error: BaseException | None = None
@@ -107,8 +120,11 @@ class Generation(Stream[Chunk[Any]]):
         steps = self._steps
         forced = sum(step.source == "forced" for step in steps)
         usage = Usage(len(self._turn.prompt), len(steps), self._task.cached_tokens, forced)
-        kind = Result if error is None else Failure
-        return kind(**vars(reply), finish_reason=reason, usage=usage, steps=steps, error=error)
+        common: dict[str, Any] = vars(reply) | {"finish_reason": reason, "usage": usage, "steps": steps}
+        if error is not None or self._turn.output is None or reply.tool_calls:
+            return (Result if error is None else Failure)(**common, error=error)
+        pieces = [self._task.table.pieces[step.token] for step in steps]
+        return Result(**common, _pieces=pieces, _is_json=isinstance(self._turn.output, JsonConstraint))
 
 
 class _Partials:

@@ -7,11 +7,13 @@ from typing import Any, Literal, TypedDict
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
 from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
 from bytegate.options import check_counts, check_names, out_of_range
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
+from bytegate_grammars.schema import JsonConstraint
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
 
@@ -20,6 +22,7 @@ class Options(TypedDict, total=False):
     max_tokens: int | None
     on_limit: Literal["raise", "close"]
     stop: str | Sequence[str] | None
+    allow_repeats: bool
     seed: int | None
     raw: bool
 
@@ -86,13 +89,14 @@ class Request:
         with blaming("output" if output is not None else "tools"):
             matcher = self._format.vocab.matcher(turn.constraint)
         task = Writing(
-            turn.prompt,
-            matcher,
+            Transcript(turn.prompt, matcher, min(options.get("max_tokens") or room, room), n_ctx),
+            turn.constraint,
+            turn.output.is_bounded if isinstance(turn.output, JsonConstraint) else None,
             self._sampling,
-            max_tokens=min(options.get("max_tokens") or room, room),
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
             heals=isinstance(prompt, str) and options.get("raw", False),
+            allow_repeats=options.get("allow_repeats", False),
         )
         is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")
         return Generation(turn, task, self._scheduler, self._stop if is_free else ())
@@ -111,7 +115,7 @@ class Request:
         elif not self._options.get("raw"):
             if isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
                 raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
-            return self._format.turn(prompt, output=output, **self._chat)
+            return self._format.turn(prompt, output=output, n_ctx=self._scheduler.runtime.n_ctx, **self._chat)
         elif isinstance(prompt, str):
             ids = vocab.tokenize(prompt)
             if vocab.bos_id is not None and (not ids or (vocab.adds_bos and ids[0] != vocab.bos_id)):

@@ -1,12 +1,17 @@
 """What a model gives back: a whole `Result`, or `Chunk`s of one."""
 
+import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Generic, TypeVar, cast
 
 from bytegate.chat import CallDelta, Reply
 from bytegate.decoding.transcript import Step
 from bytegate.decoding.writing import FinishReason
+from bytegate_grammars.json_text import Leaf, leaves
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -24,6 +29,14 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Field:
+    """One leaf of the value, as the JSON has it."""
+
+    value: Any
+    overruled: bool = False  # The constraint refused what the model was sure of, inside it.
+
+
+@dataclass(frozen=True)
 class Result(Reply, Generic[T_co]):
     """A reply, with the tokens that spell it and why it ended."""
 
@@ -32,6 +45,26 @@ class Result(Reply, Generic[T_co]):
     usage: Usage = Usage()
     steps: list[Step] = field(default_factory=list, repr=False)
     error: BaseException | None = None
+    _pieces: list[bytes] | None = field(default=None, repr=False, compare=False)  # Of the steps, for a value.
+    _is_json: bool = field(default=False, repr=False, compare=False)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """Each leaf of the value, by its JSON pointer. A bare value is at ""."""
+        if self._pieces is None:
+            return {}
+        text, ends = self.text.encode(), list(accumulate(map(len, self._pieces)))
+        origin = b"".join(self._pieces).rfind(text)
+        found = leaves(text) if self._is_json else [Leaf("", 0, len(text))]
+        fields, first = {}, bisect_right(ends, origin)
+        for leaf, after in zip(found, [*found[1:], None], strict=True):
+            # A leaf has the steps from the last comma to the next, so also those that end it.
+            end = origin + (len(text) if after is None else text.index(b",", leaf.end) + 1)
+            last = bisect_left(ends, end) + 1
+            value = json.loads(text[leaf.start : leaf.end]) if leaf.pointer else self.value
+            fields[leaf.pointer] = Field(value, any(step.overruled for step in self.steps[first:last]))
+            first = last
+        return fields
 
     @property
     def tokens(self) -> list[int]:

@@ -105,3 +105,7 @@ class Truncated(BytegateError):
         super().__init__(message)
         self.text = text
         self.partial = partial
+
+
+class Repeating(Truncated):
+    """The model was going round in a loop, so the output was ended before the tokens ran out."""

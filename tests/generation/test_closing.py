@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import bytegate
 from bytegate import Truncated, UsageError
+from bytegate.decoding.ending_search import find_ending
 from schema_strategies import schemas
 from scripted import preferring, random_model, saying
 from support import byte_vocab
@@ -108,11 +109,8 @@ def test_any_budget_that_is_accepted_gives_a_valid_value(schema, seed, budget, v
         stream = random_model(seed, vocab).stream("Hi", schema, max_tokens=budget, on_limit="close")
     except bytegate.ConstraintError:
         reject()
-    except UsageError:  # It may refuse only a budget that is too small for the shortest output.
-        shortest = len(
-            random_model(seed, vocab).generate("Hi", schema, max_tokens=4000, on_limit="close").tokens
-        )
-        assert budget < shortest
+    except UsageError:  # It may refuse only a budget that is too small for the first ending that it finds.
+        assert budget < len(find_ending(vocab.matcher(schema), 4000))
         reject()
     chunks = list(stream)
     result = chunks[-1].result

@@ -13,7 +13,7 @@ from bytegate import UsageError
 from support import run_python
 
 YEAR = bytegate.regex(r"\d{4}")
-WORDS = bytegate.regex("[a-z ]{24}")
+WORDS = bytegate.regex("(?s).{60}")
 
 
 def test_loading_is_silent_and_the_context_is_useful(gguf_path, capfd):
@@ -158,7 +158,7 @@ def test_a_batch_larger_than_the_cache_takes_turns(gguf_path):
     prompts = [f"{n} " * 30 + "Once upon a" for n in range(4)]
     with bytegate.load(gguf_path, n_ctx=256, n_batch=32, n_threads=1) as model:
         together = [result.value for result in model.batch(prompts, WORDS, raw=True)]
-        assert len({*together}) > 1 and all(len(text) == 24 for text in together)
+        assert len({*together}) > 1 and all(len(text) == 60 for text in together)
 
 
 def write_mamba(path, vocabulary_from):

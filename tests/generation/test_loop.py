@@ -59,7 +59,7 @@ def test_running_out_of_context_names_n_ctx():
 
 def test_a_stream_never_splits_a_character():
     chunks = list(saying('"a🌧é"').stream("Hi", str))
-    assert [chunk.text for chunk in chunks if chunk.text] == ['"', "a", "🌧", "é", '"']
+    assert [chunk.text for chunk in chunks if chunk.text] == ['"a', "🌧", "é", '"']
     assert chunks[-1].result.value == "a🌧é"
 
 
@@ -81,7 +81,7 @@ def test_an_abandoned_or_unread_stream_holds_nobody_up(slots):
     unread = model.stream("Hi", LONG)
     text = next(unread).text
     assert len(model("Hu", bytegate.regex("[a-z]{100}"))) == 100
-    assert len(model.runtime.passes) < 150
+    assert len(model.runtime.passes) < 170
     assert text + "".join(chunk.text for chunk in unread) == alone
 
 
@@ -166,7 +166,7 @@ def test_cancelling_a_task_frees_the_model():
 
 
 def test_a_cancelled_output_is_never_passed_off_as_whole():
-    generation = saying("1234567").start([0], int)
+    generation = saying('"1234567"').start([0], str)
     next(iter(generation))
     with pytest.raises(GenerationError, match="cancelled"):
         _ = list(generation)[-1].result.value

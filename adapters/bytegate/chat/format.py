@@ -9,7 +9,8 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
 from bytegate.chat import template_data
-from bytegate.chat.messages import Message, read_messages, with_prefix
+from bytegate.chat.asking import with_sketch
+from bytegate.chat.messages import Message, read_messages
 from bytegate.chat.probe import Probe
 from bytegate.chat.reader import Reader, SpecReader, TextReader
 from bytegate.chat.template import Template
@@ -84,10 +85,12 @@ class ChatFormat:
         thinking: ThinkingOption = None,
         parallel_tool_calls: bool = True,
         describe: bool = True,
+        n_ctx: int | None = None,
     ) -> Turn:
+        """With `n_ctx`, the sketch of the output is as full as the context has room for."""
         _check_flag("describe", describe)
         conversation, listed, answer = read_messages(messages), as_tools(tools), _as_output(output)
-        prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking)
+        prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking, n_ctx)
         spec = self._spec(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
         if spec.is_plain:
             return plain_turn(self.vocab, prompt, answer)
@@ -150,10 +153,11 @@ class ChatFormat:
         tools: tuple[Tool, ...],
         output: Constraint[Any] | None,
         thinking: ThinkingOption,
+        n_ctx: int | None = None,
     ) -> tuple[list[int], Block]:
         probe, switch = self._probe, _switch(thinking)
-        if output and output.shape:
-            messages = with_prefix(messages, template_data.about_shape(output.shape))
+        if output:
+            messages = with_sketch(messages, output, n_ctx)
         native = probe.native if tools or any(message.calls for message in messages) else None
 
         def render(functions: list[dict[str, Any]]) -> str:

@@ -44,16 +44,6 @@ def read_messages(messages: str | Iterable[Any]) -> list[Message]:
     return _with_names(found)
 
 
-def with_prefix(messages: list[Message], text: str) -> list[Message]:
-    """The conversation with `text` before the user's last words."""
-    for index in reversed(range(len(messages))):
-        if messages[index].role == "user":
-            return [*messages[:index], Message("user", text + messages[index].text), *messages[index + 1 :]]
-    if messages[0].role == "system":
-        return [Message("system", f"{messages[0].text}\n\n{text.rstrip()}"), *messages[1:]]
-    return [Message("system", text.rstrip()), *messages]
-
-
 def check_text(text: str, place: str) -> None:
     try:
         text.encode()

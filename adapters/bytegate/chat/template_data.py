@@ -144,11 +144,6 @@ def _join_users(data: list[dict[str, Any]], index: int) -> None:
         data[index - 1]["content"] += "\n\n" + later["content"]
 
 
-def about_shape(shape: str) -> str:
-    """It goes before the user's text, so that requests for one type share their first tokens."""
-    return f"Answer in this form: {shape}\n\n"
-
-
 def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
     """Guarded text, in which only the example's markers are real."""
     listed = "\n".join(json.dumps(guard(tool.declared), ensure_ascii=False) for tool in tools)

@@ -53,6 +53,9 @@ def generate(
     on_limit: Annotated[
         Literal["raise", "close"], _option("raise|close", "Out of tokens: fail, or end the value validly.")
     ] = "raise",
+    allow_repeats: Annotated[
+        bool, Option("--allow-repeats", help="Do not stop a model that is in a loop.")
+    ] = False,
     temperature: Annotated[float, _option("X", "By default 0, which takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, _option("N", "Draw from the N likeliest allowed tokens.")] = 0,
     top_p: Annotated[float, _option("X", "Draw from the likeliest, up to this probability.")] = 1.0,
@@ -88,6 +91,7 @@ def generate(
     options["repeat_penalty"] = repeat_penalty
     Sampling(**options)
     options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
+    options["allow_repeats"] = allow_repeats
     options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
     output = constraints.inline(regex, choice, stock)
     if schema is not None:

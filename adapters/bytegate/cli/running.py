@@ -56,13 +56,15 @@ class Run:
         if not texts:
             write("\n")  # An empty output is still a line.
         if chunk.result and chunk.result.finish_reason == "closed":
-            say("The tokens ran out, so the output was closed early.")
+            say("The tokens ran out or went round in a loop, so the output was closed early.")
+        _warn_if_overruled(chunk.result)
         return Status.OK
 
     def whole(self, prompt: str) -> Status:
         chunks = self.model.start(self._messages(prompt), self.output, **self.options)
         result = next(chunk.result for chunk in chunks if chunk.result)
         write_json(self._record(result))
+        _warn_if_overruled(result)
         if result.error:
             raise result.error
         return Status.OK
@@ -84,7 +86,7 @@ class Run:
             with closing(_with_bar(results, total, progress)) as shown:
                 for result in shown:
                     write_json(waiting[0].labels | self._record(result))
-                    waiting.popleft()
+                    _warn_if_overruled(result, f"Line {waiting.popleft().labels['line']}: ")
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
             rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
@@ -110,6 +112,8 @@ class Run:
             record = {"text": result.text}
         else:
             record = {"value": result.value}
+        if pointers := _overruled(result):
+            record["overruled"] = pointers
         if result.reasoning:
             record["reasoning"] = result.reasoning
         if "tools" in self.options:
@@ -123,7 +127,7 @@ class Run:
                     "source": source,
                     "refused": None if best is None else self._token(best),
                 }
-                for token, source, best in result.steps
+                for token, source, best, *_ in result.steps
             ]
         return record
 
@@ -137,6 +141,19 @@ class Run:
             say(f"{line:<38}  refused {spell(vocab[step.refused])}", fg="yellow")
         else:
             say(line, fg=_COLOURS.get(step.source))
+
+
+def _overruled(result: Result[Any] | None) -> list[str]:
+    has_any = result and any(step.overruled for step in result.steps)
+    return (
+        [pointer for pointer, field in result.fields.items() if field.overruled] if result and has_any else []
+    )
+
+
+def _warn_if_overruled(result: Result[Any] | None, place: str = "") -> None:
+    if pointers := _overruled(result):
+        where = ", ".join(pointer or "the value" for pointer in pointers)
+        say(f"{place}The constraint overruled the model at {where}, so that may be wrong.")
 
 
 def _tally(steps: list[Step]) -> str:

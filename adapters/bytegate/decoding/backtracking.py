@@ -27,6 +27,10 @@ class Backtracker:
         self._failed: dict[tuple[int, int], Counter[int]] = {}
         self._refusals: Counter[int] = Counter()
 
+    @property
+    def is_retrying(self) -> bool:
+        return self._count > 0
+
     def choose(self, logits: Logits) -> int:
         """A token, off the paths that have failed. Raises `DeadEnd` if one value is refused too often."""
         matcher, sampling = self._transcript.matcher, self._sampling

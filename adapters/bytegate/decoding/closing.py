@@ -14,7 +14,8 @@ _TOKENS_BETWEEN_SEARCHES = 4
 
 
 class Closer:
-    def __init__(self, transcript: Transcript, max_tokens: int) -> None:
+    def __init__(self, transcript: Transcript) -> None:
+        max_tokens = transcript.max_tokens
         ending = find_ending(transcript.matcher, max_tokens)
         if ending is None:
             raise UsageError(
@@ -28,11 +29,13 @@ class Closer:
         self._safe, self._ending = 0, ending  # After this many steps, this ending fits.
         self._next_search = _TOKENS_BETWEEN_SEARCHES
 
-    def settled(self) -> int:
-        """How many steps it will never take back."""
-        length = len(self._transcript)
+    def settled(self, length: int) -> int:
+        """How many of the first `length` steps it will never take back."""
         if length >= self._next_search:
-            self._has_ending(self._transcript.matcher)
+            transcript = self._transcript
+            self._has_ending(
+                transcript.matcher if length == len(transcript) else transcript.matcher_at(length)
+            )
             # A search costs as much as the output and its ending are long, and one that fails costs more.
             cost = max(len(self._ending) // 4, length // 64, length - self._safe)
             self._next_search = length + max(_TOKENS_BETWEEN_SEARCHES, cost)
@@ -43,14 +46,17 @@ class Closer:
         """Nobody may rewind to before this."""
         return self._safe
 
-    def close(self, sample: Callable[[], Work[Step]]) -> Work[None]:
-        """Goes back to where an ending fits, and from there takes the model's tokens while one still does."""
+    def close(self, sample: Callable[[], Work[Step]] | None) -> Work[None]:
+        """Goes back to where an ending fits, and from there takes the model's tokens while one still does.
+
+        Without `sample`, it writes the ending at once.
+        """
         transcript, matcher = self._transcript, self._transcript.matcher
         # Each hit moves `_safe` forward, so this leaves it at the latest length found.
         lengths = range(self._safe + 1, len(transcript) + 1)
         bisect_left(lengths, True, key=lambda length: not self._has_ending(transcript.matcher_at(length)))
         transcript.rewind(self._safe)
-        while not matcher.must_stop and len(transcript) < self._max_tokens:
+        while sample and not matcher.must_stop and len(transcript) < self._max_tokens:
             forced = matcher.forced()
             try:
                 step = Step(forced[0], "forced") if forced else (yield from sample())

@@ -12,6 +12,7 @@ import numpy as np
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import Step, Transcript
+from bytegate.matching.respelling import spell_exactly
 from bytegate.matching.sampling import Sampling
 from bytegate.vocab.table import TokenKind
 
@@ -21,10 +22,9 @@ def heal(
     read: Callable[[list[int]], Work[Logits]],
     sampling: Sampling,
     random: np.random.Generator,
-    max_tokens: int,
 ) -> Work[None]:
     matcher, (*before, last) = transcript.matcher, transcript.ids
-    pieces, kinds, spell = matcher.table.pieces, matcher.table.kinds, matcher.grammar.tokenizer.tokenize_bytes
+    pieces, kinds, spell = matcher.table.pieces, matcher.table.kinds, matcher.spell
     if not before or kinds[last] != TokenKind.TEXT:
         return
     tail, opens = pieces[last], cache(lambda byte: any(map(matcher.allows, spell(byte))))
@@ -36,9 +36,7 @@ def heal(
     while np.isfinite(row.max()):
         index = sampling.draw(row, random)
         added = pieces[ids[index]][len(tail) :]
-        rest = spell(added)
-        is_exact = b"".join(pieces[token] for token in rest) == added
-        if is_exact and len(rest) <= max_tokens and matcher.count_allowed(rest) == len(rest):
+        if (rest := spell_exactly(matcher, added)) is not None and transcript.has_room(len(rest)):
             for token in rest:
                 transcript.take(Step(token, "sampled"))
             transcript.read_as([*before, ids[index]])

@@ -214,8 +214,9 @@ class Scheduler:
         slot = next((slot for slot in self._slots if slot not in self._seats and runtime.held(slot)), None)
         if slot is None:
             long = max(len(seat.query.ids) for seat in self._seats.values()) / 2
-            slot = next(slot for slot, seat in reversed(self._seats.items()) if len(seat.query.ids) >= long)
-            task = self._seats[slot].task
+            slots = {seat.task: slot for slot, seat in self._seats.items() if len(seat.query.ids) >= long}
+            task = next(task for task in reversed(self._tasks) if task in slots)
+            slot = slots[task]
             if len(self._seats) == 1:
                 task.fail(
                     GenerationError(

@@ -1,5 +1,6 @@
 """The record of one output: its tokens so far, and what the model reads to go on from them."""
 
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bytegate.matching.matcher import Matcher
@@ -13,44 +14,60 @@ class Step(NamedTuple):
     token: int
     source: Source
     refused: int | None = None
+    overruled: bool = False  # The model was sure of another value here.
 
 
 class Transcript:
     """Read its fields, and change them only through its methods."""
 
-    def __init__(self, prompt: list[int], matcher: Matcher) -> None:
-        self.matcher = matcher
+    def __init__(self, prompt: list[int], matcher: Matcher, max_tokens: int, n_ctx: int) -> None:
+        self.prompt, self.matcher, self.max_tokens = prompt, matcher, max_tokens
         self.steps: list[Step] = []
+        self.text = b""
         self.ends = [0]  # The length in bytes after each number of steps.
-        self._readings = [
-            (0, prompt)
-        ]  # A number of steps, and what the model reads for the prompt and those.
+        self._n_ctx = n_ctx
+        self._readings = [(0, prompt)]  # A number of steps, and what the model reads up to there.
 
     def __len__(self) -> int:
         return len(self.steps)
+
+    @cached_property
+    def prompt_text(self) -> bytes:
+        return b"".join(map(self.matcher.table.pieces.__getitem__, self.prompt))
 
     @property
     def ids(self) -> list[int]:
         """What the model has to read before it gives the next logits."""
         length, ids = self._readings[-1]
-        return ids + self.matcher.tokens[length:]
+        ids = ids + self.matcher.tokens[length:]
+        return ids if len(ids) <= self._n_ctx else self.prompt + self.matcher.tokens
+
+    def has_room(self, length: int, ids: list[int] | None = None) -> bool:
+        return length <= self.max_tokens and len(ids or ()) < self._n_ctx
 
     def take(self, step: Step) -> None:
+        """A stop token ends the output and is no step of it."""
         self.matcher.advance(step.token)
-        self.steps.append(step)
-        self.ends.append(self.ends[-1] + len(self.matcher.table.pieces[step.token]))
+        if not self.matcher.stopped:
+            self.steps.append(step)
+            self.text += self.matcher.table.pieces[step.token]
+            self.ends.append(len(self.text))
+        elif step.overruled and self.steps:
+            self.steps[-1] = self.steps[-1]._replace(overruled=True)
 
     def read_as(self, ids: list[int]) -> None:
         """Has the model read `ids` in place of the prompt and the steps so far."""
         self._readings.append((len(self), ids))
 
     def rewind(self, length: int) -> None:
-        self.matcher.rollback(len(self) - length)
+        if length < len(self.matcher.tokens):
+            self.matcher.rollback(len(self.matcher.tokens) - length)
         del self.steps[length:], self.ends[length + 1 :]
+        self.text = self.text[: self.ends[-1]]
         while self._readings[-1][0] > length:
             self._readings.pop()
 
     def matcher_at(self, length: int) -> Matcher:
         earlier = self.matcher.fork()
-        earlier.rollback(len(self) - length)
+        earlier.rollback(len(earlier.tokens) - length)
         return earlier

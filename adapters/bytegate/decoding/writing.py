@@ -1,19 +1,23 @@
 """The task of writing one output: take all that the grammar forces, ask the model, take a token, repeat."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from bytegate.decoding.backtracking import Backtracker
 from bytegate.decoding.closing import Closer
 from bytegate.decoding.healing import heal
+from bytegate.decoding.mending import Mender
+from bytegate.decoding.repetition import LoopFinder
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Query, Task, Work
-from bytegate.decoding.transcript import Step, Transcript
+from bytegate.decoding.transcript import Source, Step, Transcript
 from bytegate.matching.cursor import DeadEnd
-from bytegate.matching.matcher import Matcher
 from bytegate.matching.sampling import Sampling
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import TokenRejected
+from bytegate_grammars.json_text import Path
 
 FinishReason = Literal["stop", "closed", "length"]
 
@@ -25,27 +29,30 @@ class Writing(Task):
 
     def __init__(
         self,
-        prompt: list[int],
-        matcher: Matcher,
+        transcript: Transcript,
+        constraint: Constraint[Any],
+        is_bounded: Callable[[Path], bool] | None,
         sampling: Sampling,
         *,
-        max_tokens: int,
         seed: list[int] | None = None,
         close: bool = False,
         heals: bool = False,
+        allow_repeats: bool = False,
     ) -> None:
         self.finish_reason: FinishReason | None = None
+        self.repeated: bytes | None = None  # What the model went round in, if that ended it.
         self.cached_tokens = 0
-        self.stop_token = min(matcher.table.eos_ids)
-        self._transcript = Transcript(prompt, matcher)
-        self._prompt, self._sampling, self._max_tokens = prompt, sampling, max_tokens
+        self.table = transcript.matcher.table
+        self._transcript, self._matcher, self._sampling = transcript, transcript.matcher, sampling
         # Going back draws numbers too, and a greedy call must give the same each time.
         self._random = np.random.default_rng(seed if sampling.temperature else 0)
-        self._backtracker = Backtracker(self._transcript, sampling, self._random)
-        self._closer = Closer(self._transcript, max_tokens) if close else None
+        self._backtracker = Backtracker(transcript, sampling, self._random)
+        self._mender = Mender(transcript, constraint, is_bounded, self._read, sampling, self._random)
+        self._closer = Closer(transcript) if close else None
+        self._loops = None if allow_repeats else LoopFinder(transcript)
         self._released = 0
         self._taken: int | None = None  # None while nobody streams it.
-        self._has_asked = False
+        self._last: tuple[Query, Sequence[Logits]] | None = None
         super().__init__(self._write(heals))
 
     @property
@@ -58,35 +65,46 @@ class Writing(Task):
         return self._transcript.steps[start : self._taken]
 
     def _write(self, heals: bool) -> Work[None]:
+        transcript = self._transcript
         if heals:
-            yield from heal(self._transcript, self._read, self._sampling, self._random, self._max_tokens)
+            yield from heal(transcript, self._read, self._sampling, self._random)
         reason = yield from self._write_freely()
         if reason == "length" and self._closer:
-            yield from self._closer.close(self._sample)
+            yield from self._closer.close(None if self.repeated else self._sample)
             reason = "closed"
-        self._released, self.finish_reason = len(self._transcript), reason
+        self._released, self.finish_reason = len(transcript), reason
 
     def _write_freely(self) -> Work[FinishReason]:
-        transcript, matcher, closer = self._transcript, self._transcript.matcher, self._closer
-        while not matcher.must_stop:
-            room = self._max_tokens - len(transcript)
+        transcript, matcher, closer = self._transcript, self._matcher, self._closer
+        while not matcher.stopped:
             try:
-                if not room and not matcher.can_stop:
-                    return "length"
-                if forced := matcher.forced()[:room]:
-                    for token in forced:
-                        transcript.take(Step(token, "forced"))
-                    continue
-                length = closer.settled() if closer else len(transcript)
-                self._released = self._backtracker.settled(self._released, length)
-                step = yield from self._sample()
-                if step.token in matcher.table.eos_ids:
+                doubted = self._take_forced()
+                if matcher.must_stop and not self._mender.doubts():
                     break
-                if not room:
+                is_full = len(transcript) == transcript.max_tokens
+                if is_full and not matcher.can_stop:
+                    return "length"
+                if self._loops and (first := self._loops.find()):
+                    self.repeated = transcript.text[
+                        transcript.ends[first.start] : transcript.ends[first.stop]
+                    ]
+                    if closer:
+                        transcript.rewind(max(first.stop, closer.floor))
+                    return "length"
+                self._release()
+                logits = yield from self._read(
+                    transcript.ids, doubted and ([] if matcher.completes(doubted) else doubted)
+                )
+                if not self._backtracker.is_retrying:
+                    if (yield from self._mender.mend(logits, self._floor)):
+                        continue
+                    logits = yield from self._read(transcript.ids)  # The mender may have read others.
+                step = self._choose(logits, doubted)
+                if is_full and step.token not in matcher.table.eos_ids:
                     return "length"
                 transcript.take(step)
             except (DeadEnd, TokenRejected) as dead_end:
-                if self._backtracker.go_back(max(self._released, closer.floor if closer else 0)):
+                if self._backtracker.go_back(self._floor):
                     continue
                 if not closer:
                     raise (matcher.dead_end() if matcher.violation else dead_end) from None
@@ -94,16 +112,48 @@ class Writing(Task):
                 return "closed"
         return "stop"
 
-    def _sample(self) -> Work[Step]:
-        logits = yield from self._read(self._transcript.ids)
-        token, best = self._backtracker.choose(logits), int(logits.argmax())
-        return Step(
-            token, "sampled", None if best == token or self._transcript.matcher.allows(best) else best
-        )
+    def _take_forced(self) -> list[int]:
+        """Takes what the grammar forces, up to where the model may disagree. Gives the rest."""
+        transcript, matcher = self._transcript, self._matcher
+        while forced := matcher.forced()[: transcript.max_tokens - len(transcript)]:
+            for index, token in enumerate(forced):
+                if self._mender.doubts() or not matcher.allows(token):
+                    return forced[index:]
+                transcript.take(Step(token, "forced"))
+        return []
 
-    def _read(self, ids: list[int]) -> Work[Logits]:
-        """The logits that follow `ids`."""
-        [answer] = yield [Query(ids, [len(ids)], is_opening=not self._has_asked)]
-        self.cached_tokens = min(answer.reused, self.cached_tokens if self._has_asked else len(self._prompt))
-        self._has_asked = True
+    @property
+    def _floor(self) -> int:
+        """Nothing may go back to before this many steps."""
+        return max(self._released, self._closer.floor if self._closer else 0)
+
+    def _release(self) -> None:
+        if self._taken is None and not (self._closer or self._matcher.watched):
+            return  # Nobody needs to know.
+        length = self._mender.settled()
+        if self._closer:
+            length = self._closer.settled(min(length, self._loops.settled()) if self._loops else length)
+        self._released = self._backtracker.settled(self._released, length)
+
+    def _sample(self) -> Work[Step]:
+        return self._choose((yield from self._read(self._transcript.ids)), [])
+
+    def _choose(self, logits: Logits, forced: list[int]) -> Step:
+        token, best = forced[0] if forced else self._backtracker.choose(logits), int(logits.argmax())
+        source: Source = "forced" if forced else "sampled"
+        if best == token or self._matcher.allows(best):
+            return Step(token, source)
+        return Step(token, source, best, self._mender.overrules(logits, best))
+
+    def _read(self, ids: list[int], ahead: Sequence[int] = ()) -> Work[Logits]:
+        """The logits that follow `ids`. The same pass also reads `ahead`, which is likely to come next."""
+        if self._last is not None:
+            query, rows = self._last
+            if len(ids) in query.places and query.ids[: len(ids)] == ids:
+                return rows[query.places.index(len(ids))]
+        places = sorted({*range(len(ids), len(ids) + min(len(ahead), 3)), len(ids) + len(ahead)})
+        query = Query([*ids, *ahead], places, is_opening=self._last is None)
+        [answer] = yield [query]
+        known = self.cached_tokens if self._last else len(self._transcript.prompt)
+        self.cached_tokens, self._last = min(answer.reused, known), (query, answer.rows)
         return answer.rows[0]

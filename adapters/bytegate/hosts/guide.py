@@ -1,5 +1,6 @@
 """What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
 
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
+from bytegate.matching.respelling import Respeller, spell_exactly
 from bytegate.matching.sampling import top
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
@@ -70,6 +72,10 @@ def follow(matcher: Matcher, token: int) -> None:
         ) from None
 
 
+def _place(tokens: list[int]) -> tuple[int, ...]:
+    return len(tokens), *tokens[-16:]
+
+
 class Guide(Generic[T]):
     """A constraint inside someone else's loop. Leaving its `with` block raises what went wrong in there."""
 
@@ -82,6 +88,9 @@ class Guide(Generic[T]):
         self._stop = min(vocab.eos_ids)
         self._called = False
         self._error: BaseException | None = None
+        self._prompts: list[list[int]] = []  # Of each row, where the host shows them.
+        self._respellers: dict[int, Respeller] = {}
+        self._owed: dict[tuple[int, ...], int] = {}  # The rest of a respelling, by the tokens before it.
 
     def __enter__(self) -> Self:
         return self
@@ -97,6 +106,38 @@ class Guide(Generic[T]):
             raise self._error
         if not self._called:
             raise UsageError(f"The output was not constrained: {self._NEVER_CALLED}")
+
+    def _steer(self, matcher: Matcher, logits: Logits, row: int = 0) -> None:
+        """`steer`, after giving the odds of the model's favourite to the way that JSON spells it."""
+        best = int(logits.argmax())
+        if self._owes(matcher):
+            force(self._owed[_place(matcher.tokens)], logits)
+        elif ways := self._respellings(matcher, best, row):
+            tokens = max(ways, key=lambda tokens: logits[tokens[0]])
+            logits[best], logits[tokens[0]] = -np.inf, logits[best]
+            self._owed |= {_place(matcher.tokens + tokens[:i]): tokens[i] for i in range(1, len(tokens))}
+        steer(matcher, logits)
+
+    def _owes(self, matcher: Matcher) -> bool:
+        return bool(self._owed) and _place(matcher.tokens) in self._owed
+
+    def _respellings(self, matcher: Matcher, best: int, row: int) -> list[list[int]]:
+        """Those that need no going back, as tokens."""
+        if row not in self._respellers:
+            prompt = self._prompts[row] if self._prompts else []
+            self._respellers[row] = Respeller(self.constraint, partial(self.vocab.decode_bytes, prompt))
+        respeller, table = self._respellers[row], matcher.table
+        if matcher.stopped or (meant := respeller.meaning(matcher, best)) is None:
+            return []
+        text = b"".join(map(table.pieces.__getitem__, matcher.tokens))
+        wholes = (
+            text[: way.start] + way.text
+            for way in respeller.respellings(matcher, text, *meant)
+            if not way.is_hidden
+        )
+        ways = (spell_exactly(matcher, whole[len(text) :]) for whole in wholes if whole.startswith(text))
+        ends = [[self._stop]] * (meant.is_refused and matcher.can_stop)
+        return [each for tokens in ways if tokens is not None for each in ([tokens] if tokens else ends)]
 
     def _value(self, matcher: Matcher, ended: bool) -> T:
         """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.hosts.guide import follow, force, steer
+from bytegate.hosts.guide import follow, force
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.masks import Logits
 from bytegate.runtimes.llamacpp.internals import has_grammar
@@ -103,7 +103,7 @@ class LlamaProcessor(Processor[T]):
             )
         scores[self._long] = -np.inf
         try:
-            steer(self._matcher, scores)
+            self._steer(self._matcher, scores)
         except GenerationError:
             forced = self._matcher.forced()
             if not (forced and forced[0] in self._long and self._matcher.allows(forced[0])):

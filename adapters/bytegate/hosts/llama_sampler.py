@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import llama_cpp
 import numpy as np
 
-from bytegate.hosts.guide import Guide, follow, steer
+from bytegate.hosts.guide import Guide, follow
 from bytegate.matching.matcher import Matcher
 from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate.vocabulary import Vocabulary
@@ -88,7 +88,7 @@ class _State:
     def mask(self, candidates: Any) -> None:
         ids, logits, all_ids = candidates["id"], candidates["logit"], self.owner._all_ids
         if np.array_equal(ids, all_ids):
-            steer(self.matcher, logits)
+            self.owner._steer(self.matcher, logits)
             return
         # An earlier sampler has sorted or dropped candidates.
         if len(ids) and not 0 <= ids.min() <= ids.max() < len(all_ids):
@@ -98,7 +98,7 @@ class _State:
             )
         row = np.full(len(all_ids), -np.inf, np.float32)
         row[ids] = logits
-        steer(self.matcher, row)
+        self.owner._steer(self.matcher, row)
         logits[:] = row[ids]
 
 

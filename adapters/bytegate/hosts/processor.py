@@ -101,7 +101,7 @@ class Processor(Guide[T], ABC):
     def _restart(self) -> None:
         self._called = False
         self._error = None
-        self._prompts: list[list[int]] = []
+        self._prompts, self._respellers, self._owed = [], {}, {}
 
     @abstractmethod
     def _was_at(self, text: bytes) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bytegate.hosts.guide import follow, force, steer
+from bytegate.hosts.guide import follow, force
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.matcher import Matcher
@@ -95,13 +95,16 @@ class TransformersProcessor(Processor[T]):
                     force(self._stop, masked[index])
                 else:
                     masked[index] = rows[index]  # Row by row, so that it is masked while still in cache.
-                    steer(matcher, masked[index])
+                    self._steer(matcher, masked[index], index)
             except DeadEnd as error:
                 self._rows[index].error = error
                 masked[index] = -np.inf
         return torch.from_numpy(masked).to(scores)
 
     def _mask_on_device(self, matchers: list[Matcher | None], scores: Any) -> Any:
+        for index, (matcher, best) in enumerate(zip(matchers, scores.argmax(-1).tolist(), strict=True)):
+            if matcher and (self._owes(matcher) or self._respellings(matcher, best, index)):
+                return self._mask_with_numpy(matchers, scores)
         packed = np.zeros((len(matchers), (len(self.vocab) + 31) // 32), np.int32)
         for matcher, row in zip(matchers, packed, strict=True):
             if matcher is not None:

@@ -20,7 +20,7 @@ from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher
 from bytegate_grammars.engine import failure
-from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError
+from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError, VocabularyError
 
 T = TypeVar("T")
 
@@ -154,6 +154,15 @@ class Cursor:
         if ids and not self._stops.isdisjoint(ids):
             del ids[next(index for index, token in enumerate(ids) if token in self._stops) :]
         return ids
+
+    def spell(self, text: bytes) -> list[int]:
+        """The tokenizer's own tokens for `text`, which may end inside a character, if it has any."""
+        if self.table.missing_bytes.isdisjoint(text):
+            return self.grammar.tokenizer.tokenize_bytes(text)
+        try:
+            return self.table.encode(text.decode())
+        except (UnicodeDecodeError, VocabularyError):  # Through the engine, that would be a panic.
+            return []
 
     def mask(self) -> NDArray[np.bool_]:
         """One bool for each id: whether the grammar allows it next."""

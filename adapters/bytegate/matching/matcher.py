@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,14 @@ class Matcher(Cursor):
             if row.max() == -np.inf:
                 break
         raise self.dead_end()
+
+    def likeliest(self, logits: Logits, count: int) -> list[int]:
+        """Up to `count` allowed ids, best first."""
+        found = list(islice(filter(self.allows, top(logits, 64).tolist()), count))
+        if not found:
+            masks.apply(self._bits(), row := logits.copy())
+            found = list(islice(filter(self.allows, top(row, 64).tolist()), count))
+        return found
 
     def _refused(self, tokens: list[int]) -> list[bool]:
         """Which of these fail a deferred check. One look at a first byte often settles thousands."""

@@ -146,3 +146,9 @@ def _weighted(weights: Logits, random: np.random.Generator) -> int:
         return start + _weighted(weights[start : start + _BLOCK], random)
     bounds = weights.cumsum(dtype=np.float64)
     return int(bounds.searchsorted(random.random() * bounds[-1], side="right"))
+
+
+def log_softmax(logits: Logits) -> Logits:
+    scores: Logits = np.subtract(logits, logits.max(), dtype=np.float32)
+    scores -= np.log(np.exp(scores).sum())
+    return scores

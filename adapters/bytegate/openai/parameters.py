@@ -27,7 +27,7 @@ _OBJECT = (Mapping,), "an object"
 _PASSED_ON = {
     **dict.fromkeys(["temperature", "top_p", "min_p"], _NUMBER),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "repeat_penalty"], _NUMBER),
-    **dict.fromkeys(["parallel_tool_calls", "describe"], _FLAG),
+    **dict.fromkeys(["parallel_tool_calls", "describe", "allow_repeats"], _FLAG),
     **dict.fromkeys(["top_k", "max_tokens"], _WHOLE),
     "thinking": ((bool, int), "true, false or a number of tokens"),
     "on_limit": _TEXT,
