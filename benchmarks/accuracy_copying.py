@@ -46,29 +46,49 @@ def kinds(dice):
         return stated(key, kind, ", ".join(map(str, [*items[:2], items[0], items[2]])), items)
 
     return {
-        "float with an exponent": stated("value", float, f"{number(11, 999) / 10}e{pick(['', '-'])}{number(1, 9)}"),
-        "bounded float": stated("ratio", Annotated[float, Field(ge=0, le=1)], f"{number(11, 99) / 10}e-{number(1, 3)}"),
-        "Decimal": stated("amount", Annotated[Decimal, Field(decimal_places=8)], f"{number(10**6, 10**8)}.{number(1, 9)}"),
+        "float with an exponent": stated(
+            "value", float, f"{number(11, 999) / 10}e{pick(['', '-'])}{number(1, 9)}"
+        ),
+        "bounded float": stated(
+            "ratio", Annotated[float, Field(ge=0, le=1)], f"{number(11, 99) / 10}e-{number(1, 3)}"
+        ),
+        "Decimal": stated(
+            "amount", Annotated[Decimal, Field(decimal_places=8)], f"{number(10**6, 10**8)}.{number(1, 9)}"
+        ),
         "long int": stated("tracking_number", int, str(number(10**20, 10**22))),
         "int with commas": stated("price", int, f"{(price := number(1000, 5_000_000)):,}", price),
         "digits as a str": stated("age", str, str(number(18, 99))),
         "MongoDsn": stated("url", MongoDsn, f"mongodb://{host}:{number(20000, 29999)}/shop"),
         "PostgresDsn": stated("url", PostgresDsn, f"postgresql://app@{host}:5432/{word.lower()}"),
         "HttpUrl": stated("url", HttpUrl, f"http://{host}/{pick(['admin', 'Köln', 'a?b=1', 'x/y.html'])}"),
-        "AnyUrl": stated("url", AnyUrl, f"{pick(['s3', 'gs', 'ftp', 'git+ssh'])}://bucket/{word.lower()}.csv"),
+        "AnyUrl": stated(
+            "url", AnyUrl, f"{pick(['s3', 'gs', 'ftp', 'git+ssh'])}://bucket/{word.lower()}.csv"
+        ),
         "datetime": stated("timestamp", datetime, f"{day}T{clock}{pick(['', '', 'Z', '+02:00'])}"),
         "date": stated("date", date, str(day)),
-        "date in another order": stated("date", date, pick([f"{day.day} {day:%B %Y}", f"{day:%d.%m.%Y}"]), day),
+        "date in another order": stated(
+            "date", date, pick([f"{day.day} {day:%B %Y}", f"{day:%d.%m.%Y}"]), day
+        ),
         "time": stated("time", time, str(clock)[: pick([5, 8])]),
-        "timedelta": stated("duration", timedelta, pick([f"PT{number(100, 999) / 100}S", f"P{number(1, 9)}DT{number(1, 9)}H"])),
+        "timedelta": stated(
+            "duration", timedelta, pick([f"PT{number(100, 999) / 100}S", f"P{number(1, 9)}DT{number(1, 9)}H"])
+        ),
         "UUID": stated("id", UUID, str(UUID(int=dice.getrandbits(128), version=4))),
         "IPv4Address": stated("address", IPv4Address, str(IPv4Address(dice.getrandbits(32)))),
         "pattern": stated("name", Annotated[str, Field(pattern=r"^\w+$")], names[0]),
         "quotation marks": copied(
-            pick([f'Click "{word}" to keep the file.', f'Choose "{word}" or "{other}" now.', f'"{word} it," she said.'])
+            pick(
+                [
+                    f'Click "{word}" to keep the file.',
+                    f'Choose "{word}" or "{other}" now.',
+                    f'"{word} it," she said.',
+                ]
+            )
         ),
         "line breaks": copied(f"{word} the file.\n{other} it later."),
-        "backslashes": stated("path", str, f"C:\\{pick(['Users', 'temp', 'new', 'data'])}\\{word.lower()}.txt"),
+        "backslashes": stated(
+            "path", str, f"C:\\{pick(['Users', 'temp', 'new', 'data'])}\\{word.lower()}.txt"
+        ),
         "set of ints": listed("list of ids", set[int], ids),
         "set of strs": listed("list of colours", set[str], colours),
         "set of Literals": listed("list of colours", set[Literal[*COLOURS]], colours),
@@ -130,12 +150,21 @@ def measure(size, given):
                 texts[name].setdefault(index, repr(error))
     lost = right["no mask"] - right["bytegate"]
     for index in sorted(set(range(len(rows))) - right["bytegate"] if given.show else lost):
-        print("Lost:" if index in lost else "Wrong:", repr(rows[index][3]), *(texts[name][index] for name in list(right)[:2]), sep="\n  ")
+        print(
+            "Lost:" if index in lost else "Wrong:",
+            repr(rows[index][3]),
+            *(texts[name][index] for name in list(right)[:2]),
+            sep="\n  ",
+        )
     counts = {name: Counter(rows[index][0] for index in indexes) for name, indexes in right.items()}
-    table = [[kind, *(str(counts[name][kind]) for name in right)] for kind in dict.fromkeys(row[0] for row in rows)]
+    table = [
+        [kind, *(str(counts[name][kind]) for name in right)] for kind in dict.fromkeys(row[0] for row in rows)
+    ]
     table.append([f"All {len(rows)}", *(f"{len(each) / len(rows):.1%}" for each in right.values())])
     kept = (len(each & right["no mask"]) for each in right.values())
-    table.append(["Kept of those right with no mask", *(f"{count}/{len(right['no mask'])}" for count in kept)])
+    table.append(
+        ["Kept of those right with no mask", *(f"{count}/{len(right['no mask'])}" for count in kept)]
+    )
     print_table(f"Copying, SmolLM2-{size}, right of {given.rounds}", ["Kind", *right], table)
 
 

@@ -23,6 +23,8 @@ class Options(TypedDict, total=False):
     on_limit: Literal["raise", "close"]
     stop: str | Sequence[str] | None
     allow_repeats: bool
+    logprobs: bool
+    top_logprobs: int
     seed: int | None
     raw: bool
 
@@ -42,6 +44,7 @@ class Options(TypedDict, total=False):
     describe: bool
 
 
+_MOST_ALTERNATIVES = 256
 _SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
 
@@ -54,7 +57,9 @@ class Request:
         given: dict[str, Any] = dict(options)
         check_names(given, Options.__annotations__)
         check_counts(max_tokens=given.get("max_tokens"))
-        check_counts(0, seed=given.get("seed"))
+        check_counts(0, seed=given.get("seed"), top_logprobs=given.get("top_logprobs"))
+        if (given.get("top_logprobs") or 0) > _MOST_ALTERNATIVES:
+            raise out_of_range("top_logprobs", given["top_logprobs"], f"at most {_MOST_ALTERNATIVES}")
         if given.get("on_limit", "raise") not in ("raise", "close"):
             raise out_of_range("on_limit", given["on_limit"], "'raise' or 'close'")
         if "tools" in given:
@@ -96,6 +101,7 @@ class Request:
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
             heals=isinstance(prompt, str) and options.get("raw", False),
+            top_logprobs=options.get("top_logprobs") or (0 if options.get("logprobs") else None),
             allow_repeats=options.get("allow_repeats", False),
         )
         is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")

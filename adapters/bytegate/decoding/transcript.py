@@ -3,7 +3,9 @@
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from bytegate.decoding.runtime import Logits
 from bytegate.matching.matcher import Matcher
+from bytegate.matching.sampling import log_softmax, top
 
 Source = Literal["sampled", "forced", "closing"]
 
@@ -15,6 +17,8 @@ class Step(NamedTuple):
     source: Source
     refused: int | None = None
     overruled: bool = False  # The model was sure of another value here.
+    logprob: float | None = None  # Of the model's own softmax, before any mask, bias or temperature.
+    top: tuple[tuple[int, float], ...] = ()  # The likeliest ids there, allowed or not, with theirs.
 
 
 class Transcript:
@@ -54,6 +58,16 @@ class Transcript:
             self.ends.append(len(self.text))
         elif step.overruled and self.steps:
             self.steps[-1] = self.steps[-1]._replace(overruled=True)
+
+    def note_odds(self, index: int, logits: Logits, alternatives: int) -> None:
+        """From the logits that came before a step."""
+        odds, step = log_softmax(logits), self.steps[index]
+        likeliest = (
+            tuple((token, float(odds[token])) for token in top(odds, alternatives).tolist())
+            if alternatives
+            else ()
+        )
+        self.steps[index] = step._replace(logprob=float(odds[step.token]), top=likeliest)
 
     def read_as(self, ids: list[int]) -> None:
         """Has the model read `ids` in place of the prompt and the steps so far."""

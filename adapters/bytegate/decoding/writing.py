@@ -22,6 +22,7 @@ from bytegate_grammars.json_text import Path
 FinishReason = Literal["stop", "closed", "length"]
 
 _MOST_UNREAD = 32
+_MOST_ROWS = 64
 
 
 class Writing(Task):
@@ -38,6 +39,7 @@ class Writing(Task):
         close: bool = False,
         heals: bool = False,
         allow_repeats: bool = False,
+        top_logprobs: int | None = None,
     ) -> None:
         self.finish_reason: FinishReason | None = None
         self.repeated: bytes | None = None  # What the model went round in, if that ended it.
@@ -50,6 +52,7 @@ class Writing(Task):
         self._mender = Mender(transcript, constraint, is_bounded, self._read, sampling, self._random)
         self._closer = Closer(transcript) if close else None
         self._loops = None if allow_repeats else LoopFinder(transcript)
+        self._top_logprobs = top_logprobs  # None if steps get no odds.
         self._released = 0
         self._taken: int | None = None  # None while nobody streams it.
         self._last: tuple[Query, Sequence[Logits]] | None = None
@@ -72,6 +75,7 @@ class Writing(Task):
         if reason == "length" and self._closer:
             yield from self._closer.close(None if self.repeated else self._sample)
             reason = "closed"
+        yield from self._note_odds(is_last=True)
         self._released, self.finish_reason = len(transcript), reason
 
     def _write_freely(self) -> Work[FinishReason]:
@@ -91,6 +95,7 @@ class Writing(Task):
                     if closer:
                         transcript.rewind(max(first.stop, closer.floor))
                     return "length"
+                yield from self._note_odds()
                 self._release()
                 logits = yield from self._read(
                     transcript.ids, doubted and ([] if matcher.completes(doubted) else doubted)
@@ -103,6 +108,8 @@ class Writing(Task):
                 if is_full and step.token not in matcher.table.eos_ids:
                     return "length"
                 transcript.take(step)
+                if self._top_logprobs is not None and not matcher.stopped:
+                    transcript.note_odds(-1, logits, self._top_logprobs)
             except (DeadEnd, TokenRejected) as dead_end:
                 if self._backtracker.go_back(self._floor):
                     continue
@@ -145,6 +152,20 @@ class Writing(Task):
             return Step(token, source)
         return Step(token, source, best, self._mender.overrules(logits, best))
 
+    def _note_odds(self, is_last: bool = False) -> Work[None]:
+        """For the steps that were not sampled. The pass that the next token needs gives their logits too."""
+        if self._top_logprobs is None:
+            return
+        transcript, start = self._transcript, len(self._transcript.prompt)
+        ids = transcript.prompt + self._matcher.tokens[: len(transcript)]
+        lacking = [i for i in range(self._released, len(transcript)) if transcript.steps[i].logprob is None]
+        for first in range(0, len(lacking), _MOST_ROWS):
+            indexes = lacking[first : first + _MOST_ROWS]
+            goes_on = not is_last and indexes[-1] == lacking[-1]
+            rows = yield from self._ask(ids, [start + i for i in indexes] + [len(ids)] * goes_on)
+            for index, row in zip(indexes, rows, strict=False):
+                transcript.note_odds(index, row, self._top_logprobs)
+
     def _read(self, ids: list[int], ahead: Sequence[int] = ()) -> Work[Logits]:
         """The logits that follow `ids`. The same pass also reads `ahead`, which is likely to come next."""
         if self._last is not None:
@@ -152,8 +173,11 @@ class Writing(Task):
             if len(ids) in query.places and query.ids[: len(ids)] == ids:
                 return rows[query.places.index(len(ids))]
         places = sorted({*range(len(ids), len(ids) + min(len(ahead), 3)), len(ids) + len(ahead)})
-        query = Query([*ids, *ahead], places, is_opening=self._last is None)
+        return (yield from self._ask([*ids, *ahead], places))[0]
+
+    def _ask(self, ids: list[int], places: list[int]) -> Work[Sequence[Logits]]:
+        query = Query(ids[: places[-1]], places, is_opening=self._last is None)
         [answer] = yield [query]
         known = self.cached_tokens if self._last else len(self._transcript.prompt)
         self.cached_tokens, self._last = min(answer.reused, known), (query, answer.rows)
-        return answer.rows[0]
+        return answer.rows
