@@ -36,7 +36,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.test: .venv/.demo
-	$(INSTALL) --editable ".[transformers,openai,sentencepiece]" --group test
+	$(INSTALL) --editable ".[transformers,openai,serve,sentencepiece]" --group test
 	@touch $@
 
 # xgrammar's own dependencies bring several GB of CUDA.

@@ -1,5 +1,8 @@
-"""Requests and a scripted chat model for the tests of the Chat Completions interfaces."""
+"""Requests and a scripted chat model for the tests of OpenAI's interfaces."""
 
+import socket
+import threading
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -73,11 +76,15 @@ def said(response, index=0):
     return message["content"] or "", message.get("reasoning_content") or "", calls, choice["finish_reason"]
 
 
-def create(model, messages=ASK, **request):
-    """The SDK checks each response against OpenAI's types."""
+def strict_client(model):
+    """It checks each response against OpenAI's types."""
     client = bytegate.openai_client(model)
     client._strict_response_validation = True
-    return client.chat.completions.create(model="local", messages=messages, **request)
+    return client
+
+
+def create(model, messages=ASK, **request):
+    return strict_client(model).chat.completions.create(model="local", messages=messages, **request)
 
 
 def both(model, **request):
@@ -96,3 +103,19 @@ def endless(step=lambda ids: None, **options):
     logits = np.full(len(chat_vocab()), -100.0)
     logits[ord("a") : ord("z") + 1] = 0
     return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)
+
+
+@contextmanager
+def serving(model, **options):
+    """The URL of a server for `model`, on loopback."""
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(bytegate.asgi_app(model, **options), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        thread = threading.Thread(target=server.run, args=[[door]], daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{door.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(30)

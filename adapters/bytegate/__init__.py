@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bytegate.matching.matcher import apply_masks as apply_masks
     from bytegate.matching.matcher import bitmasks as bitmasks
     from bytegate.model import Model as Model
+    from bytegate.openai import asgi_app as asgi_app
     from bytegate.openai import async_openai_client as async_openai_client
     from bytegate.openai import attach as attach
     from bytegate.openai import openai_client as openai_client
@@ -48,7 +49,7 @@ else:
         "bytegate.loading": "load",
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",
-        "bytegate.openai": "async_openai_client attach openai_client",
+        "bytegate.openai": "asgi_app async_openai_client attach openai_client",
         "bytegate.hosts": "logits_processor",
         "bytegate.hosts.llama_sampler": "llama_sampler",
         "bytegate.vocab.table": "TokenKind",

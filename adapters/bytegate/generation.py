@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from bytegate.chat import CallDelta, Delta, Reply, Turn
+from bytegate.chat import CallDelta, Delta, Reader, Reply, Turn
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.decoding.transcript import Step
@@ -35,6 +35,10 @@ class Generation(Stream[Chunk[Any]]):
     def cancel(self) -> None:
         """Frees the model. Any thread may call it."""
         self._task.cancel()
+
+    def reader(self) -> Reader:
+        """One more reader for its tokens, from their start."""
+        return self._turn.reader()
 
     def polls(self, whole: bool = False) -> Polls[Chunk[Any]]:
         """With `whole`, chunks may be put off until the end, which is cheaper."""

@@ -275,7 +275,7 @@ def test_the_async_client_streams_calls_and_raises_alike():
         chunks = [chunk.to_dict() async for chunk in await completions.create(**request, stream=True)]
         assert joined(chunks) == said((await completions.create(**request)).to_dict())
         with pytest.raises(openai.BadRequestError):
-            await completions.create(**request, logprobs=True)
+            await completions.create(**request, store=True)
         return joined(chunks)
 
     assert asyncio.run(main()) == ("Adding.", "", [ADDED], "tool_calls")

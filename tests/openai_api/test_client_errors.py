@@ -24,7 +24,7 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"logprobs": True}, "logprobs", "lacks"),
+        ({"top_logprobs": -1}, "top_logprobs", "from 0"),
         ({"store": True}, "store", "lacks"),
         ({"audio": {"voice": "alloy"}}, "audio", "lacks"),
         ({"temprature": 1}, "temprature", "use temperature"),
@@ -38,7 +38,7 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
         ({"reasoning_effort": "vast"}, "reasoning_effort", "minimal"),
         ({"response_format": {"type": "yaml"}}, "response_format", "json_schema"),
         ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format.schema", "json_schema"),
-        ({"response_format": schema_format(None)}, "response_format.json_schema.schema", "JSON Schema"),
+        ({"response_format": schema_format("a")}, "response_format.json_schema.schema", "JSON Schema"),
         (
             {"response_format": schema_format(BOOLEAN["json_schema"])},
             "response_format.json_schema.schema",
@@ -96,8 +96,9 @@ def test_no_json_in_any_parameter_is_a_server_error():
 def test_other_endpoints_are_a_404_that_names_the_one_to_use():
     client = bytegate.openai_client(speaker("ok"))
     with pytest.raises(openai.NotFoundError, match=r"chat\.completions"):
-        client.responses.create(model="local", input="Hi")
+        client.embeddings.create(model="local", input="Hi")
     assert [card.owned_by for card in client.models.list()] == ["bytegate"]
+    assert client.models.retrieve("any/name").id == "any/name"
 
 
 @pytest.mark.parametrize("error", [RuntimeError("out of memory"), bytegate.GenerationError("out of memory")])

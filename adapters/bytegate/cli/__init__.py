@@ -9,6 +9,7 @@ import typer
 from bytegate.cli import terminal
 from bytegate.cli.check import check
 from bytegate.cli.generate import generate
+from bytegate.cli.serve import serve
 from bytegate.cli.terminal import Status
 from bytegate.cli.vocab import vocab
 from bytegate_grammars.errors import BytegateError, GenerationError, Truncated
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, check, vocab):
+for command in (generate, serve, check, vocab):
     app.command()(command)
 
 

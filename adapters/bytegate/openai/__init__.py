@@ -1,14 +1,17 @@
-"""OpenAI's Chat Completions, offered on a `Llama` and through the `openai` SDK, with no server."""
+"""OpenAI's APIs, offered on a `Llama`, through the `openai` SDK with no socket, and as a server."""
 
+from collections.abc import Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from bytegate.options import check_counts, out_of_range
 from bytegate.runtimes.live_models import is_llama
 from bytegate_grammars.errors import UsageError
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
     from openai import AsyncOpenAI, OpenAI
+    from starlette.applications import Starlette
 
     from bytegate.model import Model
 
@@ -28,8 +31,9 @@ def attach(llm: L) -> L:
 
 
 def openai_client(model: "Model") -> "OpenAI":
-    """An `openai.OpenAI` whose chat completions `model` writes, in this process."""
+    """An `openai.OpenAI` that `model` answers, in this process."""
     _check(model)
+    require_extra("openai", "openai", "httpx2")
     import httpx2
     import openai
 
@@ -41,6 +45,7 @@ def openai_client(model: "Model") -> "OpenAI":
 def async_openai_client(model: "Model") -> "AsyncOpenAI":
     """An `openai.AsyncOpenAI` that `model` answers. Requests in flight together share its passes."""
     _check(model)
+    require_extra("openai", "openai", "httpx2")
     import httpx2
     import openai
 
@@ -49,10 +54,34 @@ def async_openai_client(model: "Model") -> "AsyncOpenAI":
     return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=Transport(model)), **SETTINGS)
 
 
+def asgi_app(
+    model: "Model",
+    *,
+    api_key: str | None = None,
+    hosts: Collection[str] = (),
+    max_requests: int = 256,
+    max_body_bytes: int = 8_000_000,
+) -> "Starlette":
+    """What `bytegate serve` runs. `hosts` are this server's names, besides its address and loopback's."""
+    _check(model)
+    require_extra("serve", "starlette")
+    check_counts(max_requests=max_requests, max_body_bytes=max_body_bytes)
+    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+        raise UsageError("The API key cannot be sent in a header: use one or more ASCII letters and digits.")
+    if isinstance(hosts, str):
+        raise out_of_range("hosts", hosts, "a list of names")
+    from bytegate.openai.server import Server
+
+    return Server(model, api_key, hosts, max_requests, max_body_bytes).app()
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise UsageError(f"This needs {' and '.join(missing)}: install bytegate's [{extra}] extra.")
+
+
 def _check(model: Any) -> None:
     from bytegate.model import Model
 
     if not isinstance(model, Model):
-        raise UsageError(f"The client takes a Model, not a {type(model).__name__}: pass bytegate.load(...).")
-    if not (find_spec("openai") and find_spec("httpx2")):
-        raise UsageError("The client needs openai 3 or later: install bytegate's [openai] extra.")
+        raise UsageError(f"This takes a Model, not a {type(model).__name__}: pass bytegate.load(...).")

@@ -9,7 +9,6 @@ import random
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import wraps
-from itertools import islice
 from typing import Any, cast
 
 from llama_cpp import LLAMA_DEFAULT_SEED, Llama
@@ -41,10 +40,12 @@ _HONOURED = {
     "max_tokens",
     "stop",
     "stream",
+    "logprobs",
+    "top_logprobs",
     *_TOOLS,
     *_SAMPLING,
 }
-_IDLE = {"prompt", "mirostat_tau", "mirostat_eta", "top_logprobs"}  # Or they matter only beside another.
+_IDLE = {"prompt", "mirostat_tau", "mirostat_eta"}  # Or they matter only beside another.
 
 # A named format knows nothing of tools. The file's template stands in for it if they mark turns alike.
 _TURN_MARKS = {
@@ -77,7 +78,8 @@ class AttachedLlama(Llama):
             lacking += [f"the role {role!r}" for role in roles if role not in ROLES][:1]
 
         if not lacking:
-            completion = Completion(_model(self, template), _body(self, arguments) | extras)
+            odds = {} if arguments["logprobs"] else {"top_logprobs": None}
+            completion = Completion(_model(self, template), _body(self, arguments) | odds | extras)
             is_named = arguments["functions"] is not None or isinstance(
                 read_tools(arguments).get("tool_choice"), Mapping
             )
@@ -94,19 +96,17 @@ class AttachedLlama(Llama):
     def create_completion(self, *args: Any, **keywords: Any) -> Any:
         arguments = _bind(self, _TEXT, args, keywords)
         output = read_output(None, arguments["grammar"])
-        if output is None:
-            return super().create_completion(**arguments)
         # A handler may have put images in the cache, which no token ids could bring back.
-        if self.chat_handler or _lacking(self, _TEXT, arguments):
+        needs_host = self.chat_handler or _lacking(self, _TEXT, arguments)
+        if output is None and (needs_host or arguments["logprobs"] is None):
+            return super().create_completion(**arguments)
+        if output is not None and needs_host:
             return host_loop.complete(self, super().create_completion, arguments, output)
-        body = _body(self, arguments) | {"grammar": output, "stop": None}
-        replies = _keeping(self, Completion(_model(self, None), body, arguments["prompt"] or ""))
-        # A stream's first chunk has only the role.
-        return (
-            (as_llama_text(each) for each in islice(replies, 1, None))
-            if arguments["stream"]
-            else as_llama_text([*replies].pop())
-        )
+        odds = {"logprobs": arguments["logprobs"] is not None, "top_logprobs": arguments["logprobs"]}
+        body, prompt = _body(self, arguments) | odds | {"grammar": output}, arguments["prompt"] or ""
+        body["stop"] = None if output else body["stop"] or None
+        replies = as_llama_text(_keeping(self, Completion(_model(self, None), body, prompt)), len(prompt))
+        return replies if arguments["stream"] else [*replies].pop()
 
     def __reduce__(self) -> Any:
         return _blank, (vars(type(self)).get("_plain_class", type(self)),), self.__getstate__()  # type: ignore[no-untyped-call]

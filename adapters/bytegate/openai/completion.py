@@ -1,5 +1,6 @@
 """One Chat Completions request in flight: its generations' chunks, in OpenAI's form."""
 
+import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 from bytegate.chat import Delta
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.model import Model
+from bytegate.openai.logprobs import Logprobs
 from bytegate.openai.parameters import read_parameters
 from bytegate.results import Chunk, Result
 
@@ -22,16 +24,20 @@ class Completion(Stream[Json]):
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": body.get("model") or model.vocab.table.name,
+            "model": body.get("model") or name_of(model),
         }
         options, seed = parameters.options, parameters.options.get("seed")
         self._generations = []
         for index in range(parameters.n):
             options["seed"] = None if seed is None else seed + (index << 64)
             self._generations.append(model.start(parameters.prompt, parameters.output, **options))
+        self._logprobs = [
+            Logprobs(model.vocab, each.reader()) for each in self._generations if parameters.logprobs
+        ]
 
     def polls(self) -> Polls[Json]:
         streams, results = self._parameters.stream, {}
+        odds: list[list[Json] | None] = [[] if self._logprobs else None for _ in self._generations]
         head = {**self._head, "object": "chat.completion.chunk"}
         if self._parameters.include_usage:
             head["usage"] = None
@@ -42,15 +48,24 @@ class Completion(Stream[Json]):
                 yield event
                 continue
             index, chunk = event
+            new = self._logprobs[index].of(chunk) if self._logprobs else None
+            if new and not streams:
+                odds[index] = [*(odds[index] or ()), *new]
             for delta in deltas(chunk) if streams else ():
-                yield {**head, "choices": [_choice(index, "delta", delta)]}
+                yield {
+                    **head,
+                    "choices": [_choice(index, "delta", delta, None, new if "content" in delta else None)],
+                }
             if chunk.result:
                 results[index] = chunk.result
                 if streams:
                     yield {**head, "choices": [_choice(index, "delta", {}, chunk.result)]}
         ordered = [results[index] for index in sorted(results)]
         if not streams:
-            choices = [_choice(index, "message", each.message, each) for index, each in enumerate(ordered)]
+            choices = [
+                _choice(index, "message", each.message, each, odds[index])
+                for index, each in enumerate(ordered)
+            ]
             yield {**self._head, "object": "chat.completion", "choices": choices, "usage": _usage(ordered)}
         elif self._parameters.include_usage:
             yield {**head, "choices": [], "usage": _usage(ordered)}
@@ -67,15 +82,25 @@ class Completion(Stream[Json]):
             while events := {index: next(polls) for index, polls in running.items()}:
                 chunks = {index: event for index, event in events.items() if not isinstance(event, Wait)}
                 for index, chunk in chunks.items():
-                    if result := chunk.result:
+                    if checked(chunk).result:
                         del running[index]
-                        if result.error and result.finish_reason != "length":
-                            raise result.error
                     yield index, chunk
                 if not chunks:
                     yield next(event for event in events.values() if isinstance(event, Wait))
         finally:
             self.cancel()
+
+
+def name_of(model: Model) -> str:
+    """Without its folder, which is not the clients' business."""
+    return os.path.basename(model.vocab.table.name)
+
+
+def checked(chunk: Chunk[Any]) -> Chunk[Any]:
+    """On the wire, running out of tokens is no error."""
+    if chunk.result and chunk.result.error and chunk.result.finish_reason != "length":
+        raise chunk.result.error
+    return chunk
 
 
 def deltas(said: Delta | Chunk[Any]) -> Iterator[Json]:
@@ -93,10 +118,13 @@ def deltas(said: Delta | Chunk[Any]) -> Iterator[Json]:
             yield {"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]}
 
 
-def _choice(index: int, key: str, said: Json, result: Result[Any] | None = None) -> Json:
+def _choice(
+    index: int, key: str, said: Json, result: Result[Any] | None = None, odds: list[Json] | None = None
+) -> Json:
     is_cut = result and result.finish_reason == "length"
     reason = result and ("length" if is_cut else "tool_calls" if result.tool_calls else "stop")
-    return {"index": index, key: said, "logprobs": None, "finish_reason": reason}
+    logprobs = None if odds is None else {"content": odds, "refusal": None}
+    return {"index": index, key: said, "logprobs": logprobs, "finish_reason": reason}
 
 
 def _usage(results: list[Result[Any]]) -> Json:

@@ -2,12 +2,15 @@
 
 import json
 from contextlib import closing
-from typing import Any, NamedTuple
+from itertools import count
+from typing import NamedTuple
 
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.model import Model
-from bytegate.openai.completion import Completion, Json
+from bytegate.openai.completion import Completion, Json, name_of
 from bytegate.openai.parameters import ParameterError
+from bytegate.openai.response import Response
+from bytegate.openai.response_parameters import NAMES
 from bytegate.openai.variants import with_function_call
 from bytegate_grammars.errors import (
     BytegateError,
@@ -20,12 +23,13 @@ from bytegate_grammars.json_text import load_json
 
 # The names on the wire of the arguments that `Model` may blame.
 _WIRE_NAMES = {
-    "prompt": ["messages"],
-    "output": ["grammar", "response_format"],
+    "prompt": ["messages", "input"],
+    "messages": ["messages", "input"],
+    "output": ["grammar", "response_format", "text"],
     "tools": ["tools", "functions"],
     "tool_choice": ["tool_choice", "function_call"],
-    "max_tokens": ["max_tokens", "max_completion_tokens"],
-    "thinking": ["thinking", "reasoning_effort"],
+    "max_tokens": ["max_tokens", "max_completion_tokens", "max_output_tokens"],
+    "thinking": ["thinking", "reasoning_effort", "reasoning"],
 }
 
 
@@ -35,8 +39,9 @@ class Head(NamedTuple):
 
     @property
     def headers(self) -> dict[str, str]:
-        # The same request would fail in the same way, whatever `max_retries` a framework sets.
-        return {"content-type": self.content_type, "x-should-retry": "false"}
+        # Unless the server is busy, the same request would fail again, whatever `max_retries` says.
+        retry = {"retry-after": "1"} if self.status == 429 else {"x-should-retry": "false"}
+        return {"content-type": self.content_type, **retry}
 
 
 class Exchange(Stream[Head | bytes]):
@@ -44,39 +49,38 @@ class Exchange(Stream[Head | bytes]):
 
     def __init__(self, model: Model, method: str, path: str, body: bytes) -> None:
         self._body: Json = {}
-        self._completion: Completion | None = None
+        self._reply: Completion | Response | None = None
         self._answer = 200, self._body
-        match method, path.removeprefix("/v1"):
-            case "POST", "/chat/completions":
-                try:
-                    self._body = _read_body(body)
-                    self._completion = Completion(model, self._body)
-                except Exception as error:
-                    self._answer = self._failure(error)
-            case "GET", "/models":
-                card = {"id": model.vocab.table.name, "object": "model", "created": 0, "owned_by": "bytegate"}
-                self._answer = 200, {"object": "list", "data": [card]}
-            case _:
-                message = f"bytegate does not serve {method} {path}: use client.chat.completions."
-                self._answer = 404, _error(message, "invalid_request_error", None, "unknown_url")
+        route, card = path.removeprefix("/v1"), {"object": "model", "created": 0, "owned_by": "bytegate"}
+        self._is_response = route == "/responses"
+        if method == "POST" and route in ("/chat/completions", "/responses"):
+            try:
+                self._body = _read_body(body)
+                self._reply = (Response if self._is_response else Completion)(model, self._body)
+            except Exception as error:
+                self._answer = self._failure(error)
+        elif method == "GET" and route == "/models":
+            self._answer = 200, {"object": "list", "data": [{"id": name_of(model), **card}]}
+        elif method == "GET" and route.startswith("/models/"):  # It answers to any name.
+            self._answer = 200, {"id": route.removeprefix("/models/"), **card}
+        else:
+            message = (
+                f"bytegate does not serve {method} {path}, and stores nothing: "
+                "use chat.completions.create, responses.create or models.list."
+            )
+            self._answer = 404, error_body(message, code="unknown_url")
 
     def polls(self) -> Polls[Head | bytes]:
-        if self._completion is not None and self._body.get("stream"):
-            yield Head(200, "text/event-stream")
-            try:
-                for event in self._replies(self._completion):
-                    yield event if isinstance(event, Wait) else _server_sent(event)
-                yield b"data: [DONE]\n\n"
-            except Exception as error:
-                yield _server_sent(self._failure(error)[1])
+        if self._reply is not None and self._body.get("stream"):
+            yield from self._server_sent()
             return
         status, answer = self._answer
         try:
-            for event in self._replies(self._completion) if self._completion else ():
+            for event in self._events():
                 if isinstance(event, Wait):
                     yield event
                 else:
-                    answer = event
+                    answer = event.get("response", event)
         except Exception as error:
             status, answer = self._failure(error)
         yield Head(status)
@@ -84,25 +88,54 @@ class Exchange(Stream[Head | bytes]):
 
     def cancel(self) -> None:
         """Frees the model. Any thread may call it."""
-        if self._completion is not None:
-            self._completion.cancel()
+        if self._reply is not None:
+            self._reply.cancel()
 
-    def _replies(self, completion: Completion) -> Polls[Json]:
+    def _server_sent(self) -> Polls[Head | bytes]:
+        numbers = count()
+
+        def sent(data: Json) -> bytes:
+            if not self._is_response:
+                return f"data: {json.dumps(data)}\n\n".encode()
+            data = data | {"sequence_number": next(numbers)}
+            return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n".encode()
+
+        yield Head(200, "text/event-stream")
+        try:
+            for event in self._events():
+                yield event if isinstance(event, Wait) else sent(event)
+            if not self._is_response:
+                yield b"data: [DONE]\n\n"
+        except Exception as error:
+            failure = self._failure(error)[1]  # The SDK raises for its "error", whatever else it has.
+            yield sent(failure | failure["error"] | {"type": "error"} if self._is_response else failure)
+
+    def _events(self) -> Polls[Json]:
+        if self._reply is None:
+            return
         is_old = self._body.get("functions") is not None
-        with closing(completion.polls()) as polls:
+        with closing(self._reply.polls()) as polls:
             for event in polls:
                 yield with_function_call(event) if is_old and not isinstance(event, Wait) else event
 
     def _failure(self, error: Exception) -> tuple[int, Json]:
         if not isinstance(error, UsageError | ConstraintError | VocabularyError):
             message = str(error) if isinstance(error, BytegateError) else repr(error)
-            return 500, _error(message, "server_error", None, None)
+            return 500, error_body(message, kind="server_error")
         if isinstance(error, ParameterError):
-            return 400, _error(str(error), "invalid_request_error", error.parameter, error.code)
+            if self._is_response and error.parameter not in self._body:
+                error = error.renamed(NAMES)
+            return 400, error_body(str(error), error.parameter, error.code)
         names = _WIRE_NAMES.get(error.parameter or "", [error.parameter or ""])
         name = next((name for name in names if self._body.get(name) is not None), None)
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        return 400, _error(str(error), "invalid_request_error", name, code)
+        return 400, error_body(str(error), name, code)
+
+
+def error_body(
+    message: str, parameter: str | None = None, code: str | None = None, kind: str = "invalid_request_error"
+) -> Json:
+    return {"error": {"message": message, "type": kind, "param": parameter, "code": code}}
 
 
 def _read_body(body: bytes) -> Json:
@@ -110,11 +143,3 @@ def _read_body(body: bytes) -> Json:
         return dict(load_json(body.decode(), finite=False, unique=False).items())
     except (ValueError, AttributeError) as error:
         raise UsageError(f"The request's body must be a JSON object: {error}.") from None
-
-
-def _error(message: str, kind: str, parameter: str | None, code: str | None) -> Json:
-    return {"error": {"message": message, "type": kind, "param": parameter, "code": code}}
-
-
-def _server_sent(data: Any) -> bytes:
-    return f"data: {json.dumps(data)}\n\n".encode()

@@ -27,8 +27,8 @@ _OBJECT = (Mapping,), "an object"
 _PASSED_ON = {
     **dict.fromkeys(["temperature", "top_p", "min_p"], _NUMBER),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "repeat_penalty"], _NUMBER),
-    **dict.fromkeys(["parallel_tool_calls", "describe", "allow_repeats"], _FLAG),
-    **dict.fromkeys(["top_k", "max_tokens"], _WHOLE),
+    **dict.fromkeys(["parallel_tool_calls", "describe", "allow_repeats", "logprobs"], _FLAG),
+    **dict.fromkeys(["top_k", "max_tokens", "top_logprobs"], _WHOLE),
     "thinking": ((bool, int), "true, false or a number of tokens"),
     "on_limit": _TEXT,
     "stop": ((str, list, tuple), "a string or a list of strings"),
@@ -42,18 +42,16 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(["model", "reasoning_effort"], _TEXT),
     "stream": _FLAG,
     "grammar": ((object,), ""),
+    "verbosity": _TEXT,  # A hint, which a model may ignore. Frameworks send it by default.
     # These label a request for a provider's books and caches, and have no bearing on the reply.
     **dict.fromkeys(["user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"], _TEXT),
     **dict.fromkeys(["metadata", "prompt_cache_options"], _OBJECT),
 }
 # Features that we lack, each with the values that do not ask for it.
 _LACKING: dict[str, list[object]] = {
-    "logprobs": [False],
-    "top_logprobs": [0],
     "store": [False],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
-    "verbosity": ["medium"],
     **{name: [] for name in ("audio", "moderation", "prediction", "web_search_options")},
 }
 _EFFORTS = {
@@ -77,6 +75,12 @@ class ParameterError(UsageError):
     def __reduce__(self) -> Any:
         return ParameterError, (self.parameter, str(self), self.code)
 
+    def renamed(self, names: Mapping[str, str]) -> "ParameterError":
+        """The same, for an API that has other names for some parameters."""
+        old = next((name for name in names if f"{self.parameter}.".startswith(f"{name}.")), "")
+        texts = (text.replace(old, names.get(old, ""), 1) for text in (str(self.parameter), str(self)))
+        return ParameterError(next(texts), next(texts), self.code)
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -86,6 +90,10 @@ class Parameters:
     n: int
     stream: bool
     include_usage: bool
+
+    @property
+    def logprobs(self) -> bool:
+        return bool(self.options.get("logprobs") or self.options.get("top_logprobs"))
 
 
 def read_parameters(body: Mapping[str, Any], n_vocab: int, raw_prompt: Any = None) -> Parameters:
@@ -109,7 +117,7 @@ def read_parameters(body: Mapping[str, Any], n_vocab: int, raw_prompt: Any = Non
     if not 1 <= given.get("n", 1) <= _MOST_CHOICES:
         raise invalid("n", given["n"], f"use 1 to {_MOST_CHOICES}")
     stream_options = given.get("stream_options", {})
-    _check_keys("stream_options", stream_options, "include_usage", "include_obfuscation")
+    check_keys("stream_options", stream_options, "include_usage", "include_obfuscation")
 
     with blaming("output"):
         output = read_output(given.get("response_format"), given.get("grammar"))
@@ -169,7 +177,7 @@ def _check_kind(name: str, value: object) -> None:
             raise invalid(name, value, f"pass {wanted}", "invalid_type")
 
 
-def _check_keys(param: str, value: Any, *known: str) -> None:
+def check_keys(param: str, value: Any, *known: str) -> None:
     if not isinstance(value, Mapping):
         raise invalid(param, value, f"pass an object with the keys {', '.join(known)}", "invalid_type")
     for key in value:
@@ -190,20 +198,20 @@ def _format(given: Any) -> Constraint[Any] | None:
     param = "response_format"
     kind = given.get("type") if isinstance(given, Mapping) else None
     if kind == "text":
-        _check_keys(param, given, "type")
+        check_keys(param, given, "type")
         return None
     if kind == "json_object":  # llama-cpp-python's may have a schema.
-        _check_keys(param, given, "type", "schema")
-        if given.get("schema") is None:
-            return _ANY_OBJECT
+        check_keys(param, given, "type", "schema")
     elif kind == "json_schema":
-        _check_keys(param, given, "type", "json_schema")
+        check_keys(param, given, "type", "json_schema")
         param, given = f"{param}.json_schema", given.get("json_schema")
-        _check_keys(param, given, "name", "description", "schema", "strict")
+        check_keys(param, given, "name", "description", "schema", "strict")
     else:
         raise invalid(param, given, "pass an object whose type is text, json_object or json_schema")
 
     schema = given.get("schema")
+    if schema is None:
+        return _ANY_OBJECT
     if not isinstance(schema, dict | bool):
         raise invalid(f"{param}.schema", schema, "pass a JSON Schema, as an object")
     if isinstance(schema, dict):
@@ -234,7 +242,7 @@ def read_tools(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _allowed(tools: list[Any], allowed: Any) -> tuple[list[Any], Any]:
     param = "tool_choice.allowed_tools"
-    _check_keys(param, allowed, "mode", "tools")
+    check_keys(param, allowed, "mode", "tools")
     listed = allowed.get("tools")
     names = [_name(tool) for tool in listed] if isinstance(listed, list) else [None]
     if None in names or not {*names} <= {*map(_name, tools)}:

@@ -1,5 +1,8 @@
 """A reply or a chunk in the forms that differ a little from today's OpenAI. Each changes it in place."""
 
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
 from bytegate.openai.completion import Json
 
 
@@ -28,8 +31,28 @@ def as_llama_chat(reply: Json, is_named: bool) -> Json:
     return reply
 
 
-def as_llama_text(reply: Json) -> Json:
-    """The continuation of a prompt that went through no template."""
-    [choice] = as_llama_chat(reply, is_named=False)["choices"]
-    choice["text"] = (choice.pop("message", None) or choice.pop("delta")).get("content", "")
-    return reply | {"id": reply["id"].removeprefix("chat"), "object": "text_completion"}
+def as_llama_text(replies: Iterable[Json], offset: int) -> Iterator[Json]:
+    """The continuation of a prompt that went through no template, and has `offset` characters."""
+    for reply in replies:
+        [choice] = as_llama_chat(reply, is_named=False)["choices"]
+        if choice.get("delta", {}).get("role"):
+            continue
+        choice["text"] = (choice.pop("message", None) or choice.pop("delta")).get("content", "")
+        if choice["logprobs"]:
+            entries = choice["logprobs"]["content"]
+            texts = [_spelled(entry) for entry in entries]
+            *starts, offset = accumulate(map(len, texts), initial=offset)
+            choice["logprobs"] = {
+                "tokens": texts,
+                "text_offset": starts,
+                "token_logprobs": [entry["logprob"] for entry in entries],
+                "top_logprobs": [
+                    {_spelled(each): each["logprob"] for each in [*entry["top_logprobs"], entry]}
+                    for entry in entries
+                ],
+            }
+        yield reply | {"id": reply["id"].removeprefix("chat"), "object": "text_completion"}
+
+
+def _spelled(entry: Json) -> str:
+    return bytes(entry["bytes"]).decode(errors="ignore")
