@@ -87,3 +87,21 @@ def _schema_of(value):
     if isinstance(value, list):
         return {"type": "array", "items": _schema_of(value[0] if value else ""), "maxItems": len(value) + 1}
     return {bool: FLAG, int: WHOLE, float: NUMBER}.get(type(value), TEXT)
+
+
+def answers(name, part, count):
+    """Labelled cases. The first half of a file is for tuning, and the second for reporting."""
+    with lzma.open(CORPUS.parent / "answers" / f"{name}.jsonl.xz", "rt") as lines:
+        cases = list(map(json.loads, lines))
+    return cases[len(cases) // 2 * (part == "report") :][: min(count, len(cases) // 2)]
+
+
+def record_tasks(count, part="report"):
+    for case in answers("records", part, count):
+        yield case["text"], case["schema"] | {"additionalProperties": False}
+
+
+def paragraph_tasks(count, part="report"):
+    texts = [case["text"] for case in answers("records", part, 4 * count)]
+    for start in range(0, len(texts), 4):
+        yield f"Copy this text exactly:\n{' '.join(texts[start : start + 4])}", record(text=TEXT)

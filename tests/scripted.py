@@ -13,9 +13,9 @@ from support import byte_vocab
 class ScriptedRuntime:
     """Keeps the rules of a real cache, and a record of its passes."""
 
-    def __init__(self, score, n_ctx=4096, n_batch=512, n_slots=4, can_trim=True, even=False):
+    def __init__(self, score, n_ctx=4096, n_batch=512, n_slots=4, can_trim=True, even=False, costs=None):
         self.n_ctx, self.n_batch, self.n_slots, self.can_trim = n_ctx, n_batch, n_slots, can_trim
-        self.wants_even_passes = even
+        self.wants_even_passes, self.costs = even, costs
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
         self.passes = []

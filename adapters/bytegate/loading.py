@@ -2,30 +2,48 @@
 
 import os
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from bytegate.decoding.runtime import Runtime
 from bytegate.model import Model
 from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate.vocab.readers.sources import HUB_ID
+from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
+Opened = tuple[Runtime, Vocabulary, Callable[[], Runtime] | None]  # The last makes a runtime for batches.
 
-def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None, **options: Any) -> Model:
+
+def load(
+    source: Any,
+    tokenizer: Any = None,
+    *,
+    chat_template: str | None = None,
+    speculate: bool = True,
+    **options: Any,
+) -> Model:
     """Opens a GGUF file, `"org/repo:file.gguf"`, or a transformers folder or hub id, or borrows a live model.
 
-    `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`, `n_gpu_layers` and so on.
+    `speculate=False` turns guessing ahead off. `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`,
+    `n_gpu_layers` and so on.
     """
+    runtime, vocab, batch_runtime = _open(source, tokenizer, options)
+    return Model(runtime, vocab, chat_template, batch_runtime, speculate)
+
+
+def _open(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
     if is_llama(source):
-        return _borrow_llama(source, tokenizer, chat_template, **options)
+        return _borrow_llama(source, tokenizer, **options)
     if isinstance(source, str | os.PathLike):
         source = _locate(source)
         if os.path.isfile(source):
             from bytegate.runtimes.llamacpp.opening import open_gguf
 
             llm, runtime = open_gguf(source, **options)
-            return Model(runtime, vocabulary_of(llm, tokenizer), chat_template)
+            return runtime, vocabulary_of(llm, tokenizer), None
     elif not hasattr(source, "generation_config"):
         raise UsageError(
             f"Cannot load a {type(source).__name__}: "
@@ -38,12 +56,10 @@ def load(source: Any, tokenizer: Any = None, *, chat_template: str | None = None
         )
     from bytegate.runtimes.transformers.opening import open_transformers
 
-    return Model(*open_transformers(source, tokenizer, **options), chat_template)
+    return *open_transformers(source, tokenizer, **options), None
 
 
-def _borrow_llama(
-    llm: Any, tokenizer: Any, chat_template: str | None, parallel: int | None = None, **options: Any
-) -> Model:
+def _borrow_llama(llm: Any, tokenizer: Any, parallel: int | None = None, **options: Any) -> Opened:
     from bytegate.runtimes.llamacpp.opening import second_runtime
     from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 
@@ -51,7 +67,7 @@ def _borrow_llama(
         raise UsageError(f"This Llama is open already: pass {', '.join(options)} to Llama(...) instead.")
     runtime = BorrowedRuntime(llm)
     batch_runtime = None if parallel == 1 else lambda: second_runtime(llm, parallel)
-    return Model(runtime, vocabulary_of(llm, tokenizer), chat_template, batch_runtime)
+    return runtime, vocabulary_of(llm, tokenizer), batch_runtime
 
 
 def _locate(source: str | os.PathLike[str]) -> str:

@@ -4,10 +4,12 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import lru_cache
 from itertools import repeat, zip_longest
 from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 from bytegate.chat import ChatFormat
+from bytegate.decoding.guessing import Habits
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
@@ -15,6 +17,7 @@ from bytegate.generation import Generation, run_batch
 from bytegate.request import Options, Prompt, Request
 from bytegate.results import Chunk, Result
 from bytegate.vocabulary import Vocabulary
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, UsageError
 from bytegate_grammars.types import as_constraint
@@ -32,12 +35,14 @@ class Model:
         vocab: Vocabulary,
         chat_template: str | None = None,
         batch_runtime: Callable[[], Runtime] | None = None,
+        speculate: bool = True,
     ) -> None:
         self.vocab = vocab
         self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab)
         self.n_ctx = runtime.n_ctx
-        self._schedulers = [Scheduler(runtime)]  # The last one serves batches.
+        self._schedulers = [Scheduler(runtime, speculate)]  # The last one serves batches.
         self._batch_runtime = batch_runtime
+        self._habits = lru_cache(limits.CACHED_GRAMMARS)(lambda grammar: Habits())
         self._lock = threading.Lock()
 
     @overload
@@ -83,7 +88,7 @@ class Model:
 
     def start(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Generation:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
-        return Request(self.chat_format, self._schedulers[0], options).start(prompt, output)
+        return Request(self.chat_format, self._schedulers[0], self._habits, options).start(prompt, output)
 
     @overload
     def batch(
@@ -145,9 +150,9 @@ class Model:
         self._schedulers[0].check_process()
         with self._lock, self._schedulers[0].runtime.using():  # A closed model fails the call, not each row.
             if self._batch_runtime is not None:
-                self._schedulers.append(Scheduler(self._batch_runtime()))
+                self._schedulers.append(Scheduler(self._batch_runtime(), self._schedulers[0].speculates))
                 self._batch_runtime = None
-        request = Request(self.chat_format, self._schedulers[-1], options)
+        request = Request(self.chat_format, self._schedulers[-1], self._habits, options)
 
         def start(index: int, prompt: Prompt, output: object) -> Generation | BytegateError:
             try:

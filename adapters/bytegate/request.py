@@ -2,10 +2,11 @@
 
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
+from bytegate.decoding.guessing import Habits
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
@@ -52,7 +53,10 @@ _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
 class Request:
     """Options that have been checked, for one prompt or a whole batch."""
 
-    def __init__(self, chat_format: ChatFormat, scheduler: Scheduler, options: Options) -> None:
+    def __init__(
+        self, chat_format: ChatFormat, scheduler: Scheduler, habits: Callable[[str], Habits], options: Options
+    ) -> None:
+        self._habits = habits
         scheduler.check_process()
         given: dict[str, Any] = dict(options)
         check_names(given, Options.__annotations__)
@@ -102,6 +106,7 @@ class Request:
             close=options.get("on_limit") == "close",
             heals=isinstance(prompt, str) and options.get("raw", False),
             top_logprobs=options.get("top_logprobs") or (0 if options.get("logprobs") else None),
+            habits=self._habits(matcher.grammar.text) if self._scheduler.speculates else None,
             allow_repeats=options.get("allow_repeats", False),
         )
         is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")

@@ -17,6 +17,17 @@ class Feed(NamedTuple):
     outputs: Sequence[int]
 
 
+class PassCosts(NamedTuple):
+    """What a pass takes, in passes of one token. They are fixed, so that no output follows timing noise."""
+
+    token: float  # Each token that is in no group.
+    group: float  # Each group of four, which some kernels take at once.
+    row: float  # Each row of logits.
+
+    def of(self, tokens: int, rows: int) -> float:
+        return 1 + self.group * (tokens // 4) + self.token * (tokens % 4 - 1) + self.row * (rows - 1)
+
+
 class CacheFull(Exception):
     """A pass found no room in the cache that the slots share. Nothing has changed."""
 
@@ -26,6 +37,7 @@ class Runtime(Protocol):
     n_batch: int  # The tokens that one pass may take.
     n_slots: int
     can_trim: bool  # False for a recurrent cache, which can only grow or start again.
+    costs: PassCosts | None  # None turns guessing off.
     wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
 
     def using(self) -> AbstractContextManager[None]:

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from bytegate.decoding.pass_sizes import choose_guesses, share_pass
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
-from bytegate.decoding.task import Answer, Query, Task
+from bytegate.decoding.task import Answer, Guess, Query, Task
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
-_CROWD = 8
 _WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
 _WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while another slot is free.
 
@@ -25,11 +25,13 @@ class _Seat:
     query: Query
     reused: int
     rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
+    guessed: Sequence[Guess] = ()
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, speculate: bool = True) -> None:
         self.runtime = runtime
+        self.speculates = speculate and runtime.can_trim and runtime.costs is not None
         # Ctrl-C may come between any two lines, so no fact is kept in two places.
         self._arrivals: deque[Task] = deque()
         self._tasks: dict[Task, bool] = {}  # Oldest first, each with whether a full cache put it out.
@@ -38,7 +40,7 @@ class Scheduler:
         self._overflow = 0  # The tokens that were seated when the cache was last full.
         # The last prompt and its logits. A pass of another size would give slightly different ones, and so
         # the same call with the same seed could write something else.
-        self._opening: tuple[Query, list[Logits]] | None = None
+        self._opening: tuple[Query, Answer] | None = None
         # Bare locks, because Ctrl-C cannot split their `with`. The second is held for one step only, so that
         # those who wait for it get their turn though the first is taken again at once.
         self._busy, self._this_step = threading.Lock(), threading.Lock()
@@ -121,8 +123,9 @@ class Scheduler:
         seat = self._seats[slot]
         task, was_alone = seat.task, len(seat.task.queries) == 1
         if seat.query.is_opening:
-            self._opening = seat.query, [row.copy() for row in rows]
-        task.answer(seat.query, Answer(rows, seat.reused))
+            asked = Query(seat.query.ids, seat.query.places)  # Without its guesser, which holds the task.
+            self._opening = asked, Answer([row.copy() for row in rows], 0, seat.guessed)
+        task.answer(seat.query, Answer(rows, seat.reused, seat.guessed))
         if was_alone and len(task.queries) == 1 and not task.done:
             self._seats[slot] = _Seat(task, task.queries[0], len(task.queries[0].ids))
 
@@ -179,10 +182,14 @@ class Scheduler:
                 task.fail(error)
                 return
         if opening and common_length(runtime.held(slot), wanted) == len(wanted):
-            self._answer(slot, opening[1])
+            self._seats[slot].guessed = guessed = opening[1].guessed
+            # Leave the cache as the first call had it, so that the passes that follow are the same too.
+            read = query.ids + [guess.token for guess in guessed]
+            runtime.trim(slot, common_length(runtime.held(slot), read))
+            self._answer(slot, list(opening[1].rows))
 
     def _feeds(self) -> list[Feed]:
-        """What the next pass reads. Short feeds go first, so that a long prompt stalls no output."""
+        """What the next pass reads."""
         runtime, starts = self.runtime, {}
         for slot, seat in self._seats.items():
             if seat.task.waits_for(seat.query):
@@ -192,21 +199,20 @@ class Scheduler:
                     runtime.trim(slot, kept)
                 starts[slot] = len(runtime.held(slot))
                 seat.reused = min(seat.reused, starts[slot])
-        sizes = {slot: len(self._seats[slot].query.ids) - start for slot, start in starts.items()}
-        if len(sizes) >= _CROWD and runtime.wants_even_passes:
-            # Prompts go apart, and forced text a token at a time. The pass is full enough without.
-            sizes = {slot: size for slot, size in sizes.items() if size > _CROWD} or dict.fromkeys(sizes, 1)
-        room = runtime.n_batch
-        for slot in sorted(sizes, key=lambda slot: min(sizes[slot], runtime.n_batch // 4)):
-            sizes[slot] = min(sizes[slot], room)
-            room -= sizes[slot]
-        return [self._feed(slot, starts[slot], size) for slot, size in sizes.items() if size]
+        wanted = {slot: len(self._seats[slot].query.ids) - start for slot, start in starts.items()}
+        sizes, guesses = share_pass(wanted, runtime), {}
+        if runtime.costs and self.speculates and sizes == wanted:
+            guessers = {slot: guess for slot in sizes if (guess := self._seats[slot].query.guess)}
+            room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
+            guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), runtime.costs)
+        return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]
 
-    def _feed(self, slot: int, start: int, size: int) -> Feed:
+    def _feed(self, slot: int, start: int, size: int, guesses: list[Guess]) -> Feed:
         seat = self._seats[slot]
-        places = seat.query.places[len(seat.rows) :]
+        places, seat.guessed = seat.query.places[len(seat.rows) :], guesses
         outputs = [place - start - 1 for place in places if place <= start + size]
-        return Feed(slot, seat.query.ids[start : start + size], outputs)
+        outputs += [size + index for index, guess in enumerate(guesses) if guess.needs_logits]
+        return Feed(slot, seat.query.ids[start : start + size] + [guess.token for guess in guesses], outputs)
 
     def _make_room(self) -> None:
         """Drops an idle slot's cache, or else puts out the newest of the long sequences."""

@@ -13,6 +13,12 @@ from bytegate_grammars.errors import GenerationError
 T = TypeVar("T")
 
 
+class Guess(NamedTuple):
+    token: int
+    odds: float  # That it comes true, and all before it.
+    needs_logits: bool  # False if the grammar forces what follows.
+
+
 @dataclass(eq=False, slots=True)
 class Query:
     """One sequence for the model to read. A row of logits is wanted after each of these lengths of it."""
@@ -20,11 +26,13 @@ class Query:
     ids: list[int]
     places: Sequence[int]  # Rising, and the last is the whole length.
     is_opening: bool = False  # It is a task's first, so the same call again would ask the same.
+    guess: Callable[[], list[Guess]] | None = None  # What may follow, for a pass that has room.
 
 
 class Answer(NamedTuple):
     rows: Sequence[Logits]  # They are valid until the task asks again.
     reused: int  # How many tokens of the sequence were in the cache.
+    guessed: Sequence[Guess] = ()  # Those that the pass read. Their rows come after the query's own.
 
 
 Work = Generator[list[Query], list[Answer], T]
@@ -52,7 +60,7 @@ class Task:
 
     def answer(self, query: Query, answer: Answer) -> None:
         if len(self._answers) + 1 < len(self.queries):  # The next pass would overwrite the rows.
-            self._answers[query] = Answer([row.copy() for row in answer.rows], answer.reused)
+            self._answers[query] = answer._replace(rows=[row.copy() for row in answer.rows])
         else:
             self._resume([self._answers.get(each, answer) for each in self.queries])
 

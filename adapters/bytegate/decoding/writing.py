@@ -7,11 +7,12 @@ import numpy as np
 
 from bytegate.decoding.backtracking import Backtracker
 from bytegate.decoding.closing import Closer
+from bytegate.decoding.guessing import Guesser, Habits
 from bytegate.decoding.healing import heal
 from bytegate.decoding.mending import Mender
 from bytegate.decoding.repetition import LoopFinder
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Query, Task, Work
+from bytegate.decoding.task import Guess, Query, Task, Work
 from bytegate.decoding.transcript import Source, Step, Transcript
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.sampling import Sampling
@@ -40,6 +41,7 @@ class Writing(Task):
         heals: bool = False,
         allow_repeats: bool = False,
         top_logprobs: int | None = None,
+        habits: Habits | None = None,
     ) -> None:
         self.finish_reason: FinishReason | None = None
         self.repeated: bytes | None = None  # What the model went round in, if that ended it.
@@ -52,10 +54,11 @@ class Writing(Task):
         self._mender = Mender(transcript, constraint, is_bounded, self._read, sampling, self._random)
         self._closer = Closer(transcript) if close else None
         self._loops = None if allow_repeats else LoopFinder(transcript)
+        self._guesser = Guesser(transcript, habits) if habits and top_logprobs is None else None
         self._top_logprobs = top_logprobs  # None if steps get no odds.
         self._released = 0
         self._taken: int | None = None  # None while nobody streams it.
-        self._last: tuple[Query, Sequence[Logits]] | None = None
+        self._last: tuple[list[int], dict[int, Logits]] | None = None  # What the last pass read, and gave.
         super().__init__(self._write(heals))
 
     @property
@@ -76,6 +79,8 @@ class Writing(Task):
             yield from self._closer.close(None if self.repeated else self._sample)
             reason = "closed"
         yield from self._note_odds(is_last=True)
+        if self._guesser:
+            self._guesser.finish()
         self._released, self.finish_reason = len(transcript), reason
 
     def _write_freely(self) -> Work[FinishReason]:
@@ -97,9 +102,9 @@ class Writing(Task):
                     return "length"
                 yield from self._note_odds()
                 self._release()
-                logits = yield from self._read(
-                    transcript.ids, doubted and ([] if matcher.completes(doubted) else doubted)
-                )
+                if self._guesser and (doubted or matcher.must_stop):
+                    self._guesser.note_doubt()
+                logits = yield from self._read(transcript.ids, may_guess=True)
                 if not self._backtracker.is_retrying:
                     if (yield from self._mender.mend(logits, self._floor)):
                         continue
@@ -107,6 +112,8 @@ class Writing(Task):
                 step = self._choose(logits, doubted)
                 if is_full and step.token not in matcher.table.eos_ids:
                     return "length"
+                if self._guesser and step.source == "sampled":
+                    self._guesser.learn(step.token)
                 transcript.take(step)
                 if self._top_logprobs is not None and not matcher.stopped:
                     transcript.note_odds(-1, logits, self._top_logprobs)
@@ -166,18 +173,25 @@ class Writing(Task):
             for index, row in zip(indexes, rows, strict=False):
                 transcript.note_odds(index, row, self._top_logprobs)
 
-    def _read(self, ids: list[int], ahead: Sequence[int] = ()) -> Work[Logits]:
-        """The logits that follow `ids`. The same pass also reads `ahead`, which is likely to come next."""
-        if self._last is not None:
-            query, rows = self._last
-            if len(ids) in query.places and query.ids[: len(ids)] == ids:
-                return rows[query.places.index(len(ids))]
-        places = sorted({*range(len(ids), len(ids) + min(len(ahead), 3)), len(ids) + len(ahead)})
-        return (yield from self._ask([*ids, *ahead], places))[0]
+    def _read(self, ids: list[int], may_guess: bool = False) -> Work[Logits]:
+        """The logits that follow `ids`. The last pass may have given them already."""
+        read, rows = self._last or ([], {})
+        if len(ids) in rows and read[: len(ids)] == ids:
+            return rows[len(ids)]
+        guesser = self._guesser if may_guess else None
+        return (yield from self._ask(ids, [len(ids)], guesser.guess if guesser else None))[0]
 
-    def _ask(self, ids: list[int], places: list[int]) -> Work[Sequence[Logits]]:
-        query = Query(ids[: places[-1]], places, is_opening=self._last is None)
-        [answer] = yield [query]
-        known = self.cached_tokens if self._last else len(self._transcript.prompt)
-        self.cached_tokens, self._last = min(answer.reused, known), (query, answer.rows)
+    def _ask(
+        self, ids: list[int], places: list[int], guess: Callable[[], list[Guess]] | None = None
+    ) -> Work[Sequence[Logits]]:
+        ids = ids[: places[-1]]
+        [answer] = yield [Query(ids, places, self._last is None, guess)]
+        self.cached_tokens = min(
+            answer.reused, self.cached_tokens if self._last else len(self._transcript.prompt)
+        )
+        guessed = [len(ids) + i for i, each in enumerate(answer.guessed, 1) if each.needs_logits]
+        self._last = (
+            ids + [each.token for each in answer.guessed],
+            dict(zip(places + guessed, answer.rows, strict=True)),
+        )
         return answer.rows

@@ -13,7 +13,7 @@ import numpy as np
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
-from bytegate.decoding.runtime import CacheFull, Feed, Logits
+from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
@@ -41,6 +41,7 @@ class LlamaRuntime:
             self.wants_even_passes = not (
                 llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
             )
+            self.costs: PassCosts | None = PassCosts(0.6, 1.05, 0.1)
             self._window = llama_cpp.llama_model_n_swa(model)
             self._n_vocab = llm.n_vocab()
             count = ctypes.c_int32()

@@ -11,7 +11,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bytegate.decoding.runtime import CacheFull, Feed, Logits
+from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts
 from bytegate.runtimes.transformers.packing import can_pack, forward_packed
 from bytegate_grammars.errors import UsageError
 
@@ -20,6 +20,7 @@ _LONGEST_PACKED = 32  # A longer feed keeps the processor busy alone.
 
 class TransformersRuntime:
     wants_even_passes = False
+    costs: PassCosts | None = None
 
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         self.n_ctx, self.n_batch, self.n_slots = n_ctx, n_batch, n_slots

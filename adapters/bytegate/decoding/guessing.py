@@ -1,0 +1,258 @@
+"""Guessing the next tokens, so that one pass gives the logits after each of them too.
+
+A guess only fetches logits early. Every token is still chosen from the model's own, so a wrong guess
+costs time and changes nothing. Four advisers propose a token, and the one with the best record is heard:
+
+    habit   what followed here before             "city": -> null
+    copy    what follows the value in the prompt  "New -> York
+    end     what ended this value before          "New York -> ",
+    start   a word of the prompt to begin with    "city": " -> New
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+from bytegate.decoding.task import Guess
+from bytegate.decoding.transcript import Transcript
+from bytegate.matching.matcher import Matcher
+
+_MOST_GUESSES = 24
+_LEAST_ODDS = 0.12
+_MOST_RECORDS = 20_000
+_WORD = re.compile(rb"(?<![\w\x80-\xff])([\w\x80-\xff]+)")
+_LAST_WORDS = 80  # Of the prompt, where a value may start.
+# The odds before there is any record, by what the copy would go on with.
+_COPY_ODDS = {"letter": 0.9, "name": 0.7, "word": 0.4, "mark": 0.15, "line": 0.1}
+
+
+class Record(NamedTuple):
+    hits: float = 0
+    tries: float = 0
+    favourite: Any = None
+
+
+Records = dict[Hashable, Record]
+
+
+class Habits:
+    """What the outputs of one constraint did. An output counts once another prompt has begun.
+
+    So the same call twice runs the same passes, whose size shifts the logits a little.
+    """
+
+    def __init__(self) -> None:
+        self._records: Records = {}
+        self._last: tuple[list[int], Records] = [], {}
+
+    def before(self, prompt: list[int]) -> Records:
+        if prompt != self._last[0]:
+            kept = self._records if len(self._records) < _MOST_RECORDS else {}
+            self._records, self._last = kept | self._last[1], ([], {})
+        return self._records
+
+    def add(self, prompt: list[int], records: Records) -> None:
+        self.before(prompt)
+        self._last = prompt, records
+
+
+class _Place(NamedTuple):
+    field: tuple[int, ...]  # The last forced tokens, which most often are a key.
+    last: int
+    value: bytes  # What the model has written since, or since a quotation mark.
+    length: int  # In tokens.
+    copied: int  # Where in the prompt the last copy stands.
+
+
+class _Advice(NamedTuple):
+    token: int
+    key: Hashable  # Of its record.
+    prior: float
+    copied: int = -1
+
+
+class Guesser:
+    def __init__(self, transcript: Transcript, habits: Habits) -> None:
+        self._transcript, self._pieces = transcript, transcript.matcher.table.pieces
+        self._habits, self._shared = habits, habits.before(transcript.prompt)
+        self._own: Records = {}
+        self._place, self._length = _Place((), -1, b"", 0, 0), 0
+        self._spellings: dict[bytes, list[int]] = {}
+
+    def learn(self, token: int) -> None:
+        """From a token that the model chose, before the transcript takes it."""
+        place = self._catch_up()
+        copied = place.copied
+        for advice in self._advise(place, self._transcript.matcher):
+            hits, tries, _ = self._record(advice.key)
+            self._own[advice.key] = Record(0.98 * hits + (advice.token == token), 0.98 * tries + 1)
+            copied = advice.copied if advice.token == token and advice.copied >= 0 else copied
+        self._vote(("next", place.field, place.last), token)
+        piece = self._pieces[token]
+        if place.value.strip() and re.search(rb'["}\]]|^,$', piece):
+            self._vote(("ender", place.field), token)
+        elif not place.value.strip() and (word := piece.strip()):
+            for before, start, _ in self._words:
+                if self._transcript.prompt_text.startswith(word, start):
+                    self._vote(("after", place.field), before)
+                    copied = start
+                    break
+        self._place, self._length = self._after(place._replace(copied=copied), token, False), self._length + 1
+
+    def finish(self) -> None:
+        self._habits.add(self._transcript.prompt, self._own)
+
+    def note_doubt(self) -> None:
+        """The model had to be asked about forced text in this field, so guesses must fetch logits there."""
+        self._own["doubt", self._catch_up().field] = Record(1, 1)
+
+    def guess(self) -> list[Guess]:
+        transcript, place = self._transcript, self._catch_up()
+        matcher, odds = transcript.matcher, 1.0
+        guesses: list[Guess] = []
+        room = min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1)
+        forced = matcher.forced()
+        while len(guesses) < room:
+            is_forced = bool(forced)
+            advice, chance = (
+                (_Advice(forced.pop(0), None, 1), 1.0) if forced else self._best(place, matcher, odds)
+            )
+            if advice is None or advice.token in matcher.table.eos_ids or not matcher.allows(advice.token):
+                break
+            matcher, odds = matcher if guesses else matcher.fork(), odds * chance
+            matcher.advance(advice.token)
+            place = self._after(
+                place._replace(copied=advice.copied) if advice.copied >= 0 else place, advice.token, is_forced
+            )
+            forced = forced or matcher.forced()
+            is_doubted = not is_forced and bool(self._record(("doubt", place.field)).hits)
+            guesses.append(Guess(advice.token, odds, is_doubted or not (forced or matcher.must_stop)))
+        while guesses and not guesses[-1].needs_logits:
+            guesses.pop()
+        return guesses
+
+    def _best(self, place: _Place, matcher: Matcher, odds: float) -> tuple[_Advice | None, float]:
+        best, most = None, _LEAST_ODDS / odds
+        for advice in self._advise(place, matcher):
+            if (chance := self._odds(advice)) > most and matcher.allows(advice.token):
+                best, most = advice, chance
+        return best, most
+
+    def _advise(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
+        field, value = place.field, place.value.lstrip()
+        if (habit := self._record(("next", field, place.last)).favourite) is not None:
+            yield _Advice(habit, ("habit", field, place.last), 0.5 if field else 0.2)
+        if not value:
+            yield from self._starts(place, matcher)
+            return
+        token, end = self._copy(value, place.copied)
+        kind = "none" if token is None else _kind(self._pieces[token])
+        stage = min(place.length, 3) + (place.length > 7)
+        prior = max(_COPY_ODDS.get(kind, 0), 0.85 * (stage > 3 and token is not None))
+        if token is not None:
+            yield _Advice(token, ("copy", field, kind, stage), prior, end)
+        ender = self._record(("ender", field)).favourite or self._usual_ender(value)
+        yield _Advice(ender, ("end", field, kind, stage), (0.85 - prior) * bool(field))
+
+    def _starts(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
+        if not place.field:
+            return
+        is_open = self._pieces[place.last].endswith((b'"', b" "))
+        if not is_open:
+            for token in self._spelled(b' "')[:1]:
+                yield _Advice(token, ("open", place.field), 0.7)
+            return
+        wants_digit, after = not self._pieces[place.last].endswith(b'"'), self._record(("after", place.field))
+        words = [word for word in self._words if word[2][:1].isdigit() == wants_digit]
+        if not (wants_digit or matcher.count_allowed(self._spelled(b"~"))):  # It is one of a list.
+            for _, start, word in words:
+                for tokens in map(self._spelled, dict.fromkeys([word, word.lower()]) if word[2:] else ()):
+                    if tokens and matcher.count_allowed(tokens) == len(tokens):
+                        yield _Advice(tokens[0], ("mention", place.field), 0.7, start)
+                        return
+            return
+        known = (word for word in words if word[0] == after.favourite)
+        fresh = (word for word in words if word[1] > place.copied and (wants_digit or word[2][:1].isupper()))
+        for name, found in ("known", known), ("fresh", fresh):
+            for _, start, word in islice(found, 1):
+                for token in self._spelled(word)[:1]:
+                    yield _Advice(token, (name, place.field), 0.4, start)
+
+    def _copy(self, value: bytes, copied: int) -> tuple[int | None, int]:
+        """The token that follows the end of `value` in the prompt or the output, and where that ends."""
+        prompt = self._transcript.prompt_text
+        for needle in dict.fromkeys([value[-40:], value[-10:]]):
+            at = prompt.find(needle, max(copied - len(needle), 0), copied + len(needle) + 1)
+            if (at := at if at >= 0 else prompt.rfind(needle)) >= 0:
+                end = at + len(needle)
+                index = bisect_left(self._prompt_ends, end)
+                if self._prompt_ends[index] == end:
+                    return next(iter(self._transcript.prompt[index + 1 : index + 2]), None), end
+                return next(iter(self._spelled(prompt[end : self._prompt_ends[index]])), None), end
+        text, ends = self._transcript.text, self._transcript.ends
+        if len(needle) > 5 and (at := text.rfind(needle, 0, len(text) - 1)) >= 0:
+            index = bisect_left(ends, at + len(needle))
+            if ends[index] == at + len(needle):
+                return self._transcript.steps[index].token, -1
+        return None, -1
+
+    def _usual_ender(self, value: bytes) -> int:
+        return (self._spelled(b"," if value[:1].isdigit() else b'",') or [0])[0]
+
+    def _catch_up(self) -> _Place:
+        steps = self._transcript.steps
+        if self._length > len(steps) or (self._length and steps[self._length - 1].token != self._place.last):
+            self._place, self._length = _Place((), -1, b"", 0, 0), max(len(steps) - 16, 0)
+        for step in steps[self._length :]:
+            self._place = self._after(self._place, step.token, step.source == "forced")
+        self._length = len(steps)
+        return self._place
+
+    def _after(self, place: _Place, token: int, is_forced: bool) -> _Place:
+        piece = self._pieces[token]
+        if is_forced:
+            field = (*place.field[-3:], token) if not place.length else (token,)
+            return _Place(field, token, b"", 0, place.copied)
+        value = (place.value[-40:] + piece).rpartition(b'"')[2]
+        return _Place(place.field, token, value, place.length + 1, place.copied)
+
+    def _record(self, key: Hashable) -> Record:
+        return self._own.get(key) or self._shared.get(key) or Record()
+
+    def _odds(self, advice: _Advice) -> float:
+        hits, tries, _ = self._record(advice.key)
+        return (hits + 1.5 * advice.prior) / (tries + 1.5)
+
+    def _vote(self, key: Hashable, choice: Hashable) -> None:
+        """Keeps the choice that is made most, if any is made half the time."""
+        lead, _, favourite = self._record(key)
+        lead += 1 if choice == favourite else -1
+        self._own[key] = Record(min(lead, 4), 0, favourite) if lead > 0 else Record(1, 0, choice)
+
+    def _spelled(self, text: bytes) -> list[int]:
+        if text not in self._spellings:
+            self._spellings[text] = self._transcript.matcher.spell(text)
+        return self._spellings[text]
+
+    @cached_property
+    def _prompt_ends(self) -> list[int]:
+        return list(accumulate(len(self._pieces[token]) for token in self._transcript.prompt))
+
+    @cached_property
+    def _words(self) -> list[tuple[bytes, int, bytes]]:
+        """The last words of the prompt, each after the word before it and its own start."""
+        text = self._transcript.prompt_text
+        found = list(_WORD.finditer(text, max(len(text) - 8 * _LAST_WORDS, text.rfind(b"}\n") + 1, 0)))
+        befores = [b"", *(word[0].lower() for word in found)]
+        return [(before, word.start(), word[0]) for before, word in zip(befores, found, strict=False)]
+
+
+def _kind(piece: bytes) -> str:
+    if piece[:1].isalnum() or piece[:1] > b"\x7f":
+        return "letter"
+    if piece[:1] == b" " and (piece[1:2].isalnum() or piece == b" "):
+        return "word" if piece[1:2].islower() else "name"
+    return "line" if piece[:1] in b"\n<" else "mark"
