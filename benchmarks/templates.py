@@ -20,7 +20,7 @@ from timing import print_table
 FOLDER = Path(__file__).parents[2] / "shared" / "corpus" / "templates"
 MARKER_KINDS = ("control", "user_defined", "text")
 TAGS = re.compile(
-    r"""<\|[^\s<>|']+\|?>|<[a-z_]+\|>|<｜[^\s<>]+｜>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>"""
+    r"""<\|(?:ifm\|)?[^\s<>|']+\|?>|<[a-z_]+\|>|<｜[^\s<>]+｜>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>"""
     r"|</?(?:think|tool_call|arg_key|arg_value|tool_response)>"
 )
 STOPS = {
@@ -33,6 +33,7 @@ STOPS = {
         "<|return|>",
     ),
     *("<|call|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|assistant_end|>", "<|end|>"),
+    *("<|calls|>", "<|end_of_msg|>", "<|ifm|im_end|>"),
 }
 # Text tokens that straddle the parts of a call, as real ones do.
 WORDS = [
@@ -78,7 +79,7 @@ ARGUMENTS = {
 
 def vocabulary_for(source, markers="control"):
     tags = set(TAGS.findall(source))
-    stops = ["</s>", *sorted(tags & STOPS - ({"<|end|>"} if "<|call|>" in tags else set()))]
+    stops = ["</s>", *sorted(tags & STOPS - ({"<|end|>"} if tags & {"<|call|>", "<|calls|>"} else set()))]
     others = sorted(tags - set(stops))
     tokens = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in stops + others + WORDS)]
     return bytegate.Vocabulary.from_tokens(
@@ -93,7 +94,7 @@ def format_for(source, markers="control"):
 
 def rendered(chat, *calls):
     """The tokens of these (name, arguments) calls as the template renders them, and a stop token."""
-    probe = chat._probe
+    probe = chat._probe()
     text = probe.written(
         tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), probe.native.style
     )
@@ -120,7 +121,7 @@ def faults(chat, walks):
     import jsonschema_rs
 
     options = {"tools": TOOLS, "thinking": False}
-    calls = [("forecast", ARGUMENTS), ("now", {})][: 1 + bool(chat._probe.calls.again)]
+    calls = [("forecast", ARGUMENTS), ("now", {})][: 1 + bool(chat._probe().calls.again)]
     tokens = rendered(chat, *calls)
     replies = [random_reply(chat, seed, tool_choice="required", **options) for seed in range(walks)]
     drawn = [call for reply in replies if reply for call in chat.parse(reply, **options).tool_calls]
@@ -145,7 +146,7 @@ def row(path, walks=10):
     if chat.tool_format == "fallback":
         return path.stem, "fallback", "JSON", "yes", reasoning
     failed = {fault for kind in MARKER_KINDS for fault in faults(format_for(source, kind), walks)}
-    calls = chat._probe.calls
+    calls = chat._probe().calls
     arguments = "JSON" if not calls.fields else "tags" if calls.fields.after else "own notation"
     verdict = f"FAILS: {', '.join(sorted(failed))}" if failed else "native"
     return path.stem, verdict, arguments, "yes" if calls.again else "no", reasoning

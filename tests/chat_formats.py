@@ -52,7 +52,9 @@ SOURCES = {
     ),
     "quoted": template("<|tool_call>call:{{ name }}{{ show(arguments) }}<tool_call|>", macros=GEMMA_VALUE),
     "python": template(
-        "{{ '<|calls|>[' if loop.first else ', ' }}{{ name }}(" + EACH + "{{ key }}={{ '%r' % (value,) }}"
+        "{{ '<|calls_begin|>[' if loop.first else ', ' }}{{ name }}("
+        + EACH
+        + "{{ key }}={{ '%r' % (value,) }}"
         "{{ ', ' * (not loop.last) }}{% endfor %}){{ ']<|calls_end|>' * loop.last }}"
     ),
 }

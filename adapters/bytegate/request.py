@@ -41,13 +41,16 @@ class Options(TypedDict, total=False):
     tools: Iterable[Any]
     tool_choice: Any
     parallel_tool_calls: bool
-    thinking: bool | int | None
+    thinking: bool | int | str | None
     describe: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 _MOST_ALTERNATIVES = 256
 _SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
+_CHAT |= {"chat_template_kwargs", "continue_final_message"}
 
 
 class Request:
@@ -104,7 +107,8 @@ class Request:
             self._sampling,
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
-            heals=isinstance(prompt, str) and options.get("raw", False),
+            heals=(isinstance(prompt, str) and options.get("raw", False))
+            or options.get("continue_final_message", False),
             top_logprobs=options.get("top_logprobs") or (0 if options.get("logprobs") else None),
             habits=self._habits(matcher.grammar.text) if self._scheduler.speculates else None,
             allow_repeats=options.get("allow_repeats", False),
@@ -135,7 +139,7 @@ class Request:
             raise UsageError(
                 [Option("raw", True), " skips the chat template, so it cannot take messages: pass a str."]
             )
-        for name in ("tools", "tool_choice", "thinking"):
+        for name in ("tools", "tool_choice", "thinking", "chat_template_kwargs", "continue_final_message"):
             if self._chat.get(name) and self._chat[name] not in ("auto", "none"):
                 raise UsageError(
                     [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bytegate import ChatFormat, ConstraintError, Reply, ToolCall
+from bytegate import ChatFormat, Reply, ToolCall
 from chat_formats import called, tokens, tool
 from support import byte_vocab
 from templates import FOLDER, TOOLS, accepts, faults, format_for, rendered
@@ -137,9 +137,23 @@ def test_one_call_ends_where_the_template_ends_it(load, name):
     assert "sentence" not in chat.vocab.decode(ids)
 
 
-def test_a_tool_may_not_be_named_as_answers_begin(load):
-    with pytest.raises(ConstraintError, match="answers with 'all'"):
-        load("meetkai-functionary-medium-v3.2").constraint(tools=[tool("all")])
+def test_a_tool_that_is_named_as_answers_begin_gets_an_alias(load):
+    chat, tools = load("meetkai-functionary-medium-v3.2"), [tool("all")]
+    assert called(chat.parse(tokens(chat, "all_2\n{}"), tools=tools)) == [("all", {})]
+    assert called(chat.parse(tokens(chat, "allot\n{}"), tools=[tool("allot")])) == [("allot", {})]
+    assert chat.parse(tokens(chat, "all\n{}"), tools=tools).text == "{}"
+
+
+def test_an_effort_reaches_the_template(load):
+    chat = load("openai-gpt-oss-120b")
+    for effort, shown in {
+        "minimal": "low",
+        "low": "low",
+        "high": "high",
+        "max": "high",
+        None: "medium",
+    }.items():
+        assert f"Reasoning: {shown}\n" in chat.vocab.decode(chat.render("Hi", thinking=effort))
 
 
 def test_an_id_that_the_model_wrote_is_kept_unless_it_is_taken(load):

@@ -1,5 +1,7 @@
 """From messages to token ids."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -85,6 +87,15 @@ def test_a_refusal_and_the_older_form_of_a_call_are_not_lost():
     ]
     expected = shown(chat, [USER, Reply(tool_calls=[call]), call.answer("Done"), Reply("No")])
     assert shown(chat, [USER, *older]) == expected
+
+
+@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", '{"a":' * 600 + "1" + "}" * 600], ids=range(3))
+def test_history_may_hold_all_that_the_sdks_types_allow(arguments):
+    calls = [{"id": "1", "function": {"name": "f", "arguments": arguments}}]
+    calls.append({"id": "2", "type": "custom", "custom": {"name": "g", "input": "Raw"}})
+    said = {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never"}], "tool_calls": calls}
+    text = shown(chat_format("json"), [USER, said])
+    assert all(part in text for part in ("Never", json.dumps(arguments), '{"input": "Raw"}'))
 
 
 def test_a_result_without_an_id_answers_the_call_of_its_name():
@@ -224,11 +235,6 @@ def test_tools_reach_the_template_as_they_were_given():
         ([USER, {"role": "user", "content": 7}], r"messages\[1\].content is 7"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\] .* only text"),
         ([USER, {"role": "tool", "tool_call_id": "x", "content": ""}], "answers the call 'x'"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-            "the arguments '{'",
-        ),
-        ([Reply(tool_calls=[ToolCall("1", "f", {}, '{"a":' * 600 + "1" + "}" * 600)])], "at most 200 deep"),
         ([{"role": "user", "text": "Hi"}], "put its text under 'content'"),
         ("a\udcff<|im_end|>\udcfe", "lone surrogate"),
     ],

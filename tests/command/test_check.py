@@ -179,3 +179,11 @@ def test_a_json_sample_matches_only_if_it_is_valid(text):
     except ValueError:
         valid = False
     assert bool(mismatch(bytegate.json_schema(UNIQUE), f"[{text}]")) != valid
+
+
+def test_the_slips_in_a_list_of_tools_are_listed(run):
+    tools = [{"name": "Add Numbers", "inputSchema": {"properties": {"a": {"type": "int"}}, "required": None}}]
+    status, out, _ = run("check", save("a.json", tools))
+    assert status == 0
+    assert 'Add Numbers#/properties/a: type "int" is read as {"type": "integer"}' in out
+    assert "Add Numbers#: required null is ignored" in out

@@ -33,6 +33,9 @@ _OPENINGS = (
     ("end", "begin"),
     ("end", "start"),
 )
+# Some templates build a tag from parts: <|open|>think<|sep|>.
+_BUILT_TAG = re.compile(rf"(?:{TAG.pattern})think(?:{TAG.pattern})")
+_ANY_TAG = re.compile(f"{_BUILT_TAG.pattern}|{TAG.pattern}")
 _LONGEST_PREFIX = 100
 _UNIT = re.compile(rf"{TAG.pattern}|</|\w+|.", re.DOTALL)
 
@@ -67,10 +70,10 @@ def derive_frame(
         thinking = None
     prefix, suffix = without_block(lead, thinking), until_stop(tail, stops)
     if not prefix.strip() or len(prefix) > _LONGEST_PREFIX or until_stop(prefix, stops) != prefix:
-        return Frame(thinking)
-    return Frame(
-        thinking, prefix.lstrip(), suffix if suffix != tail and marked_text.MARKER.fullmatch(suffix) else ""
-    )
+        prefix = ""
+    is_closer = suffix.startswith(marked_text.OPEN) and suffix.endswith(marked_text.CLOSE)
+    is_opened = prefix or (thinking and _BUILT_TAG.match(thinking.close))
+    return Frame(thinking, prefix.lstrip(), suffix if is_opened and is_closer else "")
 
 
 def without_block(text: str, thinking: Thinking | None) -> str:
@@ -88,17 +91,17 @@ def until_stop(text: str, stops: Collection[str]) -> str:
 def _shown_thinking(prompt: str, answered: str, lead: str, reasoned: str) -> Thinking | None:
     before, found, after = reply_part(prompt, reasoned).partition(THOUGHT)
     after = after.partition(ANSWER)[0]
-    tag = TAG.search(after)
+    tag = _ANY_TAG.search(after)
     if not found or not tag:
         return None
-    if ANSWER in reasoned:  # What also comes before an answer without reasoning belongs to the answer.
+    if ANSWER not in reasoned:
+        after = after[: tag.end()] + re.split(r"\S", after[tag.end() :])[0]
+    elif not _BUILT_TAG.match(after):  # What also precedes an answer without reasoning is the answer's.
         prefix = common_suffix(lead, after[tag.end() :]).lstrip()
         after = after.removesuffix(prefix)
-    else:
-        after = after[: tag.end()] + re.split(r"\S", after[tag.end() :])[0]
     # Either the model opens the block, or the prompt has, perhaps in a way that history repeats.
     header = common_prefix(prompt, answered)
-    last_tag = [prompt[tag.start() :] for tag in TAG.finditer(prompt)][-1:]
+    last_tag = [prompt[tag.start() :] for tag in _ANY_TAG.finditer(prompt)][-1:]
     opening = next((text for text in (before, prompt[len(header) :], *last_tag) if text.strip()), None)
     return Thinking(opening, after.rstrip(), after[len(after.rstrip()) :]) if opening else None
 
@@ -111,9 +114,18 @@ def _mentioned_thinking(prompt: str, source: str, vocab: Markers) -> Thinking | 
         for old, new in _OPENINGS
         if old in tag
     ]
-    for tag in _THINKING_TAG.findall(marked_text.spelled(prompt)):
-        pairs += [(tag, f"{tag[0]}/{tag[1:]}")] * marked_text.spelled(prompt).rstrip().endswith(tag)
-    return Thinking(*(marked_text.mark_tags(tag, vocab) for tag in pairs[0])) if pairs else None
+    if not pairs:
+        return opened_thinking(prompt, vocab)
+    return Thinking(*(marked_text.mark_tags(tag, vocab) for tag in pairs[0]))
+
+
+def opened_thinking(prompt: str, vocab: Markers) -> Thinking | None:
+    """The block of a prompt that ends with a tag such as <think>."""
+    end = marked_text.spelled(prompt[-100:]).rstrip()
+    for tag in _THINKING_TAG.findall(end)[-1:]:
+        if end.endswith(tag) and not any(closing in tag for closing, _ in _OPENINGS):
+            return Thinking(*(marked_text.mark_tags(each, vocab) for each in (tag, f"{tag[0]}/{tag[1:]}")))
+    return None
 
 
 def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:

@@ -1,33 +1,37 @@
 """A model's chat format: conversations to prompts, tools to constraints, and tokens to replies."""
 
+import json
 import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from bytegate.chat import template_data
 from bytegate.chat.asking import with_sketch
+from bytegate.chat.derive import opened_thinking
 from bytegate.chat.messages import Message, read_messages
-from bytegate.chat.probe import Probe
+from bytegate.chat.probe import EFFORTS, Probe, ThinkingOption, budget_of
 from bytegate.chat.reader import Reader, SpecReader, TextReader
 from bytegate.chat.template import Template
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import Option, UsageError, blaming
-from bytegate_grammars.toolcalls.reply import Reply
+from bytegate_grammars.toolcalls.marked_text import NAME
+from bytegate_grammars.toolcalls.reply import Reply, to_json
 from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
-from bytegate_grammars.toolcalls.syntax import ReplySpec
-from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of
+from bytegate_grammars.toolcalls.syntax import Frame, ReplySpec
+from bytegate_grammars.toolcalls.tools import Tool, alias_of, as_tools, name_of, with_distinct_aliases
 from bytegate_grammars.types import as_constraint
 
-Block = Literal["open", "optional", "closed"]
-ThinkingOption = bool | int | None
+Start = tuple[Frame, Literal["open", "optional", "closed"]]  # What a prompt leaves for the reply.
 Messages = str | Iterable[Any]
 Tools = Iterable[Any] | None
+
+_CUT = f"Cut{secrets.randbits(64)}"  # Where a message that is to be continued ends.
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class ChatFormat:
             )
         self.template, self.vocab = template, vocab
         self._constraint = lru_cache(limits.CACHED_GRAMMARS)(partial(ReplyConstraint, vocab=vocab.table))
+        self._probes = lru_cache(8)(partial(_new_probe, vocab))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, (self.template, self.vocab)
@@ -68,12 +73,12 @@ class ChatFormat:
     @property
     def tool_format(self) -> Literal["native", "fallback"]:
         """Whether calls are in the template's own syntax, or in JSON that the system prompt describes."""
-        return "native" if self._probe.native else "fallback"
+        return "native" if self._probe(with_tools=True).native else "fallback"
 
     @property
     def reasons(self) -> bool:
         """Whether the template has a place for reasoning."""
-        return self._probe.frame.thinking is not None
+        return self._probe().frame.thinking is not None
 
     def turn(
         self,
@@ -85,13 +90,20 @@ class ChatFormat:
         thinking: ThinkingOption = None,
         parallel_tool_calls: bool = True,
         describe: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         n_ctx: int | None = None,
     ) -> Turn:
         """With `n_ctx`, the sketch of the output is as full as the context has room for."""
         _check_flag("describe", describe)
-        conversation, listed, answer = read_messages(messages), as_tools(tools), _as_output(output)
-        prompt, block = self._prompt(conversation, listed, answer if describe else None, thinking, n_ctx)
-        spec = self._spec(block, listed, tool_choice, answer, thinking, parallel_tool_calls)
+        _check_flag("continue_final_message", continue_final_message)
+        conversation, answer = read_messages(messages), _as_output(output)
+        probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
+        conversation = with_sketch(conversation, answer, n_ctx) if answer and describe else conversation
+        prompt, start = _prompt(probe, conversation, listed, thinking, continue_final_message)
+        spec = _spec(probe, start, listed, tool_choice, answer, thinking, parallel_tool_calls)
+        if continue_final_message and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
+            spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
         if spec.is_plain:
             return plain_turn(self.vocab, prompt, answer)
         taken = {call.id for message in conversation for call in message.calls}
@@ -103,7 +115,11 @@ class ChatFormat:
         self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
     ) -> list[int]:
         """The prompt's token ids. With `output`, the prompt tells the model its shape."""
-        return self._prompt(read_messages(messages), as_tools(tools), _as_output(output), thinking)[0]
+        conversation, answer = read_messages(messages), _as_output(output)
+        probe, listed = self._for_tools(tools, thinking)
+        return _prompt(
+            probe, with_sketch(conversation, answer, None) if answer else conversation, listed, thinking
+        )[0]
 
     def constraint(
         self,
@@ -115,9 +131,8 @@ class ChatFormat:
         parallel_tool_calls: bool = True,
     ) -> Constraint[Any]:
         """What the model may write after a prompt that ends with a user's message."""
-        block, answer = self._usual_block(thinking), _as_output(output)
-        spec = self._spec(block, as_tools(tools), tool_choice, answer, thinking, parallel_tool_calls)
-        return answer or FREE_TEXT if spec.is_plain else self._constraint(spec)
+        spec = self._usual_spec(tools, tool_choice, output, thinking, parallel_tool_calls)
+        return spec.output or FREE_TEXT if spec.is_plain else self._constraint(spec)
 
     def parse(
         self,
@@ -133,85 +148,136 @@ class ChatFormat:
                 [Option("token_ids"), f" is {reprlib.repr(token_ids)}: pass the ids that the model wrote."]
             )
         ids = [self.vocab.table.resolve(token) for token in token_ids]
-        spec = self._spec(
-            self._usual_block(thinking), as_tools(tools), "auto", _as_output(output), thinking, True
-        )
+        spec = self._usual_spec(tools, "auto", output, thinking, True)
         reader = SpecReader(self.vocab.table, spec, [secrets.randbits(64)])
         stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
         reader.read(ids[:stop])
         return reader.reply(complete=True) if stop is not None else reader.reply_so_far()
 
-    @cached_property
-    @blaming("chat_template")
-    def _probe(self) -> Probe:
-        return Probe(Template(self.template, self.vocab))
+    def _probe(self, with_tools: bool = False, variables: str = "{}") -> Probe:
+        is_own = with_tools and self.template == self.vocab.chat_template
+        return self._probes((is_own and self.vocab.table.tool_template) or self.template, variables)
 
-    @blaming("messages")
-    def _prompt(
-        self,
-        messages: list[Message],
-        tools: tuple[Tool, ...],
-        output: Constraint[Any] | None,
-        thinking: ThinkingOption,
-        n_ctx: int | None = None,
-    ) -> tuple[list[int], Block]:
-        probe, switch = self._probe, _switch(thinking)
-        if output:
-            messages = with_sketch(messages, output, n_ctx)
-        native = probe.native if tools or any(message.calls for message in messages) else None
+    def _for_tools(
+        self, tools: Tools, thinking: ThinkingOption, variables: Any = None
+    ) -> tuple[Probe, tuple[Tool, ...]]:
+        """A template's variables may change its syntax, so each set of them is probed apart."""
+        _check_thinking(thinking)
+        listed = as_tools(tools)
+        probe = self._probe(bool(listed), _as_json(variables))
+        if not listed:
+            return probe, ()
+        before, _, after = probe.calls.heads[0].strip().partition(NAME)  # An answer may begin like a call.
+        reserved = probe.frame.prefix.strip().removeprefix(before).removesuffix(after)
+        return probe, with_distinct_aliases(listed, reserved)
 
-        def render(functions: list[dict[str, Any]]) -> str:
-            data = template_data.write(messages, native.style if native else None, probe.template.guard)
-            if tools and not functions:
-                about = template_data.about_tools(tools, probe.calls, probe.template.guard)
-                data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
-            if any(message["role"] == "system" for message in data):
-                data = template_data.fold_system(data, *probe.takes_system)
-            return probe.render(data, functions, switch)
-
-        text = None
-        if tools and native and native.shows_tools:  # Even so, some can print only the simplest schemas.
-            for form in ("declared", "in_full"):
-                with suppress(UsageError):
-                    text = text or render([getattr(tool, form) for tool in tools])
-        text = text or render([])
-        text, block = self._settle(text, switch)
-        return probe.template.tokenize(text), block
-
-    def _settle(self, prompt: str, switch: bool | None) -> tuple[str, Block]:
-        """Where the prompt leaves the reasoning, once a block that is not wanted has been closed."""
-        thinking = self._probe.frame.thinking
-        if thinking is None:
-            return prompt, "closed"
-        end = prompt[-200:].rstrip()
-        # A close that ends in the reply's header, as on a channel, also ends every prompt.
-        if end.endswith(thinking.close.strip()) and not self._probe.close_is_header:
-            return prompt, "closed"
-        if not end.endswith(thinking.open.strip()):
-            return prompt, "closed" if switch is False else "optional"
-        return (prompt + thinking.close + thinking.gap, "closed") if switch is False else (prompt, "open")
-
-    def _usual_block(self, thinking: ThinkingOption) -> Block:
-        switch = _switch(thinking)
-        return self._settle(self._probe.ending(switch), switch)[1]
-
-    def _spec(
-        self,
-        block: Block,
-        tools: tuple[Tool, ...],
-        tool_choice: Any,
-        output: Constraint[Any] | None,
-        thinking: ThinkingOption,
-        parallel: bool,
+    def _usual_spec(
+        self, tools: Tools, tool_choice: Any, output: object, thinking: ThinkingOption, parallel: bool
     ) -> ReplySpec:
-        _check_flag("parallel_tool_calls", parallel)
-        budget = None if isinstance(thinking, bool) or block == "closed" else thinking
-        allowed, named = _chosen(tools, tool_choice)
-        if not tools:
-            return ReplySpec(self._probe.frame, block, budget, output=output)
-        calls = self._probe.calls if parallel and not named else self._probe.calls._replace(again=None)
-        required = named or tool_choice == "required"
-        return ReplySpec(self._probe.frame, block, budget, calls, allowed, required, output, self.tool_format)
+        probe, listed = self._for_tools(tools, thinking)
+        start = _settle(probe, probe.ending(thinking), thinking)[1]
+        return _spec(probe, start, listed, tool_choice, _as_output(output), thinking, parallel)
+
+
+@blaming("chat_template")
+def _new_probe(vocab: Vocabulary, template: str | None, variables: str) -> Probe:
+    return Probe(Template(template, vocab), json.loads(variables))
+
+
+@blaming("messages")
+def _prompt(
+    probe: Probe,
+    messages: list[Message],
+    tools: tuple[Tool, ...],
+    thinking: ThinkingOption,
+    goes_on: bool = False,
+) -> tuple[list[int], Start]:
+    if goes_on:
+        if messages[-1].role != "assistant" or messages[-1].calls:
+            raise UsageError(
+                [Option("continue_final_message"), " needs the assistant's text last: add that."]
+            )
+        messages = [*messages[:-1], messages[-1]._replace(text=messages[-1].text + _CUT)]
+    native = probe.native if tools or any(message.calls for message in messages) else None
+    aliases = {tool.name: tool.alias for tool in tools}
+    messages = template_data.renamed(messages, lambda name: aliases.get(name) or alias_of(name))
+
+    def render(functions: list[dict[str, Any]]) -> str:
+        data = template_data.write(messages, native.style if native else None, probe.template.guard)
+        if tools and not functions:
+            about = template_data.about_tools(tools, probe.calls, probe.template.guard)
+            data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
+        if any(message["role"] == "system" for message in data):
+            data = template_data.fold_system(data, *probe.takes_system)
+        return probe.render(data, functions, probe.switches(thinking), ask=not goes_on)
+
+    text = None
+    if tools and native and native.shows_tools:  # Even so, some can print only the simplest schemas.
+        for form in ("declared", "in_full"):
+            with suppress(UsageError):
+                text = text or render([getattr(tool, form) for tool in tools])
+    text = text or render([])
+    if not goes_on:
+        text, start = _settle(probe, text, thinking)
+        return probe.template.tokenize(text), start
+    if _CUT not in text:
+        raise UsageError(
+            ["The template drops the last message: leave out ", Option("continue_final_message"), "."]
+        )
+    return probe.template.tokenize(text.partition(_CUT)[0]), (Frame(suffix=probe.frame.suffix), "closed")
+
+
+def _settle(probe: Probe, prompt: str, option: ThinkingOption) -> tuple[str, Start]:
+    """Where the prompt leaves the reasoning, once a block that is not wanted has been closed."""
+    frame, end, is_off = probe.frame, prompt[-200:].rstrip(), option is not None and not option
+    if not (
+        frame.thinking and end.endswith(frame.thinking.open.strip())
+    ):  # Each effort may have its own tag.
+        frame = frame._replace(thinking=opened_thinking(end, probe.template.vocab) or frame.thinking)
+    thinking = frame.thinking
+    # A close that ends in the reply's header, as on a channel, also ends every prompt.
+    if thinking is None or (end.endswith(thinking.close.strip()) and not probe.close_is_header):
+        return prompt, (frame, "closed")
+    if not end.endswith(thinking.open.strip()):
+        return prompt, (frame, "closed" if is_off else "optional")
+    return (
+        (prompt + thinking.close + thinking.gap, (frame, "closed")) if is_off else (prompt, (frame, "open"))
+    )
+
+
+def _spec(
+    probe: Probe,
+    start: Start,
+    tools: tuple[Tool, ...],
+    tool_choice: Any,
+    output: Constraint[Any] | None,
+    thinking: ThinkingOption,
+    parallel: bool,
+) -> ReplySpec:
+    _check_flag("parallel_tool_calls", parallel)
+    (frame, block), (allowed, named) = start, _chosen(tools, tool_choice)
+    budget = None if block == "closed" else budget_of(thinking)
+    if not tools:
+        return ReplySpec(frame, block, budget, output=output)
+    calls = probe.calls if parallel and not named else probe.calls._replace(again=None)
+    required = named or tool_choice == "required"
+    return ReplySpec(
+        frame, block, budget, calls, allowed, required, output, "native" if probe.native else "fallback"
+    )
+
+
+@blaming("chat_template_kwargs")
+def _as_json(variables: Any) -> str:
+    if variables is None:
+        return "{}"
+    if not isinstance(variables, Mapping) or variables.keys() & {
+        "messages",
+        "tools",
+        "add_generation_prompt",
+    }:
+        fix = "pass a dict of variables other than messages, tools and add_generation_prompt"
+        raise UsageError([Option("chat_template_kwargs"), f" is {reprlib.repr(variables)}: {fix}."])
+    return to_json(dict(variables))
 
 
 @blaming("output")
@@ -224,12 +290,11 @@ def _check_flag(name: str, value: object) -> None:
         raise UsageError([Option(name), f" is {reprlib.repr(value)}: pass True or False."])
 
 
-def _switch(thinking: ThinkingOption) -> bool | None:
-    if thinking is not None and (not isinstance(thinking, int) or not 0 <= thinking <= limits.LENGTH):
-        raise UsageError(
-            [Option("thinking"), f" is {reprlib.repr(thinking)}: pass True, False or a number of tokens."]
-        )
-    return None if thinking is None else bool(thinking)
+def _check_thinking(thinking: ThinkingOption) -> None:
+    is_count = isinstance(thinking, int) and 0 <= thinking <= limits.LENGTH
+    if not (is_count or thinking in (None, *EFFORTS)):
+        fix = f"pass True, False, a number of tokens or one of {', '.join(EFFORTS)}"
+        raise UsageError([Option("thinking"), f" is {reprlib.repr(thinking)}: {fix}."])
 
 
 def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], bool]:

@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.json_text import load_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
@@ -107,7 +106,8 @@ def _text(content: Any, place: str) -> str:
         raise UsageError(f"{place} is {reprlib.repr(content)}: pass a string or a list of text parts.")
     texts = []
     for index, part in enumerate(content):
-        text = part if isinstance(part, str) else _fields(part, f"{place}[{index}]").get("text")
+        fields = {"text": part} if isinstance(part, str) else _fields(part, f"{place}[{index}]")
+        text = fields.get("text", fields.get("refusal"))
         if not isinstance(text, str):
             raise UsageError(
                 f"{place}[{index}] is {reprlib.repr(part)}, and only text is supported: "
@@ -119,21 +119,18 @@ def _text(content: Any, place: str) -> str:
 
 def _call(given: Any, place: str) -> Call:
     given = _fields(given, place)
-    function = _fields(given.get("function") or given, f"{place}.function")
+    function = _fields(given.get("function") or given.get("custom") or given, f"{place}.function")
     name, arguments = function.get("name"), function.get("arguments") or {}
+    arguments = {"input": function["input"]} if "input" in function else arguments
     if not isinstance(name, str) or not name:
         raise UsageError(f"{place} has the name {reprlib.repr(name)}: give the name of the tool.")
+    text = arguments if isinstance(arguments, str) else to_json(arguments)
     try:
-        parsed = load_json(
-            arguments if isinstance(arguments, str) else to_json(arguments), finite=False, unique=False
-        )
+        parsed = load_json(text, finite=False, unique=False)
     except ValueError:
         parsed = None
-    if not isinstance(parsed, dict):
-        raise UsageError(
-            f"{place} has the arguments {reprlib.repr(arguments)}: pass a dict, or a JSON object as text, "
-            f"that nests at most {limits.VALUE_NESTING} deep."
-        )
+    if not isinstance(parsed, dict):  # Another model may have written anything, and templates need a dict.
+        parsed = {"arguments": text}
     return Call(str(given.get("id") or place), name, parsed)
 
 

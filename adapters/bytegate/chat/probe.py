@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from bytegate_grammars.toolcalls.tools import Tool, as_tools
 _ASK = Message("user", QUESTION)
 _NOTE, _RESULT, _DESCRIPTION = "Probenote", "Proberesult", "Probedescription"
 _SWITCHES = ("enable_thinking", "thinking")
+_DIALS = ("reasoning_effort", "thinking_effort")
 # A derived syntax is trusted only if these arguments come back from the template unchanged.
 _TRIAL = {
     "text": 'a "b" \\ é\n{c}',
@@ -30,6 +31,24 @@ _TRIAL = {
     "flag": False,
     "items": [1.5, "x, y", {"deep": [True, None]}],
 }
+
+# Each with its budget in tokens.
+EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": None, "xhigh": None, "max": None}
+ThinkingOption = bool | int | str | None
+
+
+def budget_of(thinking: ThinkingOption) -> int | None:
+    return (
+        EFFORTS[thinking] if isinstance(thinking, str) else None if isinstance(thinking, bool) else thinking
+    )
+
+
+class _Habits(NamedTuple):
+    """What a template needs in order to render even a plain conversation."""
+
+    as_parts: bool = False  # Content as a list of parts.
+    as_list: bool = False  # No tools as a list, in place of None.
+    with_reasoning: bool = False  # Empty reasoning in place of none.
 
 
 class Native(NamedTuple):
@@ -41,8 +60,8 @@ class Native(NamedTuple):
 
 
 class Probe:
-    def __init__(self, template: Template) -> None:
-        self.template = template
+    def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
+        self.template, self._variables = template, template.guard(dict(variables))
         self._stops = [
             marked_text.marked(template.vocab[token].decode(errors="replace"))
             for token in template.vocab.eos_ids
@@ -53,36 +72,72 @@ class Probe:
         self,
         data: list[dict[str, Any]],
         functions: Sequence[dict[str, Any]] = (),
-        thinking: bool | None = None,
+        switches: Mapping[str, Any] = {},
         ask: bool = True,
     ) -> str:
-        functions = self.template.guard(functions)
-        variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(_SWITCHES, thinking)
+        functions, variables = self.template.guard(functions), dict(switches)
         if self._wants_functions:
             variables["functions"] = json.dumps(functions, ensure_ascii=False)
         tools = [{"type": "function", "function": function} for function in functions]
-        return self._render(data, tools, *self._habits, add_generation_prompt=ask, **variables)
+        return self._render(data, tools, self._habits, variables | {"add_generation_prompt": ask})
 
     def _render(
-        self, data: list[dict[str, Any]], tools: list[Any], as_parts: bool, as_list: bool, **variables: Any
+        self, data: list[dict[str, Any]], tools: list[Any], habits: _Habits, variables: dict[str, Any]
     ) -> str:
+        as_parts, as_list, with_reasoning = habits
+        if with_reasoning:
+            data = [
+                {"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in data
+            ]
         if as_parts:
             data = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in data]
-        return self.template.render(data, tools=tools if tools or as_list else None, **variables)
+        return self.template.render(
+            data, self._variables | variables | {"tools": tools if tools or as_list else None}
+        )
 
     @cached_property
-    def _habits(self) -> tuple[bool, bool]:
-        """Whether the template needs content as a list of parts, and no tools as a list in place of None."""
-        for as_parts, as_list in itertools.product((False, True), repeat=2):
+    def _habits(self) -> _Habits:
+        def renders(habits: _Habits, *messages: Message) -> bool:
             with suppress(UsageError):
-                data = template_data.write([_ASK], None, self.template.guard)
-                if QUESTION in self._render(data, [], as_parts, as_list, functions=""):
-                    return as_parts, as_list
-        return False, False
+                data = template_data.write(list(messages), None, self.template.guard)
+                return QUESTION in self._render(data, [], habits, {"functions": ""})
+            return False
 
-    def ending(self, thinking: bool | None) -> str:
+        ways = itertools.starmap(_Habits, itertools.product((False, True), repeat=2))
+        habits = next((each for each in ways if renders(each, _ASK)), _Habits())
+        return habits._replace(with_reasoning=not renders(habits, _ASK, Message("assistant", ANSWER), _ASK))
+
+    def switches(self, thinking: ThinkingOption) -> dict[str, Any]:
+        """The variables that tell this template how much to think."""
+        if thinking is None:
+            return {}
+        switches: dict[str, Any] = dict.fromkeys(_SWITCHES, bool(thinking))
+        if not thinking or budget_of(thinking):
+            switches["thinking_budget"] = budget_of(thinking) or 0
+        off, on = self._dial_ends
+        if not isinstance(thinking, str):
+            return switches | (on if thinking else off)
+        # Any template knows low, medium and high, unless it refuses one. It names the others that it knows.
+        usual = "low" if thinking == "minimal" else thinking if EFFORTS[thinking] else "high"
+        ways = (dict.fromkeys(_DIALS, each) for each in (*self._quoted(thinking), usual, "high"))
+        return switches | next((way for way in ways if self._attempt([_ASK], switches=way, ask=True)), {})
+
+    @cached_property
+    def _dial_ends(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Where the only switch is an effort: what turns thinking off, and on if it is not by default."""
+        lowest = self._quoted("no_think", "none", "minimal") if _DIALS[0] in self.template.source else []
+        off = {_DIALS[0]: lowest[0]} if lowest else {}
+        if not off or not (unthinking := self._attempt([_ASK], switches=off, ask=True)):
+            return {}, {}
+        is_off = self._attempt([_ASK], switches=dict.fromkeys(_SWITCHES, True), ask=True) == unthinking
+        return off, {_DIALS[0]: "high"} if is_off else {}
+
+    def _quoted(self, *words: str) -> list[str]:
+        return [word for word in words if re.search(f"['\"]{word}['\"]", self.template.source)]
+
+    def ending(self, thinking: ThinkingOption) -> str:
         """How a prompt ends."""
-        return self._tail([_ASK], thinking=thinking, ask=True)
+        return self._tail([_ASK], switches=self.switches(thinking), ask=True)
 
     @cached_property
     def takes_system(self) -> tuple[bool, bool]:
@@ -173,6 +228,8 @@ class Probe:
         whole = self._tail([_ASK, Message("assistant", "", calls=calls)], style, tools=True)
         prompt, answered = self._with_tools
         text = derive.without_block(derive.reply_part(prompt, whole), self.frame.thinking)
+        if self.frame.suffix:  # This model closes what it opens, before it stops.
+            return derive.until_stop(text, self._stops)
         ending = answered.partition(ANSWER)[2]
         text = text.removesuffix(derive.common_suffix(text, ending))
         # What ends an answer ends the calls too, even if this vocabulary does not stop at it.
@@ -192,7 +249,7 @@ class Probe:
         messages: list[Message],
         style: CallStyle | None = None,
         tools: bool = False,
-        thinking: bool | None = True,
+        switches: Mapping[str, Any] | None = None,
         ask: bool = False,
     ) -> str:
         """The rendered conversation, or nothing if the template refuses it."""
@@ -200,7 +257,7 @@ class Probe:
             return self.render(
                 template_data.write(messages, style, self.template.guard),
                 [tool.declared for tool in _probe_tools()] if tools else (),
-                thinking,
+                self.switches(True) if switches is None else switches,
                 ask,
             )
         except UsageError:

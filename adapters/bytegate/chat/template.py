@@ -31,10 +31,13 @@ class Template:
         self.source = source or _PLAIN
         self.vocab = vocab
         self._render = compile_template(self.source)
-        ends = {"bos_token": vocab.bos_id, "eos_token": vocab.eos_id}
-        self._ends = {key: "" if token is None else vocab[token].decode() for key, token in ends.items()}
+        ends = {"bos_token": vocab.bos_id, "eos_token": vocab.eos_id, "pad_token": vocab.pad_id}
+        self._tokens = vocab.table.role_tokens | {
+            key: "" if token is None else vocab[token].decode(errors="replace") for key, token in ends.items()
+        }
         # A template may assemble a marker, as in '<|' + role + '|>', but only from words that it has.
-        known = " ".join([self.source, _OUR_WORDS, *self._ends.values()])
+        used = (text for key, text in self._tokens.items() if key in self.source)
+        known = " ".join([self.source, _OUR_WORDS, *used])
         markers = [name for name in vocab.markers if all(word in known for word in _WORD.findall(name))]
         markers.sort(key=len, reverse=True)
         self._markers = re.compile(f"({_any_of(markers)})(?!{_NONCE})")
@@ -59,10 +62,10 @@ class Template:
             return {self.guard(key): self.guard(value) for key, value in data.items()}
         return [self.guard(item) for item in data] if isinstance(data, list | tuple) else data
 
-    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """Marked text, from guarded data."""
         today = date.today().isoformat()
-        return self.mark(self._render({"messages": messages, "datetime": today, **self._ends, **variables}))
+        return self.mark(self._render({"messages": messages, "datetime": today, **self._tokens, **variables}))
 
     def mark(self, text: str) -> str:
         """Marked text, from text whose unguarded markers are meant."""

@@ -46,6 +46,18 @@ def write(messages: list[Message], style: CallStyle | None, guard: Guard) -> lis
     return written
 
 
+def renamed(messages: list[Message], alias: Callable[[str], str]) -> list[Message]:
+    """With each tool under the name that the model knows."""
+
+    def rename(call: Call) -> Call:
+        return call._replace(name=alias(call.name))
+
+    return [
+        each._replace(calls=tuple(map(rename, each.calls)), answers=each.answers and rename(each.answers))
+        for each in messages
+    ]
+
+
 def fold_system(data: list[dict[str, Any]], first: bool, later: bool) -> list[dict[str, Any]]:
     """Joins the opening system messages, and gives the user those that the template would drop or refuse."""
     folded: list[dict[str, Any]] = []

@@ -44,7 +44,7 @@ def check(
     at_most_one(FILE=file, regex=regex, choice=choice or None, stock=stock)
     at_most_one(sample=sample, text=text, **{"print-grammar": print_grammar or None})
     constraints.one_stdin(file, sample)
-    name, kind, parts = _read(file, constraints.inline(regex, choice, stock), extra_keys)
+    name, kind, parts, slips = _read(file, constraints.inline(regex, choice, stock), extra_keys)
     if extra_keys and kind != "JSON Schema":
         raise UsageError(f"--extra-keys is for a JSON Schema, and {name} is a {kind}: leave it out.")
     vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
@@ -64,6 +64,8 @@ def check(
     report(f"{name}: the {kind} compiles{'' if vocab is None else f' for {vocab}'}.")
     if "" not in parts:
         report(f"{count(len(parts), 'tool')}: {', '.join(parts)}")
+    if slips:
+        report(f"{count(len(slips), 'slip')} read by the evident meaning:", *slips)
     if deferred:
         report(f"{count(len(deferred), 'check')} deferred, to run as the output is written:", *deferred)
     else:
@@ -81,19 +83,21 @@ def check(
 
 def _read(
     file: str | None, inline: Constraint[Any] | None, extra_keys: bool
-) -> tuple[str, str, dict[str, Constraint[Any]]]:
-    """A name, a kind, and the constraints: one for each tool, or else a single one with no label."""
+) -> tuple[str, str, dict[str, Constraint[Any]], list[str]]:
+    """A name, a kind, the constraints (one for each tool, or else one with no label), and any slips."""
     if file is None:
         if inline is None:
             raise UsageError("There is nothing to check: give FILE, --regex, --choice or --stock.")
-        return repr(inline), "constraint", {"": inline}
+        return repr(inline), "constraint", {"": inline}, []
     text = read_text(file)
     kind = constraints.kind_of(file, text)
     if kind == "tool list":
-        return name_of(file), kind, {tool.name: tool.json for tool in constraints.tools(file, text)}
+        tools = constraints.tools(file, text)
+        slips = [f"  {tool.name}#{slip}" for tool in tools for slip in tool.slips]
+        return name_of(file), kind, {tool.name: tool.json for tool in tools}, slips
     if kind == "JSON Schema":
-        return name_of(file), kind, {"": constraints.schema(file, text, extra_keys=extra_keys)}
-    return name_of(file), kind, {"": constraints.grammar(file, text)}
+        return name_of(file), kind, {"": constraints.schema(file, text, extra_keys=extra_keys)}, []
+    return name_of(file), kind, {"": constraints.grammar(file, text)}, []
 
 
 def _print_grammar(parts: dict[str, Constraint[Any]], vocabulary: Any, deferred: list[str]) -> None:

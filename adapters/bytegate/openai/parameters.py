@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from bytegate.chat.probe import EFFORTS
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.gbnf import gbnf
@@ -28,6 +29,8 @@ _PASSED_ON = {
     **dict.fromkeys(["temperature", "top_p", "min_p"], _NUMBER),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "repeat_penalty"], _NUMBER),
     **dict.fromkeys(["parallel_tool_calls", "describe", "allow_repeats", "logprobs"], _FLAG),
+    "continue_final_message": _FLAG,
+    "chat_template_kwargs": _OBJECT,
     **dict.fromkeys(["top_k", "max_tokens", "top_logprobs"], _WHOLE),
     "thinking": ((bool, int), "true, false or a number of tokens"),
     "on_limit": _TEXT,
@@ -53,15 +56,6 @@ _LACKING: dict[str, list[object]] = {
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
     **{name: [] for name in ("audio", "moderation", "prediction", "web_search_options")},
-}
-_EFFORTS = {
-    "none": False,
-    "minimal": 128,
-    "low": 512,
-    "medium": 2048,
-    "high": True,
-    "xhigh": True,
-    "max": True,
 }
 
 
@@ -99,6 +93,8 @@ class Parameters:
 def read_parameters(body: Mapping[str, Any], n_vocab: int, raw_prompt: Any = None) -> Parameters:
     """`raw_prompt` stands in for the messages, and goes through no template."""
     given = {name: value for name, value in body.items() if value is not None}
+    if given.get("add_generation_prompt") is not bool(given.get("continue_final_message")):
+        given.pop("add_generation_prompt", None)  # vLLM's clients say the same thing twice.
     for name, value in given.items():
         _check_kind(name, value)
     options = {name: given[name] for name in given.keys() & _PASSED_ON} | read_tools(given)
@@ -107,9 +103,9 @@ def read_parameters(body: Mapping[str, Any], n_vocab: int, raw_prompt: Any = Non
             raise invalid(limit, given[limit], "use 1 or more")
         options["max_tokens"] = given[limit]
     if _one_of(given, "reasoning_effort", "thinking") == "reasoning_effort":
-        if given["reasoning_effort"] not in _EFFORTS:
-            raise invalid("reasoning_effort", given["reasoning_effort"], f"use one of {', '.join(_EFFORTS)}")
-        options["thinking"] = _EFFORTS[given["reasoning_effort"]]
+        if (effort := given["reasoning_effort"]) not in ("none", *EFFORTS):
+            raise invalid("reasoning_effort", effort, f"use one of none, {', '.join(EFFORTS)}")
+        options["thinking"] = effort != "none" and effort
     if "seed" in given:
         options["seed"] = given["seed"] % 2**64  # OpenAI's may be negative.
     if "logit_bias" in given:

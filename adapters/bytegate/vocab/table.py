@@ -52,6 +52,10 @@ class Table:
     pad_id: int | None = None
     adds_bos: bool = False
     chat_template: str | None = None
+    tool_template: str | None = None  # The one named "tool_use", for a conversation with tools.
+    role_tokens: dict[str, str] = field(
+        default_factory=dict
+    )  # As templates name them: "unk_token" and so on.
     # Tokens that a prompt may spell and `tokenizer` would not find. A marker may have further names here.
     unread: dict[str, int] = field(default_factory=dict)
 

@@ -111,6 +111,10 @@ class ArgumentsParser(Scanner):
         found = self._expect(_field_start(fields, tuple(parameters.values), is_first), "an argument")
         if not found:
             return False
+        if not found["end"]:  # With the key "xml:lang", "xml:" is not yet a key and its colon.
+            begun = self.unread[found.start("key") :]
+            if any(key.encode().startswith(begun) for key in parameters.values):
+                return False
         self.key = None
         self._add(b"{" if is_first else b"" if found["end"] else b", ")
         self.on_stretch(is_json=False, is_streamed=True)
@@ -224,7 +228,7 @@ class ReplyParser(ArgumentsParser):
         self.spec, self.calls = spec, spec.calls or FALLBACK
         self.heads = self.calls.heads if spec.tools else ()
         trigger = spec.inline_trigger if self.heads else None
-        self.answer_end = _until(trigger or spec.frame.suffix, space=bool(trigger))
+        self.answer_end = _until(trigger or "", spec.frame.suffix, space=bool(trigger))
         self.thinking = self.has_thought = spec.block == "open"
         self.in_call = self.has_called = False
 
@@ -239,16 +243,19 @@ class ReplyParser(ArgumentsParser):
     def _begin(self) -> bool:
         block, prefix = self.spec.thinking, self.spec.frame.prefix
         opening = (block.open,) if block and not self.has_thought else ()
-        starts = _one_of(think=opening, call=self.heads, answer=(prefix,) if prefix else ())
+        call = _one_of(call=self.heads).match(self.unread, partial=not self.final)
+        if call and call.partial:
+            return False
+        # An answer may begin like a call: in JSON, or with a prefix in the place of a tool's name.
+        if call and (
+            call["name"].decode(errors="replace") in self.spec.by_alias or not (self.spec.output or prefix)
+        ):
+            return self._start_call(call)
+        starts = _one_of(think=opening, answer=(prefix,) if prefix else ())
         found = starts.match(self.unread, partial=not self.final)
         if found and found.partial:
             return False
         groups = found.groupdict() if found else {}
-        # An answer in JSON may begin like a call.
-        if groups.get("call") and (
-            self.spec.output is None or groups["name"].decode(errors="replace") in self.spec.by_name
-        ):
-            return self._start_call(found)
         if groups.get("think"):
             self.thinking = self.has_thought = True
             self._go(ReplyParser._thought_start, found.end())
@@ -286,10 +293,7 @@ class ReplyParser(ArgumentsParser):
         return (not follows or self._skip_space()) and self._go(ReplyParser._answer)
 
     def _answer(self) -> bool:
-        found = self._pass_until(self.answer_end, self.on_text)
-        return bool(found) and (
-            self._go(ReplyParser._over, len(found)) if self.spec.frame.suffix else self._go(ReplyParser._head)
-        )
+        return bool(self._pass_until(self.answer_end, self.on_text)) and self._go(ReplyParser._head)
 
     def _over(self) -> bool:
         return self._skip_space() and bool(self._expect(_one_of(), "the end of the reply"))
@@ -297,15 +301,18 @@ class ReplyParser(ArgumentsParser):
     # Calls
 
     def _head(self) -> bool:
-        self.in_call = True
-        found = self._expect(_one_of(call=self.heads), "a call")
+        suffix = self.spec.frame.suffix
+        found = self._expect(_one_of(call=self.heads, end=(suffix,) if suffix else ()), "a call")
+        self.in_call = not found
+        if found and found.groupdict().get("end"):
+            return self._go(ReplyParser._over, found.end())
         return bool(found) and self._start_call(found)
 
     def _start_call(self, head: Any) -> bool:
         name = head["name"].decode(errors="replace")
-        if name not in self.spec.by_name:
-            self.fail(f"The model called {name!r}, but the tools are {list(self.spec.by_name)}.")
-        self.tool, self.in_call, self.has_called = self.spec.by_name[name], True, True
+        if name not in self.spec.by_alias:
+            self.fail(f"The model called {name!r}, but the tools are {list(self.spec.by_alias)}.")
+        self.tool, self.in_call, self.has_called = self.spec.by_alias[name], True, True
         self._go(self._start_arguments(self.calls.fields), head.end())
         self.on_call(head.groupdict().get("id"))
         return True
@@ -351,9 +358,9 @@ def _one_of(**groups: tuple[str, ...]) -> Pattern:
 
 
 @lru_cache(1024)
-def _until(text: str, space: bool = False) -> Pattern:
-    """Finds the text, and with `space` the whitespace before it too. An empty text is never found."""
-    return _compiled(r"\s{0,16}" * space + (re.escape(text) or "(?!)"))
+def _until(*texts: str, space: bool = False) -> Pattern:
+    """Finds any of the texts, and with `space` the whitespace before it too. An empty one is never found."""
+    return _compiled(r"\s{0,16}" * space + f"(?:{'|'.join(map(re.escape, filter(None, texts))) or '(?!)'})")
 
 
 @lru_cache(1024)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bytegate_grammars.constraint import Constraint, Deferred, Markers, Watcher
-from bytegate_grammars.errors import ConstraintError, GenerationError, blaming
+from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.toolcalls import marked_text
@@ -134,9 +134,9 @@ class _ReplyGrammar:
         body = (
             writer.inline(spec.output.grammar_for(writer)) if spec.output else writer.terminal(self._text())
         )
+        body += f" ({writer.text(spec.frame.suffix)})?" if spec.frame.suffix else ""
         if prefix := spec.frame.prefix:
-            suffix = f"{writer.text(spec.frame.suffix)}?" if spec.frame.suffix else ""
-            return f"{writer.through(SPACE, prefix) if has_thought else writer.text(prefix)} {body} {suffix}"
+            return f"{writer.through(SPACE, prefix) if has_thought else writer.text(prefix)} {body}"
         if spec.exact_start:
             return f"{writer.text(spec.gap(has_thought))} {body}"
         # Whitespace must commit the model neither to reasoning nor to a call.
@@ -171,7 +171,7 @@ class _ReplyGrammar:
 
     def _each_tool(self, calls: Calls, head: str, write: Callable[[str], str]) -> str:
         ways = [
-            f"{write(head.replace(marked_text.NAME, tool.name))} {rule}"
+            f"{write(head.replace(marked_text.NAME, tool.alias))} {rule}"
             for tool, rule in self._arguments.items()
         ]
         return f"{self.writer.either(ways)} {self.writer.text(calls.end)}"
@@ -188,8 +188,6 @@ class _ReplyGrammar:
     def _arguments_of(self, tool: Tool) -> str:
         calls, checks = self.spec.calls, list(tool.json.deferred)
         assert calls
-        if calls.heads[0].replace(marked_text.NAME, tool.name).strip() == self.spec.frame.prefix.strip():
-            raise ConstraintError(f"This model begins its answers with {tool.name!r}: rename that tool.")
         if calls.fields:
             fields = FieldsGrammar(tool, calls.fields, self.writer)
             for key, keywords in fields.loose.items():

@@ -86,7 +86,7 @@ class Frame(NamedTuple):
 
     thinking: Thinking | None = None
     prefix: str = ""
-    suffix: str = ""  # A marker that closes what `prefix` opened.
+    suffix: str = ""  # It begins with a marker, and closes the answer.
 
 
 _FALLBACK_HEAD = f'<tool_call>\n{{"name": "{NAME}", "arguments": '
@@ -126,13 +126,13 @@ class ReplySpec:
     format: Literal["native", "fallback"] | None = None
 
     @cached_property
-    def by_name(self) -> dict[str, Tool]:
-        return {tool.name: tool for tool in self.tools}
+    def by_alias(self) -> dict[str, Tool]:
+        return {tool.alias: tool for tool in self.tools}
 
     @property
     def is_plain(self) -> bool:
         """Whether the whole reply is the answer."""
-        return not (self.thinking or self.calls or self.frame.prefix)
+        return not (self.thinking or self.calls or self.frame.prefix or self.frame.suffix)
 
     @property
     def thinking(self) -> Thinking | None:

@@ -1,23 +1,24 @@
-"""Tools as users give them: functions, Pydantic models, and OpenAI or MCP dicts."""
+"""Tools as users give them: functions, Pydantic models, LangChain's tools, and OpenAI or MCP dicts."""
 
 import inspect
 import json
-import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, blaming
-from bytegate_grammars.quoting import require_unicode
+from bytegate_grammars.quoting import printable, require_unicode
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.toolcalls.slips import mend
 from bytegate_grammars.types import as_constraint, json_schema
 
-_NAME = re.compile(r"[\w./-]{1,128}")
+_LONGEST_ALIAS = 128
 _KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _KEYS |= {"inputSchema": "parameters", "input_schema": "parameters"}
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -34,6 +35,12 @@ class Tool:
     json: JsonConstraint = field(repr=False)  # The parameters as they are enforced.
     typed: Constraint[Any] | None = field(default=None, repr=False)  # For a Python function or model.
     function: Callable[..., Any] | None = None
+    slips: tuple[str, ...] = field(default=(), repr=False)  # What in its schema was read by its meaning.
+
+    @property
+    def alias(self) -> str:
+        """The name that the model knows it by."""
+        return str(self.declared["name"])
 
     @property
     def in_full(self) -> dict[str, Any]:
@@ -73,16 +80,39 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
         except ConstraintError as error:
             listed = error.problems or [Problem("", "parameters", str(error).rstrip("."), "correct the tool")]
             name = name_of(given)
-            label = name if isinstance(name, str) and _NAME.fullmatch(name) else f"tools[{index}]"
+            label = printable(name[:_LONGEST_ALIAS]) if _is_name(name) else f"tools[{index}]"
             problems += [problem._replace(pointer=f"{label}#{problem.pointer}") for problem in listed]
     if problems:
         raise ConstraintError("These tools cannot be used:", problems)
     return tuple(found.values())
 
 
+def alias_of(name: str) -> str:
+    """With only the characters that every syntax can carry."""
+    kept = (c if c in "./-" or unicodedata.category(c)[0] in "LMN" else "_" for c in name[:_LONGEST_ALIAS])
+    return "".join(kept)
+
+
+def with_distinct_aliases(tools: tuple[Tool, ...], reserved: str) -> tuple[Tool, ...]:
+    """A tool whose name needs no alias keeps it, unless that is `reserved`."""
+    taken, distinct = {reserved}, {}
+    for tool in sorted(tools, key=lambda tool: tool.alias != tool.name or tool.alias == reserved):
+        aliases = (f"{tool.alias}_{number}" if number > 1 else tool.alias for number in count(1))
+        taken.add(alias := next(alias for alias in aliases if alias not in taken))
+        distinct[tool] = tool if alias == tool.alias else _with_alias(tool, alias)
+    return tuple(map(distinct.__getitem__, tools))
+
+
+@lru_cache(limits.BRANCHES)  # Grammars are cached by their tools' identity.
+def _with_alias(tool: Tool, alias: str) -> Tool:
+    return replace(tool, declared=tool.declared | {"name": alias})
+
+
 def _as_tool(given: Any) -> Tool:
     if isinstance(given, Tool):
         return given
+    if hasattr(given, "tool_call_schema"):
+        return _from_langchain(given)
     if callable(given):
         try:
             hash(given)
@@ -98,7 +128,7 @@ def _as_tool(given: Any) -> Tool:
 def _declared(given: Any) -> Mapping[str, Any]:
     given = given.model_dump(by_alias=True) if hasattr(given, "model_dump") else given
     if not isinstance(given, Mapping):
-        fix = "pass a function, a Pydantic model, or an OpenAI or MCP tool dict"
+        fix = "pass its function, a Pydantic model, or a dict with its name, description and parameters"
         raise _refusal("tool", f"{reprlib.repr(given)} is no tool", fix)
     if given.get("type") not in (None, "function"):
         raise _refusal("type", f"{given['type']!r} is not supported", 'use the type "function"')
@@ -107,7 +137,7 @@ def _declared(given: Any) -> Mapping[str, Any]:
 
 def name_of(given: Any) -> Any:
     """The name of a tool in any form, or None."""
-    if isinstance(given, Tool):
+    if isinstance(given, Tool) or hasattr(given, "tool_call_schema"):
         return given.name
     try:
         inner = given.func if isinstance(given, partial) else given
@@ -121,15 +151,28 @@ def _from_json(text: str) -> Tool:
     given = json.loads(text).items()
     declared = {_KEYS[key]: value for key, value in given if key in _KEYS and value is not None}
     name = _checked(declared.get("name"))
-    for key, value in () if "parameters" in declared else given:
-        if key == "properties" or (
-            isinstance(value, dict) and "properties" in value and key != "outputSchema"
-        ):
-            raise _refusal(key, "the tool would take no arguments", 'put their schema under "parameters"')
+    misplaced = [
+        (key, value if key != "properties" else {key: value, "required": dict(given).get("required", [])})
+        for key, value in given
+        if key == "properties" or (isinstance(value, dict) and "properties" in value and "output" not in key)
+    ]
+    slips: tuple[str, ...] = ()
+    if misplaced and "parameters" not in declared:
+        (key, declared["parameters"]), *others = misplaced
+        if others:
+            raise _refusal(
+                key, "it is unclear what holds the arguments", 'put their schema under "parameters"'
+            )
+        slips = (f": {printable(key)} is read as the parameters",)
+    if "parameters" in declared:
+        declared["parameters"], more = mend(declared["parameters"])
+        slips += more
     if not isinstance(declared.get("description", ""), str):
         raise _refusal("description", f"{reprlib.repr(declared['description'])} is no text", "pass a string")
     require_unicode(declared.get("description", ""))
-    return Tool(name, declared, _enforced(declared.get("parameters", {})))
+    return Tool(
+        name, declared | {"name": alias_of(name)}, _enforced(declared.get("parameters", {})), slips=slips
+    )
 
 
 @lru_cache(limits.BRANCHES)
@@ -137,8 +180,21 @@ def _from_python(source: Callable[..., Any]) -> Tool:
     name, constraint = _checked(name_of(source)), as_constraint(source)
     schema = getattr(constraint, "schema", {})
     enforced, shown = _enforced(schema), _readable(schema)
-    declared = {"name": name, "description": shown.pop("description", ""), "parameters": shown}
+    declared = {"name": alias_of(name), "description": shown.pop("description", ""), "parameters": shown}
     return Tool(name, declared, enforced, constraint, None if inspect.isclass(source) else source)
+
+
+def _from_langchain(given: Any) -> Tool:
+    schema = given.tool_call_schema
+    shown = _readable(schema if isinstance(schema, dict) else schema.model_json_schema())
+    shown.pop("description", None)
+    tool = _as_tool({"name": given.name, "description": given.description, "parameters": shown})
+
+    async def ainvoke(**arguments: Any) -> Any:
+        return await given.ainvoke(arguments)
+
+    is_async = getattr(given, "coroutine", None) and not given.func
+    return replace(tool, function=ainvoke if is_async else lambda **arguments: given.invoke(arguments))
 
 
 def _readable(schema: dict[str, Any]) -> dict[str, Any]:
@@ -164,15 +220,20 @@ def _readable(schema: dict[str, Any]) -> dict[str, Any]:
     return shown | {"$defs": definitions} if kept else shown
 
 
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str) and name.strip() not in ("", "<lambda>")
+
+
 def _checked(name: Any) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        fix = "give it 1 to 128 letters, digits and any of _ . / -"
-        raise _refusal("name", f"{reprlib.repr(name)} cannot be a tool's name", fix)
-    return name
+    if not _is_name(name):
+        raise _refusal("name", f"{reprlib.repr(name)} is no name", "name the tool after what it does")
+    require_unicode(name)
+    return str(name)
 
 
 def _enforced(schema: Any) -> JsonConstraint:
-    if not isinstance(schema, dict) or schema.get("type", "object") not in ("object", ["object"]):
+    kind = schema.get("type", "object") if isinstance(schema, dict) else None
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
         fix = "make each value a property of an object"
         raise _refusal("type", f"the parameters {reprlib.repr(schema)} are no object schema", fix)
     schema = schema | {"type": "object"}

@@ -23,6 +23,7 @@ _LAYOUTS = [
 ]
 _SETTINGS = ["config", "generation_config", "tokenizer_config", "special_tokens_map", "added_tokens"]
 _ROLES = ["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
+_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def download(repo: str) -> Path:
@@ -30,7 +31,7 @@ def download(repo: str) -> Path:
     from huggingface_hub import snapshot_download
 
     names = [name for layout in _LAYOUTS[:-1] for name in layout]
-    names += [f"{name}.json" for name in _SETTINGS] + ["chat_template.jinja"]
+    names += [f"{name}.json" for name in _SETTINGS] + [*_TEMPLATES.values()]
     return Path(snapshot_download(repo, allow_patterns=names, ignore_patterns=["*/*"]))
 
 
@@ -80,7 +81,9 @@ def configured(table: Table, folder: Path, size: int | None) -> Table:
             bos_id=role_id("bos", table.bos_id),
             pad_id=role_id("pad", table.pad_id),
             adds_bos=tokenizer.get("add_bos_token", table.adds_bos),
-            chat_template=_chat_template(folder, tokenizer) or table.chat_template,
+            chat_template=_template(folder, tokenizer, "default") or table.chat_template,
+            tool_template=_template(folder, tokenizer, "tool_use") or table.tool_template,
+            role_tokens=table.role_tokens | _role_tokens(tokenizer),
         )
 
 
@@ -114,10 +117,17 @@ def _find(table: Table, entry: Any) -> int | None:
     return table.markers.get(spelling, table.pieces.index(piece) if piece in table.pieces else None)
 
 
-def _chat_template(folder: Path, tokenizer: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
+def _template(folder: Path, tokenizer: dict[str, Any], name: str) -> str | None:
+    if (path := folder / _TEMPLATES[name]).exists():
         return path.read_text(encoding="utf-8")
-    template = tokenizer.get("chat_template")
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    listed = tokenizer.get("chat_template")
+    listed = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
+    template = next((entry["template"] for entry in listed if entry["name"] == name), None)
     return template if isinstance(template, str) else None
+
+
+def _role_tokens(tokenizer: dict[str, Any]) -> dict[str, str]:
+    extra = tokenizer.get("extra_special_tokens")
+    entries = tokenizer | (extra if isinstance(extra, dict) else {})
+    texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in entries.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}

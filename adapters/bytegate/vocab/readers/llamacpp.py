@@ -123,6 +123,12 @@ def _read(vocab: Any, name: str, metadata: Callable[[str], str | None]) -> Table
         pad_id=named("padding", llama_cpp.llama_vocab_pad(vocab)),
         adds_bos=llama_cpp.llama_vocab_get_add_bos(vocab),
         chat_template=metadata("tokenizer.chat_template"),
+        tool_template=metadata("tokenizer.chat_template.tool_use"),
+        role_tokens={
+            f"{role}_token": pieces[int(given)].decode(errors="replace")
+            for role, key in {"unk": "unknown", "sep": "seperator", "cls": "cls", "mask": "mask"}.items()
+            if (given := metadata(f"tokenizer.ggml.{key}_token_id") or "").isdecimal() and int(given) in ids
+        },
     )
     roles = (token for token in (table.bos_id, table.pad_id) if token is not None and not kinds[token])
     return with_roles(table, {token: pieces[token].decode(errors="ignore") for token in roles})

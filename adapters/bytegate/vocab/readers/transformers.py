@@ -71,6 +71,10 @@ def read_tokenizer(tokenizer: Any) -> Table:
             pad_id=tokenizer.pad_token_id,
             adds_bos=table.adds_bos if bos_id is None else start == [bos_id],
             chat_template=template.get("default") if isinstance(template, dict) else template,
+            tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+            role_tokens={
+                key: text for key, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
+            },
         )
 
 

@@ -1,0 +1,216 @@
+"""Reading the slips in a tool's schema by their evident meaning, since its user often cannot edit it.
+
+    {"type": "int, str", "required": null}  is read as  {"type": ["integer", "string"]}
+
+What has no evident meaning stays as it is, for the schema's own reader to refuse.
+"""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.json_text import dump_json, load_json, pointer_to
+from bytegate_grammars.quoting import printable
+from bytegate_grammars.schema.document import TYPES, read
+
+_ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
+_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
+_DEFINED = {"$defs", "definitions"}
+_NAMED = {"properties", "patternProperties", *_DEFINED}
+_SCALAR = {end + what for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")}
+_SCALAR |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_SCALAR |= {"uniqueItems", "additionalProperties", "nullable", "required"}
+_KEYWORDS = {*_ONE, *_LISTED, *_NAMED, *_SCALAR, "type", "enum", "$ref", "pattern", "format"}
+_TYPES = {name: name for name in TYPES} | {
+    name: kind
+    for kind, names in {
+        "integer": "int int32 int64 long",
+        "number": "float double decimal",
+        "string": "str text date datetime date-time time uuid email uri url",
+        "boolean": "bool",
+        "object": "dict map",
+        "array": "list tuple set",
+        "null": "none nil",
+    }.items()
+    for name in names.split()
+}
+
+
+def mend(parameters: Any) -> tuple[Any, tuple[str, ...]]:
+    """The schema that was meant, and a line for each slip."""
+    mender = _Mender()
+    if isinstance(parameters, str):
+        with suppress(ValueError):
+            parameters = mender.noting("", "parameters", parameters, load_json(parameters))
+    if _is_table(parameters):
+        parameters = mender.noting("", "parameters", parameters, {"type": "object", "properties": parameters})
+    schema = mender.schema(parameters, "")
+    while '"$ref"' in dump_json(schema) and mender.mend_reference(schema):
+        pass
+    return schema, tuple(mender.slips)
+
+
+class _Mender:
+    def __init__(self) -> None:
+        self.slips: list[str] = []
+
+    def note(self, pointer: str, text: str) -> None:
+        self.slips.append(printable(f"{pointer}: {text}"))
+
+    def noting(self, pointer: str, keyword: str, given: Any, meant: Any) -> Any:
+        if meant is None or meant is not given:
+            reading = "ignored" if meant is None else f"read as {dump_json(meant):.80}"
+            self.note(pointer, f"{keyword} {dump_json(given):.60} is {reading}")
+        return meant
+
+    def schema(self, node: Any, pointer: str) -> Any:
+        if node is None or node == [] or isinstance(node, str):
+            node = self.noting(pointer, "the schema", node, _named_type(node) if node else {})
+        if not isinstance(node, dict):
+            return node
+        mended = {}
+        for key, value in node.items():
+            if key in _KEYWORDS:
+                value = self.noting(pointer, key, value, _meant(key, value))
+                if value is None:
+                    continue
+            mended[key] = value
+        self._mend_type(mended, pointer)
+        self._mend_required(mended, pointer)
+        for key, value in mended.items():
+            place = pointer + pointer_to(key)
+            if key in _NAMED and isinstance(value, dict):
+                mended[key] = {
+                    name: self.schema(each, place + pointer_to(name)) for name, each in value.items()
+                }
+            elif key in _LISTED | {"items"} and isinstance(value, list):
+                mended[key] = [self.schema(each, f"{place}/{index}") for index, each in enumerate(value)]
+            elif key in _ONE:
+                mended[key] = self.schema(value, place)
+        options, items = mended.get("enum"), mended.get("items", {})
+        are_items = isinstance(options, list) and not any(isinstance(each, list | None) for each in options)
+        if mended.get("type") == "array" and are_items and isinstance(items, dict):
+            mended["items"] = {"enum": mended.pop("enum")} | items
+            self.note(pointer, "enum is read as the items' options")
+        return mended
+
+    def _mend_type(self, node: dict[str, Any], pointer: str) -> None:
+        given = node.get("type", [])
+        names = given if isinstance(given, list) else [given]
+        if not all(name in TYPES for name in names):
+            meant = (
+                self.schema(given, pointer) if isinstance(given, dict) else _type("|".join(map(str, names)))
+            )
+            if meant is not None:
+                del node["type"]
+                node |= self.noting(pointer, "type", given, meant) | node
+
+    def _mend_required(self, node: dict[str, Any], pointer: str) -> None:
+        """Its place is beside `properties`, and not among them or inside one of them."""
+        if isinstance(node.get("required"), bool):
+            self.noting(pointer, "required", node.pop("required"), None)
+        properties = node.get("properties")
+        if not isinstance(properties, dict) or not isinstance(node.get("required", []), list):
+            return
+        if properties.get("type") == "object" and isinstance(properties.get("properties"), dict):
+            self.note(pointer, "properties is read as the schema itself")
+            node |= properties
+        properties, required = node["properties"], []
+        if isinstance(properties.get("required"), list):
+            required = properties.pop("required")
+            self.note(pointer, "required is read as standing beside the properties")
+        for name, each in properties.items():
+            if isinstance(each, dict) and isinstance(flag := _meant("required", each.get("required")), bool):
+                del each["required"]
+                required += [name] * flag
+                meaning = "required" if flag or name in node.get("required", ()) else "optional"
+                self.note(pointer + pointer_to("properties", name), f"required is read as: it is {meaning}")
+        if required:
+            node["required"] = [*node.get("required", ()), *required]
+
+    def mend_reference(self, root: Any) -> bool:
+        """Mends one that leads nowhere. What its value must be is unknown, so it is best never written."""
+        try:
+            read(root)
+            return False
+        except ConstraintError as error:
+            broken = {problem.pointer for problem in error.problems if problem.keyword == "$ref"}
+        places = dict(_objects(root, ""))
+        for pointer in sorted(broken & places.keys()):
+            given = str(places[pointer]["$ref"])
+            ends = tuple(f"/{key}/{given.rpartition('/')[2]}" for key in _DEFINED)
+            found = [f"#{place}" for place in places if place.endswith(ends)]
+            if len(found) == 1 and found != [given]:
+                places[pointer]["$ref"] = self.noting(pointer, "$ref", given, found[0])
+                return True
+            while pointer.count("/") > 1:
+                owner, key, name = pointer.rsplit("/", 2)
+                name, node = name.replace("~1", "/").replace("~0", "~"), places.get(owner, {})
+                is_optional = key == "properties" and name not in node.get("required", ())
+                if (is_optional or key in _DEFINED) and isinstance(node.get(key), dict):
+                    del node[key][name]
+                    self.note(pointer, f"it is left out, since $ref {dump_json(given):.60} leads nowhere")
+                    return True
+                pointer = pointer.rpartition("/")[0]
+        return False
+
+
+def _meant(keyword: str, value: Any) -> Any:
+    """`value` itself if it has no slip, and None if it says nothing."""
+    if keyword in _NAMED and isinstance(value, list):
+        entries = [{"name": each} if isinstance(each, str) else each for each in value]
+        if all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in entries):
+            return {each["name"]: {k: v for k, v in each.items() if k != "name"} for each in entries}
+    if value == "" and keyword != "pattern":
+        return None
+    if (value == [] and keyword in ("type", "enum", *_LISTED)) or (value == {} and keyword == "required"):
+        return None
+    if keyword in _LISTED and isinstance(value, dict):
+        return [value]
+    if isinstance(value, str) and keyword in _SCALAR:
+        with suppress(ValueError):
+            return load_json(value.lower())
+    if isinstance(value, str) and keyword in ("required", "enum"):
+        return re.split(r"\s*[,|]\s*", value)
+    return value
+
+
+def _named_type(text: str) -> dict[str, Any]:
+    """A word in place of a schema is its type, and anything else describes it."""
+    return {"description": text} if (meant := _type(text)) is None else meant
+
+
+def _type(text: str) -> dict[str, Any] | None:
+    text = re.sub(r"optional\[(.+)\]", r"\1|null", text.strip().lower())
+    if listed := re.fullmatch(r"(\w+)\[\]|(?:list|array|set)(?:[\[<]| of )(\w+?)s?[\]>]?", text):
+        items = _type(listed[1] or listed[2])
+        return None if items is None else {"type": "array", "items": items}
+    names = set(words := re.findall(r"[\w\[\]<>-]+", text)) - {"or", "optional"}
+    if "any" in names:
+        return {}
+    kinds = [*dict.fromkeys(_TYPES.get(word) for word in words if word in names)]
+    return None if not kinds or None in kinds else {"type": kinds[0] if len(kinds) == 1 else kinds}
+
+
+def _is_table(given: Any) -> bool:
+    """Whether these are the properties alone, which as a schema would take no arguments."""
+    if not isinstance(given, dict):
+        return isinstance(given, list) and bool(given) and isinstance(_meant("properties", given), dict)
+    is_typed = given.get("type") is not None and not isinstance(given["type"], dict)
+    unknown = (
+        value for key, value in given.items() if key not in _KEYWORDS and not key.startswith(("$", "x-"))
+    )
+    return (
+        not is_typed
+        and given.keys().isdisjoint({"properties", "$ref", "additionalProperties", *_LISTED})
+        and any(
+            "type" in value if isinstance(value, dict) else _type(str(value)) for value in unknown if value
+        )
+    )
+
+
+def _objects(node: Any, pointer: str) -> list[tuple[str, dict[str, Any]]]:
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    found = [each for key, child in children for each in _objects(child, pointer + pointer_to(str(key)))]
+    return [(pointer, node), *found] if isinstance(node, dict) else found
