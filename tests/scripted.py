@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 
 import bytegate
-from bytegate.decoding.runtime import CacheFull
+from bytegate.decoding.runtime import CacheFull, Checkpoints
 from support import byte_vocab
 
 
@@ -16,6 +16,7 @@ class ScriptedRuntime:
     def __init__(self, score, n_ctx=4096, n_batch=512, n_slots=4, can_trim=True, even=False, costs=None):
         self.n_ctx, self.n_batch, self.n_slots, self.can_trim = n_ctx, n_batch, n_slots, can_trim
         self.wants_even_passes, self.costs = even, costs
+        self.needs_checkpoints, self.checkpoints = not can_trim, [Checkpoints()] * n_slots
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
         self.passes = []
@@ -26,13 +27,21 @@ class ScriptedRuntime:
     def held(self, slot):
         return self.slots[slot]
 
+    def resumable(self, slot, length):
+        if self.can_trim or length >= len(self.slots[slot]):
+            return length
+        return max(self.checkpoints[slot].upto(length), default=0)
+
     def trim(self, slot, length):
-        if length < len(self.slots[slot]):
-            del self.slots[slot][length if self.can_trim else 0 :]
+        del self.slots[slot][self.resumable(slot, length) :]
+        self.checkpoints[slot] = self.checkpoints[slot].upto(length)
 
     def copy(self, source, target, length):
-        self.slots[target] = self.slots[source].copy()
+        self.slots[target], self.checkpoints[target] = self.slots[source].copy(), self.checkpoints[source]
         self.trim(target, length)
+
+    def checkpoint(self, slot):
+        self.checkpoints[slot] = self.checkpoints[slot].adding(len(self.slots[slot]), None)
 
     def forward(self, feeds):
         size = sum(len(feed.tokens) for feed in feeds)

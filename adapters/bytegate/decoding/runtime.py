@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from bytegate.matching.masks import Logits as Logits
 
@@ -32,11 +32,24 @@ class CacheFull(Exception):
     """A pass found no room in the cache that the slots share. Nothing has changed."""
 
 
+class Checkpoints(dict[int, Any]):
+    """One slot's saved states, by length. Never changed, so that slots can share it."""
+
+    def adding(self, length: int, state: Any) -> "Checkpoints":
+        """A state can take 100 MB. Other prompts most often share the first, and go on from the last."""
+        lengths = sorted(self)
+        return Checkpoints({each: self[each] for each in lengths[:1] + lengths[-1:]} | {length: state})
+
+    def upto(self, length: int) -> "Checkpoints":
+        return Checkpoints({each: state for each, state in self.items() if each <= length})
+
+
 class Runtime(Protocol):
     n_ctx: int  # The tokens that all slots may hold together.
     n_batch: int  # The tokens that one pass may take.
     n_slots: int
-    can_trim: bool  # False for a recurrent cache, which can only grow or start again.
+    can_trim: bool  # False for a recurrent cache, which can be cut only at its checkpoints.
+    needs_checkpoints: bool  # For that, or because a sliding window forgets.
     costs: PassCosts | None  # None turns guessing off.
     wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
 
@@ -46,11 +59,17 @@ class Runtime(Protocol):
     def held(self, slot: int) -> Sequence[int]:
         """The tokens in a slot's cache."""
 
+    def resumable(self, slot: int, length: int) -> int:
+        """The most tokens, up to `length`, that `trim` could leave in a slot."""
+
     def trim(self, slot: int, length: int) -> None:
-        """Keeps the first `length` tokens of a slot, or none if the cache cannot be cut there."""
+        """Keeps as many of the first `length` tokens of a slot as it can."""
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Makes `target` hold the first `length` tokens of `source`, or none if they cannot be shared."""
+        """Makes `target` hold as many of the first `length` tokens of `source` as it can."""
+
+    def checkpoint(self, slot: int) -> None:
+        """Makes a slot's present length one that it can be cut back to."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """One pass. For each feed, a row of logits for each of its `outputs`, valid until the next pass.

@@ -16,6 +16,7 @@ from bytegate.decoding.task import Answer, Guess, Query, Task
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
 _WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
+_HEADER = 12
 _WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while another slot is free.
 
 
@@ -26,6 +27,10 @@ class _Seat:
     reused: int
     rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
     guessed: Sequence[Guess] = ()
+    stops: Sequence[int] = ()  # The lengths at which to make a checkpoint.
+
+    def next_stop(self, start: int) -> int:
+        return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
 
 
 class Scheduler:
@@ -114,6 +119,8 @@ class Scheduler:
             return
         for feed, rows in zip(feeds, outputs, strict=True):
             seat = self._seats[feed.slot]
+            if seat.stops and len(self.runtime.held(feed.slot)) in seat.stops:
+                self.runtime.checkpoint(feed.slot)
             if len(seat.rows) + len(rows) < len(seat.query.places):
                 seat.rows += [row.copy() for row in rows]
             else:
@@ -163,18 +170,21 @@ class Scheduler:
             opening = None
         wanted = query.ids if opening else query.ids[: query.places[0] - 1]
         held = [runtime.held(slot) for slot in range(runtime.n_slots)]
-        shared = [common_length(tokens, wanted) for tokens in held]
-        if runtime.can_trim:
-            coming = (common_length(seat.query.ids, wanted) for seat in self._seats.values())
-            if max(coming, default=0) >= max(shared) + _WORTH_WAITING:
+        common = [common_length(tokens, wanted) for tokens in held]
+        shared = [runtime.resumable(slot, length) for slot, length in enumerate(common)]
+        for slot, seat in self._seats.items():
+            coming = common_length(seat.query.ids, wanted)
+            if coming >= max(shared) + _WORTH_WAITING and coming > common[slot]:
                 return
-        else:
-            shared = [length * (length == len(tokens)) for length, tokens in zip(shared, held, strict=True)]
         free = [slot for slot in self._slots if slot not in self._seats]
         slot = max(reversed(free), key=shared.__getitem__)
         if len(held[slot]) - shared[slot] > _WORTH_KEEPING:
             slot = free[0]
         self._seats[slot] = _Seat(task, query, len(query.ids))
+        if runtime.needs_checkpoints:
+            # Where it parts from another sequence, and before the reply's header, which a template may drop.
+            stops = {max(common), query.places[0] - _HEADER}
+            self._seats[slot].stops = [stop for stop in stops if stop >= max(shared) + _WORTH_WAITING]
         if shared[slot] < max(shared):
             try:
                 runtime.copy(shared.index(max(shared)), slot, max(shared))
@@ -199,10 +209,15 @@ class Scheduler:
                     runtime.trim(slot, kept)
                 starts[slot] = len(runtime.held(slot))
                 seat.reused = min(seat.reused, starts[slot])
-        wanted = {slot: len(self._seats[slot].query.ids) - start for slot, start in starts.items()}
+        wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
         sizes, guesses = share_pass(wanted, runtime), {}
         if runtime.costs and self.speculates and sizes == wanted:
-            guessers = {slot: guess for slot in sizes if (guess := self._seats[slot].query.guess)}
+            ending = {slot: self._seats[slot].query for slot in sizes}
+            guessers = {
+                slot: query.guess
+                for slot, query in ending.items()
+                if query.guess and starts[slot] + sizes[slot] == len(query.ids)
+            }
             room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
             guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), runtime.costs)
         return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]

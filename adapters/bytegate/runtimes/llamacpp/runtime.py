@@ -13,11 +13,13 @@ import numpy as np
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
-from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts
+from bytegate.decoding.runtime import CacheFull, Checkpoints, Feed, Logits, PassCosts
+from bytegate.runtimes.llamacpp.costs import pass_costs
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
 _stamps = itertools.count()
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # Only the state that cannot be cut.
 _CLOSED = "This model is closed: load it again."
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
@@ -41,13 +43,15 @@ class LlamaRuntime:
             self.wants_even_passes = not (
                 llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
             )
-            self.costs: PassCosts | None = PassCosts(0.6, 1.05, 0.1)
+            self.costs: PassCosts | None = pass_costs(llm)
             self._window = llama_cpp.llama_model_n_swa(model)
+            self.needs_checkpoints = bool(self._window) or not self.can_trim
             self._n_vocab = llm.n_vocab()
             count = ctypes.c_int32()
             suppressed = llama_cpp.llama_vocab_get_suppress_tokens(llm._model.vocab, ctypes.pointer(count))
             self._suppressed = [suppressed[index] for index in range(count.value)] if suppressed else []
         self._held: list[list[int]] = [[] for _ in range(self.n_slots)]
+        self._checkpoints = [Checkpoints()] * self.n_slots
         self._batch = _Batch(self.n_batch, self.n_slots)
         self._closed = False
         self._unsure = False  # A call was interrupted, so the cache may differ from `_held`.
@@ -66,19 +70,38 @@ class LlamaRuntime:
     def held(self, slot: int) -> Sequence[int]:
         return self._held[slot]
 
+    def resumable(self, slot: int, length: int) -> int:
+        if not self.needs_checkpoints or length >= len(self._held[slot]) or self._can_cut(slot, length):
+            return length
+        return max(self._checkpoints[slot].upto(length), default=0)
+
     def trim(self, slot: int, length: int) -> None:
+        is_cut = length < len(self._held[slot]) and self.needs_checkpoints and not self._can_cut(slot, length)
+        checkpoints = self._checkpoints[slot] = self._checkpoints[slot].upto(length)
+        length = max(checkpoints, default=0) if is_cut else length
         del self._held[slot][length:]
-        cut = llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
-        # A sliding window may have dropped what the kept tokens need.
-        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot) if self._window else 0
-        if length and not (cut and 0 <= oldest <= max(0, length - self._window)):
+        if is_cut and length:
+            state = checkpoints[length]
+            llama_cpp.llama_state_seq_set_data_ext(self._context.ctx, state, len(state), slot, _PARTIAL)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1) and length:
             self.trim(slot, 0)
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.trim(target, 0)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self._held[target] = self._held[source].copy()
+        self._held[target], self._checkpoints[target] = self._held[source].copy(), self._checkpoints[source]
         self.trim(target, length)
+
+    def checkpoint(self, slot: int) -> None:
+        context = self._context.ctx
+        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, slot, _PARTIAL))()
+        llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), slot, _PARTIAL)
+        self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
+
+    def _can_cut(self, slot: int, length: int) -> bool:
+        """A sliding window may have dropped what the kept tokens need."""
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return self.can_trim and 0 <= oldest <= max(0, length - self._window)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         batch = self._batch.fill(feeds, self._held)
@@ -132,7 +155,7 @@ class BorrowedRuntime(LlamaRuntime):
         llm = self._llm
         with super().using():
             if self._seen != self._fingerprint():
-                self._held[0] = llm.input_ids[: llm.n_tokens].tolist()
+                self._held[0], self._checkpoints[0] = llm.input_ids[: llm.n_tokens].tolist(), Checkpoints()
                 self._reconcile()
             self._seen = None
             try:
@@ -154,7 +177,7 @@ class BorrowedRuntime(LlamaRuntime):
         return llm.input_ids[: llm.n_tokens or 1].tobytes(), llm.n_tokens, last
 
     def trim(self, slot: int, length: int) -> None:
-        self._llm.n_tokens = min(self._llm.n_tokens, length)
+        self._llm.n_tokens = min(self._llm.n_tokens, self.resumable(slot, length))
         super().trim(slot, length)
 
 

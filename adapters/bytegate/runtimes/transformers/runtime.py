@@ -11,7 +11,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts
+from bytegate.decoding.runtime import CacheFull, Checkpoints, Feed, Logits, PassCosts
 from bytegate.runtimes.transformers.packing import can_pack, forward_packed
 from bytegate_grammars.errors import UsageError
 
@@ -29,6 +29,8 @@ class TransformersRuntime:
         self._held: list[list[int]] = [[] for _ in range(n_slots)]
         self._caches: list[Any] = [None] * n_slots
         self.can_trim = all(type(layer) is DynamicLayer for layer in self._new_cache().layers)
+        self.needs_checkpoints = not self.can_trim
+        self._checkpoints = [Checkpoints()] * n_slots
         self._packs = can_pack(model)
         # transformers' Mamba 1 layers forget their state when given several tokens. So only a first pass may.
         self._steps = not self.can_trim and any("dt_proj" in name for name, _ in model.named_parameters())
@@ -57,24 +59,29 @@ class TransformersRuntime:
     def held(self, slot: int) -> Sequence[int]:
         return self._held[slot]
 
+    def resumable(self, slot: int, length: int) -> int:
+        if self.can_trim or length >= len(self._held[slot]):
+            return length
+        return max(self._checkpoints[slot].upto(length), default=0)
+
     def trim(self, slot: int, length: int) -> None:
-        held = self._held[slot]
-        if length >= len(held):
-            return
-        cache = self._take(slot)
-        if length and self.can_trim:
-            cache.crop(length - len(held))
-            self._caches[slot], self._held[slot] = cache, held[:length]
+        if length < len(self._held[slot]):
+            self.copy(slot, slot, length)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        if source != target:
-            self._take(target)
-            if length and (self.can_trim or length == len(self._held[source])):
-                cache = copy.copy(self._caches[source])
-                # Attention layers never write into their tensors, so copies can share them.
-                cache.layers = list(map(copy.copy if self.can_trim else copy.deepcopy, cache.layers))
-                self._caches[target], self._held[target] = cache, self._held[source].copy()
-        self.trim(target, length)
+        held, cache, length = self._held[source], self._caches[source], self.resumable(source, length)
+        checkpoints = self._checkpoints[source].upto(length)
+        self._take(target)
+        self._checkpoints[target] = checkpoints
+        if length:
+            cache = self._clone(cache if self.can_trim or length >= len(held) else checkpoints[length])
+            if self.can_trim and length < len(held):
+                cache.crop(length - len(held))
+            self._caches[target], self._held[target] = cache, held[:length]
+
+    def checkpoint(self, slot: int) -> None:
+        state = self._clone(self._caches[slot])
+        self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         if sum(map(len, self._held)) + sum(len(feed.tokens) for feed in feeds) > self.n_ctx:
@@ -91,10 +98,12 @@ class TransformersRuntime:
         with self._lock:
             self._model = None
             for slot in range(self.n_slots):
-                self._take(slot)
+                self.copy(slot, slot, 0)
 
     def _run(self, feeds: list[Feed]) -> list[Logits]:
         held = [self._held[feed.slot] for feed in feeds]
+        for feed, tokens in zip(feeds, held, strict=True):  # A failed pass empties a slot, and leaves these.
+            self._checkpoints[feed.slot] = self._checkpoints[feed.slot].upto(len(tokens))
         caches = [self._take(feed.slot) or self._new_cache() for feed in feeds]
         if len(feeds) == 1:
             logits = self._forward_alone(feeds[0], caches[0], len(held[0]))
@@ -129,6 +138,12 @@ class TransformersRuntime:
         cache = self._caches[slot]
         self._held[slot], self._caches[slot] = [], None
         return cache
+
+    def _clone(self, cache: Any) -> Any:
+        twin = copy.copy(cache)
+        # Attention layers never write into their tensors, so copies can share them.
+        twin.layers = [(copy.copy if type(x) is DynamicLayer else copy.deepcopy)(x) for x in cache.layers]
+        return twin
 
     def _new_cache(self) -> Any:
         cache = DynamicCache(config=self._model.config)
