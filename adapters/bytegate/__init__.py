@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from bytegate_grammars.errors import PromptTooLong as PromptTooLong
     from bytegate_grammars.errors import Repeating as Repeating
     from bytegate_grammars.errors import TokenRejected as TokenRejected
+    from bytegate_grammars.errors import TooManyTurns as TooManyTurns
     from bytegate_grammars.errors import Truncated as Truncated
     from bytegate_grammars.errors import UsageError as UsageError
     from bytegate_grammars.errors import VocabularyError as VocabularyError
@@ -56,7 +57,7 @@ else:
         "bytegate.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",
         "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError PromptTooLong "
-        "Repeating TokenRejected Truncated UsageError VocabularyError",
+        "Repeating TokenRejected TooManyTurns Truncated UsageError VocabularyError",
         "bytegate_grammars.gbnf": "gbnf",
         "bytegate_grammars.lark": "lark",
         "bytegate_grammars.types": "json_schema",

@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import repeat, zip_longest
 from typing import Any, Self, TypeVar, Unpack, cast, overload
 
+from bytegate import tool_loop
 from bytegate.chat import ChatFormat
 from bytegate.decoding.guessing import Habits
 from bytegate.decoding.runtime import Runtime
@@ -210,6 +211,27 @@ class Model:
         async with aclosing(awaiting(_raising(generation.polls()))) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    def run(
+        self,
+        messages: Prompt,
+        *,
+        output: Output[T] | None = None,
+        max_turns: int = 10,
+        **options: Unpack[Options],
+    ) -> tool_loop.Run[T]:
+        """Runs the `tools` that the model calls, until it answers. The result also has the `messages`."""
+        return tool_loop.run(self.chat, self.achat, messages, max_turns, {**options, "output": output})
+
+    async def arun(
+        self,
+        messages: Prompt,
+        *,
+        output: Output[T] | None = None,
+        max_turns: int = 10,
+        **options: Unpack[Options],
+    ) -> tool_loop.Run[T]:
+        return await tool_loop.arun(self.achat, messages, max_turns, {**options, "output": output})
 
     def close(self) -> None:
         """Frees what `load` made. A model that was passed to `load` stays open for its owner."""

@@ -109,3 +109,9 @@ class Truncated(BytegateError):
 
 class Repeating(Truncated):
     """The model was going round in a loop, so the output was ended before the tokens ran out."""
+
+
+class TooManyTurns(BytegateError):
+    """`model.run` reached `max_turns`. Each call in `messages` has its result, so a run can go on."""
+
+    messages: list[Any]
