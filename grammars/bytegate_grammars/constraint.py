@@ -62,6 +62,10 @@ class Constraint(ABC, Generic[T_co]):
         """Lark text that any llguidance host accepts."""
         return self.grammar_for(_NoVocabulary())
 
+    def sketch(self, room: int) -> str | None:
+        """Like `shape`, the fullest that has at most `room` characters."""
+        return self.shape if self.shape and len(self.shape) <= room else None
+
     @abstractmethod
     def grammar_for(self, vocab: Markers) -> str:
         """Like `grammar`, with each named token replaced by its id in `vocab`. Starts with `HEADER`."""

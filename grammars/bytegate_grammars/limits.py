@@ -12,6 +12,7 @@ LENGTH = 2**31 - 1  # minLength, maxItems and the like.
 EXACT_INTEGER = 2**53 - 1  # The engine holds numbers as doubles.
 MULTIPLE_OF = 100_000
 VALUE_NESTING = 200
+NUMBER_DIGITS = 100  # Before the point, and after it. Without a limit, a model can loop on digits.
 
 PATTERN_LENGTH = 16_384
 PATTERN_REPEATS = 100_000  # The product of nested minimum counts.
@@ -31,6 +32,7 @@ TEMPLATE_SECONDS = 5.0
 TEMPLATE_BYTES = 1_000_000_000  # All that one rendering makes, kept or not; a sixteenth for one value.
 TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
 
+SKETCH_CHARACTERS = 6_000  # For a `shape`.
 CACHED_GRAMMARS = 128
 STEP_SECONDS = 2.0  # Of processor time, for the engine's work on one token.
 ENDING_SECONDS = 5.0  # Of processor time, for one search for an ending.

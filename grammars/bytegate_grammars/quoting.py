@@ -1,6 +1,7 @@
 """Writing any text into a grammar or an error message so that it stays text."""
 
 import json
+from itertools import accumulate
 
 from bytegate_grammars.errors import ConstraintError
 
@@ -36,3 +37,30 @@ def place(text: str, offset: int) -> str:
 
 def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else (text[: max(room - 3, 0)] + "...")[:room]
+
+
+def bare_labels(labels: list[str]) -> list[str]:
+    """For a list with commas. They are quoted only if one would not stand out."""
+    is_plain = all(label.isprintable() and label and "," not in label for label in labels)
+    return labels if is_plain else [*map(literal, labels)]
+
+
+def listing(labels: list[str], notes: list[str], separator: str, room: int) -> str:
+    """Labels with their notes, within `room` characters. The notes give way first."""
+    longest = max(map(len, notes))
+    while longest:
+        noted = (
+            f"{label} ({shortened(note, longest)})" if note else label
+            for label, note in zip(labels, notes, strict=True)
+        )
+        if len(text := separator.join(noted)) <= room:
+            return text
+        longest = longest * 3 // 4 if longest > 20 else 0
+    if len(text := separator.join(labels)) <= room:
+        return text
+    ends = accumulate(len(label) + len(separator) for label in labels)
+    return separator.join([*labels[: sum(end + 3 <= room for end in ends)], "..."])

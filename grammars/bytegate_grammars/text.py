@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.quoting import excerpt, literal, require_unicode
+from bytegate_grammars.quoting import bare_labels, excerpt, listing, require_unicode
 from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes import Translated, from_python
 from bytegate_grammars.regexes.writing import escape
@@ -36,7 +36,10 @@ def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Constraint[str]:
 
 
 def choice(options: Iterable[T]) -> Constraint[T]:
-    """One of `options`, written bare, with no quotes. They may be strings, numbers or enum members."""
+    """One of `options`, written bare, with no quotes. They may be strings, numbers or enum members.
+
+    The values of a dict describe its keys to the model.
+    """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise ConstraintError(f"A choice takes a list of options, not one {type(options).__name__}.")
     listed = tuple(islice(options, limits.OPTIONS + 1))
@@ -50,7 +53,8 @@ def choice(options: Iterable[T]) -> Constraint[T]:
                 f"Option {kinds.index(kind)} is a {kind.__name__}, which has no one spelling: "
                 "give strings, numbers or enum members."
             )
-    return _choice(listed, kinds)
+    notes = [options[option] for option in listed] if isinstance(options, Mapping) else [""] * len(listed)
+    return _choice(listed, kinds, tuple(note if isinstance(note, str) else "" for note in notes))
 
 
 class Regex(Constraint[str]):
@@ -102,23 +106,32 @@ class _PatternWatcher(NamedTuple):
 
 
 class Choice(Constraint[T]):
-    def __init__(self, options: tuple[T, ...]) -> None:
+    def __init__(self, options: tuple[T, ...], notes: tuple[str, ...]) -> None:
+        self._arguments = options, tuple(map(type, options)), notes
         self._options: dict[str, T] = {}
-        for option in options:
+        self._notes: dict[str, str] = {}
+        for option, note in zip(options, notes, strict=True):
             text = str(option.value if isinstance(option, Enum) else option)
             if (other := self._options.setdefault(text, option)) is not option and other != option:
                 raise ConstraintError(f"The options {other!r} and {option!r} are spelled alike: drop one.")
+            self._notes[text] = " ".join(note.split()).removesuffix(".")
         size = sum(map(len, self._options))
         if size > limits.GRAMMAR_BYTES:
             raise ConstraintError(
                 f"The options have {size:,} characters; the limit is {limits.GRAMMAR_BYTES:,}."
             )
-        for text in self._options:
+        for text in *self._options, *self._notes.values():
             require_unicode(text)
         self._grammar = f"{HEADER}start: /(?:{'|'.join(map(escape, self._options))})/\n"
-        if size + 2 * len(self._options) <= _LONGEST_SHAPE:
-            plain = all(text.isprintable() and text and "," not in text for text in self._options)
-            self.shape = "one of: " + ", ".join(self._options if plain else map(literal, self._options))
+
+    @cached_property
+    def shape(self) -> str | None:  # type: ignore[override]
+        return self.sketch(limits.SKETCH_CHARACTERS)
+
+    def sketch(self, room: int) -> str | None:
+        start = "one of: "
+        labels = listing(bare_labels([*self._options]), [*self._notes.values()], ", ", room - len(start))
+        return start + labels if labels != "..." or "..." in self._options else None
 
     def grammar_for(self, vocab: Markers) -> str:
         return self._grammar
@@ -129,7 +142,7 @@ class Choice(Constraint[T]):
         return self._options[text]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return choice, (tuple(self._options.values()),)
+        return _choice, self._arguments
 
     def __repr__(self) -> str:
         shown = [*map(excerpt, list(self._options)[:5]), *["..."] * (len(self._options) > 5)]
@@ -146,5 +159,5 @@ def _regex(pattern: str, flags: int, module: str) -> Regex:
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS)
-def _choice(options: tuple[Any, ...], kinds: tuple[type, ...]) -> Choice[Any]:
-    return Choice(options)  # `kinds` keeps 1, 1.0 and True apart in the cache.
+def _choice(options: tuple[Any, ...], kinds: tuple[type, ...], notes: tuple[str, ...]) -> Choice[Any]:
+    return Choice(options, notes)  # `kinds` keeps 1, 1.0 and True apart in the cache.

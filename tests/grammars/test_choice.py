@@ -36,7 +36,7 @@ def test_twenty_thousand_options(vocab):
     for token in vocab.encode(f"{19_999 * 7919:x} item"):
         assert matcher.mask().any()
         matcher.advance(token)
-    assert matcher.must_stop and constraint.shape is None
+    assert matcher.must_stop and constraint.shape.endswith(", ...")
 
 
 def test_the_model_is_told_a_few_options(model):

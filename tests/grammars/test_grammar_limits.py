@@ -13,9 +13,9 @@ CASES = {
     "regex('((a{1000}){1000}){1000}')": "minimum counts",
     r"regex(r'(?:\w+\b.{0,50}){1,500}')": None,
     r"regex('(a' + 'b?' * 3_000 + ')' + r'\1' * 4_000)": None,
-    "from_ecma('(' * 5_000)": "nest over 200",
-    "from_ecma('a{99999999999999}')": "count is over",
-    r"from_ecma(r'^(a|aa)+\1$').matches('a' * 80 + '!')": "backtracks for over 1 s",
+    "from_schema('(' * 5_000)": "nest over 200",
+    "from_schema('a{99999999999999}')": "count is over",
+    r"from_schema(r'^(a|aa)+\1$').matches('a' * 80 + '!')": "backtracks for over 1 s",
     "lark('start: r0\\n' + chain('r{}: \"a\" r{}', 4_990) + 'r4990: \"b\"')": None,
     "lark('start: T0\\n' + chain('T{}: \"a\" T{}', 4_990) + 'T4990: \"b\"').parse('a' * 4_990 + 'b')": None,
     "lark(chain('r{}: r{}', 9_000))": "over 5,000 rules",
@@ -39,7 +39,7 @@ CASES = {
 SCRIPT = """
     import json, sys, threading
     from bytegate import BytegateError, choice, gbnf, lark, regex
-    from bytegate_grammars.regexes import from_ecma
+    from bytegate_grammars.regexes import from_schema
 
     def chain(line, count):
         return "".join(line.format(number, number + 1) + "\\n" for number in range(count))

@@ -15,7 +15,7 @@ import regex as regex_module
 import bytegate
 from bytegate import ConstraintError, GenerationError
 from bytegate_grammars.engine import compile_grammar
-from bytegate_grammars.regexes import from_ecma, from_python
+from bytegate_grammars.regexes import from_python, from_schema
 from support import STOP, accepts, byte_vocab, random_walk
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
@@ -85,7 +85,9 @@ def test_random_patterns_mean_what_they_mean_to_javascript():
         subprocess.check_output(["node", "-e", script], input=json.dumps([patterns, TEXTS]), text=True)
     )
     exact = [
-        check_against(row, from_ecma(pattern)) for pattern, row in zip(patterns, answers, strict=True) if row
+        check_against(row, from_schema(pattern))
+        for pattern, row in zip(patterns, answers, strict=True)
+        if row
     ]
     assert len(exact) > 100 and np.mean(exact) > 0.8
 
@@ -149,7 +151,7 @@ def test_masks_alone_give_pythons_meaning(pattern, good, bad):
     ],
 )
 def test_schema_patterns_are_searched_for_with_ecmascripts_meaning(pattern, good, bad):
-    meaning = from_ecma(pattern)
+    meaning = from_schema(pattern)
     engine = compile_grammar("start: %json " + json.dumps({"type": "string", "pattern": meaning.engine}))
     assert meaning.exact
     for text in good + bad:
@@ -162,7 +164,7 @@ def test_corpus_patterns_translate_exactly(corpus):
         sample = "".join(itertools.islice(lines, 0, None, 10))
     patterns = {json.loads(found) for found in re.findall(r'"pattern": ?("(?:[^"\\]|\\.)*")', sample)}
     assert len(patterns) > 20
-    assert np.mean([from_ecma(pattern).parts_exact for pattern in patterns]) > 0.97
+    assert np.mean([from_schema(pattern).parts_exact for pattern in patterns]) > 0.97
 
 
 def test_a_back_reference_steers_generation():
@@ -222,7 +224,7 @@ def test_garbage_is_translated_or_refused():
     ]
     for _ in range(600 * ROUNDS):
         pattern = "".join(rng.choices(bits, k=rng.randint(1, 8)))
-        for translate in from_ecma, from_python:
+        for translate in from_schema, from_python:
             try:
                 meaning = translate(pattern)
             except ConstraintError:

@@ -96,8 +96,8 @@ def test_whitespace():
 
 
 def test_runs_of_digits_end():
-    assert allowed_after(json_schema({"type": "number", "minimum": 0, "maximum": 1}), "0." + "0" * 20) == b""
-    assert allowed_after(json_schema(INT), "9" * 20) == b""
+    assert allowed_after(json_schema({"type": "number", "minimum": 0}), "1." + "0" * 100) == b"Ee"
+    assert allowed_after(json_schema(INT), "9" * 100) == b""
     assert not accepts(json_schema({"type": "number"}), "1e999")
     assert not accepts(json_schema({"type": "number", "exclusiveMaximum": 1}), "0." + "9" * 18)
 
@@ -167,7 +167,7 @@ def test_the_shape_is_one_line_with_descriptions():
     }
     assert json_schema({"properties": properties, "required": ["name", "pets"]}).shape == (
         '{"name": string (As on the passport), "age"?: integer 0..150, '
-        '"pets": ["cat" | "dog", ...], "boss"?: {...}}'
+        '"pets": list of strings (allowed: cat, dog), "boss"?: {...}}'
     )
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import conformance
 from bytegate import ConstraintError, GenerationError, json_schema
-from bytegate_grammars.schema.formats import FORMATS
+from bytegate_grammars.schema.formats import PATTERNS
 from schema_strategies import VALUES, any_schemas
 from support import STOP, accepts, byte_vocab, random_walk
 
@@ -83,12 +83,12 @@ def test_a_range_holds_just_its_numbers(a, b, kind, exclusive):
     assert [low <= json.loads(text) <= high for text in outputs(constraint, 3)] == [True] * 3
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", PATTERNS)
 def test_a_format_writes_only_what_the_validator_takes(name):
     constraint = json_schema({"type": "string", "format": name})
     bias = np.zeros(STOP + 1)
     bias[[*b':/.-@"']] = 3
-    assert len([constraint.parse(text) for text in outputs(constraint, 12, bias)]) > 3
+    assert len([constraint.parse(text) for text in outputs(constraint, 30, bias)]) > 3
 
 
 def test_the_official_suite(corpus):

@@ -123,7 +123,7 @@ TYPES = [
     (dt.time, "09:30:00", dt.time(9, 30), "24:00:00"),
     (dt.timedelta, "P1DT2H", dt.timedelta(days=1, hours=2), "a day"),
     (Decimal, "1.10", Decimal("1.10"), "ten"),
-    (Decimal, WEI, Decimal(WEI), 0.1234567890123456),
+    (Decimal, WEI, Decimal(WEI), "0.1.2"),
     (pydantic.condecimal(gt=0, decimal_places=18), WEI, Decimal(WEI), WEI + "1"),
     (pydantic.condecimal(max_digits=3, ge=0), "123", Decimal(123), "1.234"),
     (Annotated[float, Field(le=math.inf, examples=[math.nan], json_schema_extra={"format": []})], 1, 1, "1"),
@@ -181,8 +181,14 @@ def test_what_a_type_allows_it_parses(source, valid, value, invalid):
     assert not accepts(constraint, json.dumps(invalid))
     bias = np.zeros(STOP + 1)
     bias[[*b'"]}', STOP]] = 3
-    walks = [random_walk(byte_vocab().matcher(constraint), STOP + 1, seed, bias=bias) for seed in range(6)]
-    assert [constraint.parse(bytes(tokens[:-1]).decode()) for tokens in walks if tokens]
+    texts = []
+    for seed in range(12):
+        try:
+            tokens = random_walk(byte_vocab().matcher(constraint), STOP + 1, seed, bias=bias)
+            texts += [bytes(tokens[:-1]).decode()] if tokens else []
+        except GenerationError:  # Only a deferred check may leave no way on.
+            assert constraint.deferred
+    assert [*map(constraint.parse, texts)]
 
 
 @pytest.mark.parametrize("text", ['{"n": "2"}', '{"n": 2, "n": 4}', '{"n": 1e999}', '{"n": true}'])
@@ -201,7 +207,8 @@ def test_a_function_is_described_by_its_docstring():
     constraint = as_constraint(book)
     assert constraint.schema["description"] == "Books a room."
     assert (
-        constraint.shape == '{"city": string (Where to stay), "day": date string (When), "size"?: "s" | "l"}'
+        constraint.shape == '{"city": string (Where to stay), "day": date string (YYYY-MM-DD; When), '
+        '"size"?: "s" | "l"} (Books a room)'
     )
 
 
@@ -216,7 +223,7 @@ def test_a_future_date_moves_with_the_calendar(monkeypatch):
     assert accepts(pydantic.FutureDate, f'"{tomorrow}"')
     later = type("later", (dt.date,), {"today": staticmethod(lambda: tomorrow)})
     monkeypatch.setattr(type_constraint, "date", later)
-    monkeypatch.setattr("bytegate_grammars.types.pydantic_patterns.date", later)
+    monkeypatch.setattr("bytegate_grammars.types.formats.date", later)
     assert not accepts(pydantic.FutureDate, f'"{tomorrow}"')
 
 

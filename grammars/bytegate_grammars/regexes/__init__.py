@@ -1,6 +1,6 @@
-r"""Python's and ECMAScript's patterns in the engine's syntax, which has no anchors, look-around or flags.
+r"""Patterns of several dialects in the engine's syntax, which has no anchors, look-around or flags.
 
->>> from_ecma(r"^(?!0)\d+$").engine
+>>> from_schema(r"^(?!0)\d+$").engine
 '^[1-9][0-9]*$'
 """
 
@@ -16,7 +16,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.quoting import excerpt, require_unicode
 from bytegate_grammars.regexes.charsets import spans
-from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser
+from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser, RustParser
 from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
 from bytegate_grammars.regexes.reading import PatternParser, refuse
 from bytegate_grammars.regexes.tree import (
@@ -94,11 +94,18 @@ class Translated:
         return regex.compile(write(self._tree), regex.V0, cache_pattern=False)
 
 
+def without_dialect(pattern: str) -> str:
+    return re.sub(r"^\(\?#(?:rust|python)\)", "", pattern)
+
+
 @lru_cache(maxsize=1024)
-def from_ecma(pattern: str) -> Translated:
-    """The strings in which a JSON Schema `pattern` is found."""
+def from_schema(pattern: str) -> Translated:
+    """The strings in which a `pattern` is found. It is ECMAScript's, unless a comment before it says not."""
+    comment, pattern = pattern.removesuffix(bare := without_dialect(pattern)), bare
     _check_text(pattern)
-    tree = _read(EcmaParser(pattern))
+    if comment == "(?#python)":
+        _check_syntax(pattern, 0)
+    tree = _read({"": EcmaParser, "(?#rust)": RustParser, "(?#python)": PythonParser}[comment](pattern))
     # With text allowed in front, a partial match of an anchored pattern could never fail.
     anchored = all(START in items_of(option) for option in options_of(tree))
     return Translated(pattern, sequence(EMPTY if anchored else ANYTHING, tree, ANYTHING))

@@ -148,9 +148,43 @@ class RustParser(EcmaParser):
     """For the engine's own patterns, and for Pydantic's."""
 
     newlines = charsets.of("\n")
+    class_operator = "&&|--|~~"
 
     def named_class(self, escape: str) -> Charset:
-        return charsets.matched_by(regex, escape) if len(escape) == 2 else super().named_class(escape)
+        if len(escape) > 2:
+            return super().named_class(escape)
+        members = charsets.matched_by(
+            regex, r"\p{White_Space}" if escape in (r"\s", r"\S") else escape.lower()
+        )
+        return _long_assigned(members) if escape.islower() else charsets.inverse(members)
+
+    def _escape(self, start: int) -> Node:
+        if not (found := self.take(r"[<>]|b\{(?:start|end)\}")):
+            return super()._escape(start)
+        word, is_start = Chars(self.named_class(r"\w")), found[0] in ("<", "b{start}")
+        return sequence(Look(word, behind=True, negated=is_start), Look(word, negated=not is_start))
+
+    def posix_class(self) -> Charset | None:
+        """A class may also stand in a class."""
+        if (named := super().posix_class()) is not None:
+            return named
+        self.at += 1
+        inner = self._class(self.at - 1)
+        assert isinstance(inner, Chars)
+        return inner.charset
+
+    def _members(self, start: int) -> Charset:
+        members = super()._members(start)
+        while found := self.take(self.class_operator):
+            other = super()._members(start)
+            only, only_other = charsets.without(members, other), charsets.without(other, members)
+            ways = {
+                "--": only,
+                "&&": charsets.without(members, only),
+                "~~": charsets.union([only, only_other]),
+            }
+            members = ways[found[0]]
+        return members
 
     def escaped_point(self) -> int | None:
         found = self.take(r"U([0-9a-fA-F]{8})")
@@ -163,3 +197,12 @@ class RustParser(EcmaParser):
 @cache
 def _ecma_class(letter: str) -> Charset:
     return _ECMA_CLASSES[letter] if letter.islower() else charsets.inverse(_ECMA_CLASSES[letter.lower()])
+
+
+@cache
+def _long_assigned(charset: Charset) -> Charset:
+    """The `regex` module knows newer characters than Rust's tables do, and Python only older ones."""
+    points = (point for span in charsets.spans(charset) for point in range(*span))
+    return charsets.without(
+        charset, charsets.of("".join(c for c in map(chr, points) if unicodedata.category(c) == "Cn"))
+    )

@@ -41,6 +41,7 @@ def refuse(pattern: str, offset: int, message: str, fix: str) -> NoReturn:
 class PatternParser(ABC):
     newlines: Charset
     counted: str  # The syntax of `{2,5}`.
+    class_operator = "(?!)"
 
     def __init__(self, pattern: str, flags: str = "") -> None:
         self.pattern = pattern
@@ -248,10 +249,17 @@ class PatternParser(ABC):
 
     def _class(self, start: int) -> Node:
         negated = bool(self.take(r"\^"))
+        members = self._members(start)
+        self.at += 1
+        return self._chars(start, members, negated)
+
+    def _members(self, start: int) -> Charset:
         members: list[Charset] = []
         while self.peek() != "]" or not (members or self.class_is_empty()):
+            if members and _compiled(self.class_operator).match(self.pattern, self.at):
+                break
             member_start, first = self.at, self._member(start)
-            if not self.take(r"-(?!\])"):
+            if not self.take(rf"(?!{self.class_operator})-(?!\])"):
                 members.append(_as_charset(first))
             elif isinstance(last := self._member(start), int) and isinstance(first, int):
                 if last < first:
@@ -260,14 +268,13 @@ class PatternParser(ABC):
                 members.append(charsets.span(first, last))
             else:
                 members += _as_charset(first), charsets.of("-"), _as_charset(last)
-        self.at += 1
-        return self._chars(start, charsets.union(members), negated)
+        return charsets.union(members)
 
     def _member(self, class_start: int) -> int | Charset:
         mark = self.peek()
         if not mark:
             self.fail("this [ is never closed", r"add a ], or write \[ for the character", class_start)
-        if mark == "[" and (charset := self.posix_class()):
+        if mark == "[" and (charset := self.posix_class()) is not None:
             return charset
         self.at += 1
         return self._escaped_member() if mark == "\\" else ord(mark)

@@ -5,7 +5,8 @@ domains), grammar_plan (what a grammar can say of each), and then json_grammar, 
 """
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,7 +16,8 @@ from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.schema.document import read
+from bytegate_grammars.schema.document import OWN_FORMAT, read
+from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
 from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
@@ -26,28 +28,33 @@ from bytegate_grammars.schema.watcher import JsonWatcher
 class JsonConstraint(Constraint[Any]):
     """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
 
+    _formats: Sequence[Format] = ()  # Those of a Python type.
+    _whole_sketch = ""
+
     def __init__(
         self,
         text: str,
         whitespace: str = "spaced",
         extra_keys: bool = False,
         any_order: bool | None = None,
+        whole: "JsonConstraint | None" = None,
         pointer: str = "",
-        document: Any = None,
     ) -> None:
         if whitespace not in WHITESPACE:
             raise ConstraintError(
                 f"whitespace={whitespace!r} is not one of {', '.join(map(repr, WHITESPACE))}."
             )
         self.whitespace, self.extra_keys, self.any_order = whitespace, extra_keys, any_order
-        self._text, self._pointer = text, pointer
-        self._document = to_document(text) if document is None else document
-        self._root = read(self._document, pointer)
+        self._text, self._whole, self._pointer = text, whole, pointer
+        self._document: Any = whole._document if whole else to_document(text)
+        self._formats = whole._formats if whole else self._formats
+        self._root = read(self._document, pointer, self._formats)
         self.plan = Plan(self._root, extra_keys, any_order)
         self.deferred = self.plan.deferred
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JsonConstraint, (self._text, self.whitespace, self.extra_keys, self.any_order, self._pointer)
+        options = self.whitespace, self.extra_keys, self.any_order
+        return JsonConstraint, (self._text, *options, self._whole, self._pointer)
 
     def __repr__(self) -> str:
         return f"JsonConstraint({excerpt(self.shape, 100)})"
@@ -55,11 +62,25 @@ class JsonConstraint(Constraint[Any]):
     @property
     def schema(self) -> Any:
         """A copy of the JSON Schema that this was made from."""
-        return json.loads(json.dumps(self._root.raw))
+
+        def standard(part: dict[str, Any]) -> dict[str, Any]:
+            if OWN_FORMAT in part and " " in (hint := self._formats[part.pop(OWN_FORMAT)].hint):
+                part.setdefault("description", hint)
+            return part
+
+        text = re.sub(r'"\(\?#(?:rust|python)\)', '"', json.dumps(self._root.raw))
+        return json.loads(text, object_hook=standard if self._formats else None)
 
     @cached_property
     def shape(self) -> str:  # type: ignore[override]
-        return sketch(self._root)
+        return self.sketch(limits.SKETCH_CHARACTERS) or ""
+
+    def sketch(self, room: int) -> str | None:
+        if self._whole_sketch and len(self._whole_sketch) <= room:
+            return self._whole_sketch
+        text, is_whole = sketch(self._root, max(room, 0))
+        self._whole_sketch = text if is_whole else self._whole_sketch
+        return text or None
 
     @cached_property
     def grammar(self) -> str:
@@ -77,7 +98,7 @@ class JsonConstraint(Constraint[Any]):
             self.extra_keys,
             self.any_order if any_order is None else any_order,
         )
-        return JsonConstraint(self._text, *options, self._pointer + pointer, self._document)
+        return JsonConstraint(self._text, *options, self._whole or self, self._pointer + pointer)
 
     def watcher(self) -> Watcher | None:
         return JsonWatcher.of(self.plan) if self.deferred or self.plan.has_free_keys else None

@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import excerpt, printable
-from bytegate_grammars.schema.formats import FORMATS
+from bytegate_grammars.schema.formats import PATTERNS, Format, standard_format
 from bytegate_grammars.schema.intake import REFUSAL
 from bytegate_grammars.schema.references import Place, References
 
+OWN_FORMAT = "x-bytegate-format"  # In the schema of a Python type: which of its formats stands for `format`.
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
 
@@ -49,13 +50,14 @@ class _Malformed(Exception):
     """What is wrong with a keyword, and the fix."""
 
 
-def read(root: Any, pointer: str = "") -> Schema:
+def read(root: Any, pointer: str, formats: Sequence[Format]) -> Schema:
     """The subschema at `pointer`. Raises `ConstraintError` with every problem in all that it reaches."""
-    return _SchemaParser(root).read(pointer)
+    return _SchemaParser(root, formats).read(pointer)
 
 
 class _SchemaParser:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, formats: Sequence[Format]) -> None:
+        self.formats = formats
         self.references = References(root)
         self.schemas: dict[str, Schema] = {}
         self.unread: list[tuple[Schema, str, int]] = []
@@ -107,6 +109,8 @@ class _SchemaParser:
                     self.report(schema.pointer, keyword, *error.args)
         if not _DIALECTAL.isdisjoint(keywords):
             _modernise(schema)
+        if self.formats and OWN_FORMAT in raw:
+            keywords["format"] = self.formats[raw[OWN_FORMAT]]
         if not _REFERENCES.isdisjoint(raw):
             self.referrers.append(schema)
 
@@ -190,14 +194,16 @@ class _SchemaParser:
         return self.schema_at(*place)
 
     def pattern(self, value: Any, pointer: str, keyword: str) -> Any:
-        from bytegate_grammars.regexes import from_ecma
+        from bytegate_grammars.regexes import from_schema, without_dialect
 
         _expect(isinstance(value, str), value, "a string")
         try:
-            from_ecma(value)
+            from_schema(value)
         except ConstraintError as error:
             for problem in error.problems:
-                self.report(pointer, keyword, f"in {_show(value)}, {problem.message}", problem.fix)
+                self.report(
+                    pointer, keyword, f"in {_show(without_dialect(value))}, {problem.message}", problem.fix
+                )
         return value
 
     def types(self, value: Any, pointer: str, keyword: str) -> Any:
@@ -283,8 +289,8 @@ _DIALECTAL = {
 def _modernise(schema: Schema) -> None:
     """Leaves one way to say each thing."""
     keywords = schema.keywords
-    if "format" in keywords and str(keywords["format"]) not in FORMATS:
-        del keywords["format"]
+    if (name := str(keywords.pop("format", ""))) in PATTERNS:
+        keywords["format"] = standard_format(name)
     additional = keywords.pop("additionalItems", None)
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.schema.document import Schema
-from bytegate_grammars.schema.formats import format_check
+from bytegate_grammars.schema.formats import Format
 
 
 class Test(NamedTuple):
@@ -96,9 +96,9 @@ UNBOUNDED = 2**64  # For a length or a count.
 
 
 def translated(pattern: str) -> "Translated":
-    from bytegate_grammars.regexes import from_ecma  # Slow to import, and most schemas have no pattern.
+    from bytegate_grammars.regexes import from_schema  # Slow to import, and most schemas have no pattern.
 
-    return from_ecma(pattern)
+    return from_schema(pattern)
 
 
 def exact(number: float) -> Fraction:
@@ -124,7 +124,7 @@ class String(NamedTuple):
     least: int = 0
     most: int = UNBOUNDED
     patterns: tuple[tuple[str, bool], ...] = ()  # Each with whether it must be found, or must not.
-    formats: tuple[str, ...] = ()
+    formats: tuple[Format, ...] = ()
     banned: tuple[str, ...] = ()
 
     def allows(self, value: Any) -> bool:
@@ -133,7 +133,7 @@ class String(NamedTuple):
             and self.least <= len(value) <= self.most
             and value not in self.banned
             and all(translated(pattern).matches(value) == wanted for pattern, wanted in self.patterns)
-            and all(format_check(name)(value) for name in self.formats)
+            and all(each.allows(value) for each in self.formats)
         )
 
     def meet(self, other: "String") -> "String | None":
@@ -153,6 +153,7 @@ class Number(NamedTuple):
     high: tuple[float, int] = (math.inf, 0)
     whole: bool | None = None
     step: Fraction | None = None
+    formats: tuple[Format, ...] = ()  # These bear only on how it is spelled.
 
     def allows(self, value: Any) -> bool:
         return (
@@ -168,7 +169,8 @@ class Number(NamedTuple):
             return None
         a, b = self.step, other.step
         step = a * (a / b).denominator if a and b else a or b
-        return Number(low, high, other.whole if self.whole is None else self.whole, step)
+        whole = other.whole if self.whole is None else self.whole
+        return Number(low, high, whole, step, union(self.formats, other.formats))
 
 
 class Array(NamedTuple):

@@ -29,6 +29,7 @@ from bytegate_grammars.schema.domains import (
     translated,
     union,
 )
+from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER
 
 MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is deferred.
 _MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
@@ -235,7 +236,12 @@ def number_domain(keywords: dict[str, Any], whole: bool) -> Number | None:
     low = max((keywords.get("minimum", -math.inf), 0), (keywords.get("exclusiveMinimum", -math.inf), 1))
     high = min((keywords.get("maximum", math.inf), 0), (keywords.get("exclusiveMaximum", math.inf), -1))
     step = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None
-    return Number(low, high, whole or None, step) if low <= high else None
+    formats = (
+        (own,)
+        if (own := keywords.get("format")) and (own.is_number or own in (LAX_INTEGER, SCALED_INTEGER))
+        else ()
+    )
+    return Number(low, high, whole or None, step, formats) if low <= high else None
 
 
 def _array(keywords: dict[str, Any]) -> Array | None:

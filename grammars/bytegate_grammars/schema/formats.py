@@ -1,12 +1,32 @@
-"""String formats as regular expressions, all of which a string must match. Other formats are plain strings.
+"""Formats: strings that follow a rule with a name, such as dates. One that is not known is a plain string.
 
-Each matches only valid strings, and none that JSON would have to escape. A few valid oddities are left
-out: leap seconds, the year 0, quoted mailbox names and punycode.
+Unless it is deferred, a format's terminal matches only valid strings. Those of JSON Schema leave out a few
+valid oddities: leap seconds, the year 0, quoted mailbox names and punycode.
 """
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    hint: str  # What the sketch says of it.
+    terminal: str  # Lark for the characters, of which JSON escapes none. Empty for any.
+    allows: Callable[[str], bool]  # The validator's own verdict.
+    is_deferred: bool = False
+    is_bounded: bool = False  # By limits that the user has set.
+    is_number: bool = False  # The same digits may stand without quotes, and mean the same.
+
+
+def matching(*patterns: str) -> str:
+    """A terminal for what matches them all."""
+    return " & ".join("/" + pattern.replace("/", r"\/") + "/" for pattern in patterns)
+
+
+# On an integer, one allows 12e3 and the other 12.0 too.
+SCALED_INTEGER, LAX_INTEGER = Format("", "", bool), Format("", "", bool)
 
 _HEX = "[0-9a-fA-F]"
 
@@ -14,9 +34,8 @@ _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 DATE = f"(?:{_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
-_MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-CLOCK = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?"
-OFFSET = f"(?:[Zz]|[+-]{_MINUTE})"
+MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{MINUTE}:[0-5][0-9](?:\.[0-9]{{1,20}})?(?:[Zz]|[+-]{MINUTE})"
 
 _N = "[0-9]{1,9}"
 _HOURS = f"T(?:{_N}H(?:{_N}M(?:{_N}S)?)?|{_N}M(?:{_N}S)?|{_N}S)"
@@ -37,6 +56,8 @@ IPV6 = "(?:{})".format(
         + [f"{_groups(before)}::{_groups(7 - before)}" for before in range(8)]
     )
 )
+_BEFORE_IPV4 = "|".join(f"{_groups(before)}::(?:{_GROUP}:){{0,{5 - before}}}" for before in range(6))
+ANY_IPV6 = f"(?:{IPV6}|(?:(?:{_GROUP}:){{6}}|{_BEFORE_IPV4}){IPV4})"
 
 # Two hyphens as a label's third and fourth characters are kept for punycode.
 _EDGE, _INNER = "[a-zA-Z0-9]", "[a-zA-Z0-9-]"
@@ -46,7 +67,7 @@ _ATOM = r"[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = (rf"{_ATOM}(?:\.{_ATOM})*@{_HOST}", "[^@]{1,64}@[^@]{1,189}")
 
 
-def _uri(letters: str, relative: bool) -> tuple[str]:
+def _uri(letters: str, relative: bool) -> str:
     def char(more: str) -> str:
         return f"(?:[a-zA-Z0-9._~!$&'()*+,;={letters}{more}-]|%{_HEX}{{2}})"
 
@@ -58,51 +79,60 @@ def _uri(letters: str, relative: bool) -> tuple[str]:
         start = f"(?:(?:{scheme})?(?:{rooted})?|{scheme}{char(':@')}{rest}|{char('@')}+(?:/{rest})?)"
     else:
         start = f"{scheme}(?:{rooted}|{char(':@')}{rest})?"
-    return (rf"{start}(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?",)
+    return rf"{start}(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?"
 
 
-def _uuid(version: str = _HEX, variant: str = _HEX) -> tuple[str]:
-    return (f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}",)
+def uuid(version: object = None) -> str:
+    version, variant = (version, "[89abAB]") if version else (_HEX, _HEX)
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
 
-_WORLD = "\u00a0-\ud7ff\uf900-\ufdcf"
+_WORLD = "\u00a0-\ud7ff\uf900-\ufdcf\U00010000-\U0001fffd\U00020000-\U0002fffd"
+WORLD_HOST = rf"[a-zA-Z0-9{_WORLD}][a-zA-Z0-9.{_WORLD}-]{{0,252}}"
+WORLD_MAILBOX = rf"[a-zA-Z0-9!#$%&'*+/=?^_`{{|}}~.{_WORLD}-]{{1,64}}@"
 _POINTER = r'(?:/(?:[^\x00-\x1f"\\/~]|~[01])*)*'
 _VARIABLE = r"[a-zA-Z0-9_]+(?:\.[a-zA-Z0-9_]+)*(?:\*|:[1-9][0-9]{0,3})?"
 
-# Formats that only Pydantic names, which the validator must be taught.
-OWN_FORMATS = {f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"}
+_TEMPLATE = (
+    rf"(?:[a-zA-Z0-9!#$&()*+,./:;=?@\[\]_~-]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+)
 
-FORMATS: dict[str, tuple[str, ...]] = {
-    "date": (DATE,),
-    "time": (CLOCK + OFFSET,),
-    "date-time": (f"{DATE}[Tt]{CLOCK}{OFFSET}",),
-    "duration": (f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_N}W)",),
-    "email": _EMAIL,
-    "idn-email": _EMAIL,
-    "hostname": (_HOST, ".{1,253}"),
-    "idn-hostname": (_HOST, ".{1,253}"),
-    "ipv4": (IPV4,),
-    "ipv6": (IPV6,),
-    "uri": _uri("", relative=False),
-    "uri-reference": _uri("", relative=True),
-    "iri": _uri(_WORLD, relative=False),
-    "iri-reference": _uri(_WORLD, relative=True),
-    "uri-template": (
-        rf"(?:[a-zA-Z0-9!#$&()*+,./:;=?@\[\]_~-]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*",
-    ),
-    "json-pointer": (_POINTER,),
-    "relative-json-pointer": (f"(?:0|[1-9][0-9]{{0,8}})(?:#|{_POINTER})",),
-    "regex": (),  # Not a regular language, so deferred.
-    "uuid": _uuid(),
-    **OWN_FORMATS,
+# By name: the hint, and the patterns that a string must all match.
+PATTERNS: dict[str, tuple[str, ...]] = {
+    "date": ("date string (YYYY-MM-DD)", DATE),
+    "time": ("time string (hh:mm:ss, then Z or +hh:mm)", _TIME),
+    "date-time": ("date-time string (YYYY-MM-DDThh:mm:ss, then Z or +hh:mm)", f"{DATE}[Tt]{_TIME}"),
+    "duration": ("duration string (PnDTnHnMnS)", f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_N}W)"),
+    "email": ("email string", *_EMAIL),
+    "idn-email": ("email string", WORLD_MAILBOX + WORLD_HOST),
+    "hostname": ("hostname string", _HOST, ".{1,253}"),
+    "idn-hostname": ("hostname string", WORLD_HOST),
+    "ipv4": ("IPv4 address string", IPV4),
+    "ipv6": ("IPv6 address string", ANY_IPV6),
+    "uri": ("URL string", _uri("", relative=False)),
+    "uri-reference": ("URL or path string", _uri("", relative=True)),
+    "iri": ("URL string", _uri(_WORLD, relative=False)),
+    "iri-reference": ("URL or path string", _uri(_WORLD, relative=True)),
+    "uri-template": ("URI template string", _TEMPLATE),
+    "json-pointer": ("JSON pointer string", _POINTER),
+    "relative-json-pointer": ("relative JSON pointer string", f"(?:0|[1-9][0-9]{{0,8}})(?:#|{_POINTER})"),
+    "regex": ("regular expression string",),
+    "uuid": ("UUID string", uuid()),
+    **{f"uuid{version}": (f"UUID{version} string", uuid(version)) for version in "1345678"},
 }
 
 
 @cache
-def format_check(name: str) -> Callable[[str], bool]:
-    """The validator's own idea of a format."""
-    import jsonschema_rs
+def standard_format(name: str) -> Format:
+    hint, *patterns = PATTERNS[name]
 
-    if name in OWN_FORMATS:
-        return lambda text: all(re.fullmatch(part, text) for part in OWN_FORMATS[name])
-    return jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
+    @cache
+    def validator() -> Callable[[str], object]:
+        import jsonschema_rs
+
+        if re.fullmatch("uuid.", name):  # Only Pydantic's schemas name these.
+            return re.compile(patterns[0]).fullmatch
+        return jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
+
+    is_deferred = name in ("regex", "idn-email", "idn-hostname")
+    return Format(hint, matching(*patterns), lambda text: bool(validator()(text)), is_deferred)

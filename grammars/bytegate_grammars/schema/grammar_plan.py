@@ -3,9 +3,11 @@
 A *form* is a case cut down to what a grammar can say, with the rest deferred.
 """
 
+import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import combinations
 from typing import Any
 
@@ -39,7 +41,7 @@ from bytegate_grammars.schema.expansion import Case
 from bytegate_grammars.schema.intake import refuse
 from bytegate_grammars.schema.numbers import write_number
 from bytegate_grammars.schema.solver import Solver, solve_sealed
-from bytegate_grammars.schema.strings import KEY, write_string
+from bytegate_grammars.schema.strings import write_string
 from bytegate_grammars.schema.validator import Validator
 
 _SMALL_SET = 7  # The grammar for a set has a rule for each subset.
@@ -61,13 +63,22 @@ class Form:
     keys: "Form | None" = None  # All of its keys, if the grammar lets one repeat.
 
     @property
+    def is_decimal(self) -> bool:
+        """One of a pair, a string and a number, that have the same digits and mean the same."""
+        return isinstance(self.domain, String | Number) and any(
+            each.is_number for each in self.domain.formats
+        )
+
+    @property
     def is_bounded(self) -> bool:
         domain = self.domain
         if isinstance(domain, Number):
             return bool(domain.step) or math.isfinite(domain.low[0]) or math.isfinite(domain.high[0])
         if isinstance(domain, Constants):
             return False
-        has_pattern = isinstance(domain, String) and bool(domain.patterns)
+        has_pattern = isinstance(domain, String) and (
+            bool(domain.patterns) or any(each.is_bounded for each in domain.formats)
+        )
         return has_pattern or domain.least > 0 or domain.most < UNBOUNDED
 
 
@@ -87,12 +98,20 @@ def _form_of(case: Case, term: Term, solver: Solver, plan: "Plan") -> Form | Non
     return _object(domain, deferred, term, solver, plan)
 
 
+def write_text(text: str) -> str:
+    # Most keys and options have nothing to escape.
+    return f'"\\"{text}\\""' if text.isidentifier() else literal(dump_json(text))
+
+
 def write_constant(value: Any) -> str:
-    if isinstance(value, str) and value.isidentifier():
-        return f'"\\"{value}\\""'  # Most keys and options have nothing to escape.
+    if isinstance(value, str):
+        return write_text(value) + ("" if value.isascii() else f" | {literal(json.dumps(value))}")
+    texts = [dump_json(value)]
+    if isinstance(value, float) and 1e-20 < abs(value) < 1e15:
+        texts.append(f"{Decimal(repr(value)):f}")
     if isinstance(value, float) and value % 1 == 0 and abs(value) < 1e15:
-        return f'"{int(value)}" | "{value}"'
-    return literal(dump_json(value))
+        texts.append(str(int(value)))
+    return " | ".join(map(literal, dict.fromkeys(texts)))
 
 
 def _array(domain: Array, deferred: tuple[Deferred, ...], term: Term, solver: Solver) -> Form | None:
@@ -156,7 +175,7 @@ def _object(
             elif isinstance(case.domain, String):
                 banned = (*case.domain.banned, *properties)
                 for names, child in _key_classes(domain, case.domain._replace(banned=banned)):
-                    if key := write_string(names, KEY):
+                    if key := write_string(names):
                         extras.append((key.text, child))
                         if key.deferred or case.deferred:
                             deferred += (
@@ -255,17 +274,21 @@ class Plan:
         self._survey()
         self._bounded: dict[Path, bool] = {}
 
+    def forms_at(self, path: Path) -> list[Form]:
+        """All that a value there may have, whichever way the unions around it go."""
+        forms = self.forms[self.root]
+        for place in path:
+            kind: Any = Array if isinstance(place, int) else Object
+            terms = dict.fromkeys(form.domain.child(place) for form in forms if isinstance(form.domain, kind))
+            forms = [form for term in terms for form in self.forms.get(term, ())]
+        return forms
+
     def is_bounded(self, path: Path) -> bool:
         if (known := self._bounded.get(path)) is None:
-            forms, outer = self.forms[self.root], []
-            for place in path:
-                outer = [f for f in forms if isinstance(f.domain, Array if type(place) is int else Object)]
-                terms = dict.fromkeys(form.domain.child(place) for form in outer)  # type: ignore[union-attr, arg-type]
-                forms = [form for term in terms for form in self.forms.get(term, ())]
+            outer = self.forms_at(path[:-1]) if path else []
             # What is left of a set's options dictates its next item.
-            known = any(form.is_bounded for form in forms) or any(
-                isinstance(form.domain, Array) and form.domain.unique and form.is_bounded for form in outer
-            )
+            sets = [form for form in outer if isinstance(form.domain, Array) and form.domain.unique]
+            known = any(form.is_bounded for form in self.forms_at(path) + sets)
             if len(self._bounded) < _MOST_PARTS:
                 self._bounded[path] = known
         return known

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, Term
-from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
+from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
+from bytegate_grammars.schema.strings import ANY_KEY
 
 _BLANKS = r"[ \t\r\n]{0,40}"
 
@@ -113,8 +114,13 @@ class JsonGrammar:
 
     def key(self, key: str) -> str:
         if self.colon[0] == "/":
-            return self.writer.rule(f"{write_constant(key)} {self.colon}", "KEY")
-        return write_constant(key)[:-1] + self.colon[1:]
+            return self.writer.rule(f"{write_text(key)} {self.colon}", "KEY")
+        return write_text(key)[:-1] + self.colon[1:]
+
+    def other_key(self, text: str) -> str:
+        if ANY_KEY in text:  # The engine is slow to read a pattern, so it reads this one once.
+            text = text.replace(ANY_KEY, self.writer.rule(ANY_KEY, "TEXT"))
+        return self.writer.rule(f"{text} {self.colon}", "KEY")
 
     def members(self, form: Form, domain: Object) -> str:
         finite, required = self.plan.forms, set(domain.required)
@@ -123,11 +129,7 @@ class JsonGrammar:
             for key, term in domain.properties.items()
             if term in finite
         ]
-        extras = [
-            f"{self.writer.rule(f'{key} {self.colon}', 'KEY')} {self.symbol(term)}"
-            for key, term in form.extras
-            if term in finite
-        ]
+        extras = [f"{self.other_key(key)} {self.symbol(term)}" for key, term in form.extras if term in finite]
         extra = self.writer.either(extras, "extra") if extras else ""
         if form.shuffle and len(listed) + bool(extra) > 1:
             text = self.writer.shuffled(listed, extra, self.comma, form.shuffle)

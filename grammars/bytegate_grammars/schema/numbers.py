@@ -1,11 +1,14 @@
-"""Ranges of numbers as regular expressions, with a bounded number of digits.
+"""Ranges of numbers as Lark terminals, with a bounded number of digits.
 
-Whatever these match is still in range once it is read as a float.
+Whatever these match is still in range once it is read as a float. A number's *decade* is the power of ten of
+its first digit. In the decades between two bounds any digits will do, and in theirs the digits are compared.
 """
 
 import json
 import math
+import sys
 from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
@@ -14,12 +17,20 @@ from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.schema.domains import Number, Terminal, exact
+from bytegate_grammars.schema.formats import LAX_INTEGER
 
-DIGITS = 20  # Before the point, and after it, unless the bounds need more.
+Options = list[list[str]]  # A text must match all the patterns of one.
+
 FLOAT_DIGITS = 15  # A decimal this short survives being read as a float.
+_DIGITS = limits.NUMBER_DIGITS
 _STEP = (("multipleOf", None),)
 _LARGEST = Fraction(10**309)
-_FRACTIONAL = r"/-?[0-9]+\.[0-9]*[1-9]0*/ & /[-0-9.]{1,16}/"
+_LARGEST_FLOAT = exact(sys.float_info.max)
+_NO_EXPONENT_IS_LOWER = -999
+_MANTISSAS = range(-2, 4)  # The decades of what may stand before an exponent, as in 0.05e2 and 1500e-3.
+_POINT = rf"(?:\.[0-9]{{1,{_DIGITS}}})"
+_ZERO = rf"0(?:\.0{{1,{_DIGITS}}})?"
+_ANY_EXPONENT = "(?:[eE][+-]?[0-9]{1,3})?"
 
 
 @lru_cache(maxsize=1024)
@@ -29,7 +40,9 @@ def write_number(domain: Number) -> Terminal | None:
     if domain.whole:
         step = Fraction(step.numerator if step else 1)
     if step is None:
-        return _free(domain)
+        text = _lark(spellings(domain) if domain.whole is None else _fractional(domain))
+        narrower = [each.terminal for each in domain.formats if each.terminal]
+        return Terminal(" & ".join([f"({text})", *narrower]) if narrower else text) if text else None
     low, high = _bound(domain.low, -1), _bound(domain.high, 1)
     first = math.floor(low / step) + 1 if domain.low[1] else math.ceil(low / step)
     last = math.ceil(high / step) - 1 if domain.high[1] else math.floor(high / step)
@@ -37,21 +50,24 @@ def write_number(domain: Number) -> Terminal | None:
         return None
     low, high = first * step, last * step
     if step == 1 and domain.whole:
-        return Terminal(f"/{_signed(low, high, 0)}/")
+        lax = _like_floats(first, last, LAX_INTEGER in domain.formats) if domain.formats else []
+        return Terminal(_lark([[integers(first, last)], *lax]))
     places = next(places for places in range(400) if (step * 10**places).denominator == 1)
     units = int(step * 10**places)
-    reach = Fraction(10**FLOAT_DIGITS - 1, 10**places) // step * step
+    # Rounding to a float adds no places, but it may change the last digit.
+    reach = Fraction(10**FLOAT_DIGITS - 1, 10**places if units > 1 else 1) // step * step
     low, high = max(low, -reach), min(high, reach)
     if low <= high and domain.whole is not False and places < FLOAT_DIGITS:
-        if units == 1 and places:
-            return Terminal(f"/{_signed(low, high, places)}/")
-        if step.numerator == 1 and step.denominator <= 100:
+        endings = f"[0-9]{{1,{places}}}" if places else "0"
+        if units > 1 and step.numerator == 1 and step.denominator <= 100:
             digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
-            endings = "|".join(["0", *digits])
-            return Terminal(rf"/{_signed(low, high, places + 1)}/ & /-?[0-9]+(?:\.(?:{endings})0*)?/")
-        if units <= limits.MULTIPLE_OF and (text := _engine_multiples(low, high, step, domain.whole)):
-            return Terminal(text)
-        return Terminal(f"/{_signed(low, high, places)}/", _STEP)
+            endings, units = "|".join(["0", *digits]), 1
+        if 1 < units <= limits.MULTIPLE_OF and (own := _engine_multiples(low, high, step, domain.whole)):
+            return Terminal(own)
+        point = "" if domain.whole else rf"(?:\.(?:{endings})0*)?"
+        least, most = _float_bounds(domain)
+        if options := _within(max(least, exact(float(low))), min(most, exact(float(high))), exponents=False):
+            return Terminal(_lark([[*each, f"-?[0-9]+{point}"] for each in options]), _STEP * (units > 1))
     wider = write_number(domain._replace(step=None))
     return wider and Terminal(wider.text, _STEP)
 
@@ -70,113 +86,175 @@ def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool
     return text
 
 
-def _free(domain: Number) -> Terminal | None:
-    low, high = _float_bound(domain.low, -1), _float_bound(domain.high, 1)
-    if low > high:
-        return None
-    if domain.whole is False:
-        plain = _signed(low, high, FLOAT_DIGITS - 1)
-        halves = math.floor(2 * high) - math.ceil(2 * low) + 1
-        return (
-            Terminal(f"/{plain}/ & {_FRACTIONAL}") if plain and (halves > 1 or low % 1 or high % 1) else None
-        )
-    for places in DIGITS, 350:
-        if plain := _signed(low, high, places, exponents=True):
-            return Terminal(f"/{plain}/")
-    return None
+def _lark(options: Options) -> str:
+    return " | ".join(" & ".join(f"/{pattern}/" for pattern in option) for option in options)
+
+
+def spellings(domain: Number, exponents: bool = True) -> Options:
+    """Of every number within the bounds."""
+    options = _within(*_float_bounds(domain), exponents)
+    if not any(limits.EXACT_INTEGER <= abs(bound) < math.inf for bound, _ in (domain.low, domain.high)):
+        return options
+    # Here an integer is compared exactly, and any other number once it is rounded.
+    first, last = (
+        math.ceil(_bound(_inclusive(domain.low, -1), -1)),
+        math.floor(_bound(_inclusive(domain.high, 1), 1)),
+    )
+    return [[*option, ".*[.eE].*"] for option in options] + [[integers(first, last)]] * (first <= last)
+
+
+def _fractional(domain: Number) -> Options:
+    """Those that are plainly no integers."""
+    scale = 10 ** (FLOAT_DIGITS - 1)
+    low, high = _float_bounds(domain)
+    low, high = max(low, Fraction(1 - scale)), min(high, Fraction(scale - 1))
+    first, last = math.ceil(low * scale), math.floor(high * scale)
+    if first > last or (first == last and first % scale == 0):
+        return []
+    return [[*option, r"-?[0-9]+\.[0-9]*[1-9]0*", "[-0-9.]{1,16}"] for option in _within(low, high, False)]
+
+
+def _like_floats(first: int, last: int, with_point: bool) -> Options:
+    """12.0 and 12e3, where a float holds them exactly."""
+    first, last = max(first, 1 - 10**FLOAT_DIGITS), min(last, 10**FLOAT_DIGITS - 1)
+    if first > last:
+        return []
+    scaled = r"-?[1-9][0-9]{0,5}[eE]\+?0?[0-9]"
+    if last - first < 1000:
+        options = []
+    elif first == -last == 1 - 10**FLOAT_DIGITS:
+        options = [[scaled]]
+    else:
+        options = [[*option, scaled] for option in _within(Fraction(first), Fraction(last), exponents=True)]
+    return [[rf"(?:{integers(first, last)})\.00?"]] * with_point + options
 
 
 def _bound(bound: tuple[float, int], side: int) -> Fraction:
     number = bound[0]
     if isinstance(number, float) and math.isinf(number):
-        return side * _LARGEST
+        return _LARGEST if number > 0 else -_LARGEST
     if abs(number) < limits.EXACT_INTEGER:
         return exact(number)
     return side * min(side * exact(number), side * Fraction(number))  # Validators differ on what 1e23 means.
 
 
-def _float_bound(bound: tuple[float, int], side: int) -> Fraction:
-    """An inclusive bound. 0.99999999999999999 is not below 1 once it is a float."""
+def _inclusive(bound: tuple[float, int], side: int) -> tuple[float, int]:
+    """0.99999999999999999 is not below 1 once it is a float."""
     number, nudge = bound
-    if nudge and not (isinstance(number, float) and math.isinf(number)):
-        number = math.nextafter(number, -side * math.inf)
-        if math.isinf(number):
-            return -2 * side * _LARGEST
-    return _bound((number, 0), side)
+    return math.nextafter(number, -side * math.inf) if nudge and abs(number) < math.inf else number, 0
 
 
-def _signed(low: Fraction, high: Fraction, places: int, exponents: bool = False) -> str:
-    def magnitudes(low: Fraction, high: Fraction) -> str:
-        options = [*_plain(low, high, places), *(_scientific(low, high) if exponents else ())]
-        return "|".join(options)
-
-    zero = Fraction(0)
-    positive = magnitudes(max(low, zero), high) if high >= 0 else ""
-    negative = magnitudes(max(-high, zero if places else Fraction(1)), -low) if low < 0 else ""
-    if positive and positive == negative:
-        return f"-?(?:{positive})"
-    return "|".join(filter(None, [positive, negative and f"-(?:{negative})"]))
+def _float_bounds(domain: Number) -> tuple[Fraction, Fraction]:
+    """The least float in the domain and the greatest."""
+    ends = []
+    for bound, side in (domain.low, -1), (domain.high, 1):
+        number = _inclusive(bound, side)[0]
+        if side * (nearest := float(number)) > side * number and isinstance(number, int):
+            nearest = math.nextafter(nearest, -side * math.inf)
+        ends.append(exact(nearest) if math.isfinite(nearest) else _LARGEST * (1 if nearest > 0 else -1))
+    return max(ends[0], -_LARGEST_FLOAT), min(ends[1], _LARGEST_FLOAT)
 
 
-def _plain(low: Fraction, high: Fraction, places: int) -> Iterator[str]:
-    """Non-negative numbers with no exponent."""
-    first = math.ceil(low)
-    last = min(math.floor(high), 10 ** max(DIGITS, len(str(first)) + 1) - 1)
-    if places:
-        scale = 10**places
-        start, end = math.ceil(low * scale), min(math.floor(high * scale), 10**FLOAT_DIGITS * scale - 1)
-        first = max(first, 10**FLOAT_DIGITS)
-        while start <= end:
-            whole, part = divmod(start, scale)
-            if part == 0 and end - start >= scale - 1:
-                stop = (end + 1) // scale
-                yield rf"(?:{_integers(whole, stop - 1)})(?:\.[0-9]{{1,{places}}})?"
-            else:
-                stop = whole + 1
-                digits = _fractions(part, min(end - whole * scale, scale - 1), places)
-                yield rf"{whole}(?:\.(?:{digits})){'' if part else '?'}"
-            start = stop * scale
-    if first <= last:
-        yield _integers(first, last)
+def _within(low: Fraction, high: Fraction, exponents: bool) -> Options:
+    if low == -high:
+        signs = [("-?", Fraction(0), high)]
+    else:
+        signs = [("", max(low, Fraction(0)), high), *[("-", max(-high, Fraction(0)), -low)] * (low < 0)]
+    return [
+        [f"{sign}(?:{pattern})" for pattern in option]
+        for sign, least, most in signs
+        if least <= most
+        for option in _magnitudes(least, most, exponents)
+    ]
 
 
-def _scientific(low: Fraction, high: Fraction) -> Iterator[str]:
-    """Each power of ten that lies well inside the range."""
-    first = max(-307, math.ceil(_log(2 * low))) if low else -307
-    last = min(307, math.floor(_log(high / 2)) - 1) if high else -308
-    signs = [(r"\+?", max(first, 0), last), ("-", max(-last, 1), -first)]
-    if first == -last:  # The usual case, in half the text: the engine is slow to read a pattern.
-        signs = [("[+-]?", 0, last)]
-    if options := [f"{sign}0?(?:{_integers(a, b)})" for sign, a, b in signs if a <= b]:
-        yield rf"[1-9](?:\.[0-9]{{1,{DIGITS}}})?[eE](?:{'|'.join(options)})"
+def _magnitudes(low: Fraction, high: Fraction, exponents: bool) -> Options:
+    if (
+        exponents and not low and high == _LARGEST_FLOAT
+    ):  # The usual case, in less text for the engine to read.
+        small = (
+            rf"(?:0|[1-9][0-9]{{0,{_DIGITS - 1}}}){_POINT}?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?"
+        )
+        large = rf"(?:0|[1-9][0-9]{{0,5}}){_POINT}?[eE]\+?2[0-9]{{2}}|[0-9]{_POINT}?[eE]\+?30[0-7]"
+        largest = _at_most(_digits(high)[1][1:], "", "[0-9]{0,20}")
+        return [[rf"{small}|{large}|1(?:\.{largest})?[eE]\+?308"]]
+    inner = [] if low else [_ZERO + _ANY_EXPONENT * exponents]
+    options: Options = []
+    if high:
+        (first, least), (last, most) = _digits(low) if low else (_NO_EXPONENT_IS_LOWER, "1"), _digits(high)
+        above = [f"[0.]*{_at_least(least)}(?:[eE].*)?"] * (least != "1")
+        below = ["[0.]*" + _at_most(most, r"\.?", "[0-9.]*", 1) + "(?:[eE].*)?"]
+        edges = {last: below} | ({first: above + below * (first == last)} if above else {})
+        options = [[text, *tests] for at, tests in edges.items() if (text := _decades(at, at, exponents))]
+        inner.append(_decades(first + bool(above), last - 1, exponents))
+    return [["|".join(filter(None, inner))]] * any(inner) + options
 
 
-def _log(number: Fraction) -> float:
-    return math.log10(number.numerator) - math.log10(number.denominator)
+def _digits(number: Fraction) -> tuple[int, str]:
+    """Its decade, and its digits from the first that is not 0 to the last."""
+    decimal = Decimal(repr(float(number)))
+    return decimal.adjusted(), "".join(map(str, decimal.as_tuple().digits)).strip("0")
 
 
-def _integers(low: int, high: int) -> str:
-    options = [] if low else ["0"]
-    lengths = []
-    for prefix, first, last, free in digit_runs(max(low, 1), high):
-        if (prefix, first, last) == (0, 1, 9):
-            lengths.append(free)
-        else:
-            options.append(f"{prefix or ''}[{first}-{last}]" + f"[0-9]{{{free}}}" * bool(free))
-    if lengths:
-        options.append(f"[1-9][0-9]{{{lengths[0]},{lengths[-1]}}}")
+def _at_most(digits: str, point: str, rest: str, lowest: int = 0) -> str:
+    """One or more digits that sort no later than these."""
+    lower = f"[{lowest}-{int(digits[0]) - 1}]{rest}|" * (int(digits[0]) > lowest)
+    more = f"(?:{point}{_at_most(digits[1:], point, rest)})?" if digits[1:] else "[0.]*" * bool(point)
+    return f"(?:{lower}{digits[0]}{more})"
+
+
+def _at_least(digits: str) -> str:
+    higher = f"[{int(digits[0]) + 1}-9][0-9.]*|" * (digits[0] != "9")
+    return f"(?:{higher}{digits[0]}" + (rf"\.?{_at_least(digits[1:])})" if digits[1:] else "[0-9.]*)")
+
+
+def _decades(first: int, last: int, exponents: bool) -> str:
+    """Every spelling of the positive numbers in these decades."""
+    options = [_plain(first, last)]
+    spans = [(decade, decade) for decade in _MANTISSAS] + [(_MANTISSAS.stop, 20)] * (last > 300)
+    for least, most in spans if exponents else ():
+        if powers := exponent(first - least, last - most):
+            options.append(f"(?:{_plain(least, most)}){powers}")
+    return "|".join(filter(None, options))
+
+
+def _plain(first: int, last: int) -> str:
+    options = []
+    if (least := max(first, 0)) <= (most := min(last, _DIGITS - 1)):
+        options.append(f"[1-9][0-9]{{{least},{most}}}{_POINT}?")
+    if (least := max(-last, 1)) <= (most := min(-first, _DIGITS)):
+        options.append(rf"0\.0{{{least - 1},{most - 1}}}[1-9][0-9]{{0,{_DIGITS}}}")
     return "|".join(options)
 
 
-def _fractions(low: int, high: int, places: int) -> str:
-    """The digits after the point, which read as `places` digits once zeros are added."""
-    options = []
-    for prefix, first, last, free in digit_runs(10**places + low, 10**places + high):
-        digits = str(prefix)[1:]
-        options.append(f"{digits}[{first}-{last}][0-9]{{0,{free}}}")
-        if first == 0 and digits:
-            stem = digits.rstrip("0")
-            options.append(f"{stem}0{{{int(not stem)},{len(digits) - len(stem)}}}")
+def exponent(low: int, high: int) -> str:
+    low = max(low, _NO_EXPONENT_IS_LOWER)
+    signs = (r"\+?", max(low, 0), high), ("-", max(-high, 1), -low)
+    options = [f"{sign}0?0?(?:{_naturals(least, most)})" for sign, least, most in signs if least <= most]
+    return f"[eE](?:{'|'.join(options)})" if options else ""
+
+
+def integers(low: int, high: int) -> str:
+    """A pattern for a range that is not empty."""
+    if low == -high < 0:
+        return f"0|-?(?:{_naturals(1, high)})"
+    positive = _naturals(max(low, 0), high) if high >= 0 else ""
+    return "|".join(filter(None, [positive, f"-(?:{_naturals(max(-high, 1), -low)})" * (low < 0)]))
+
+
+def _naturals(low: int, high: int) -> str:
+    options, low = [] if low else ["0"], max(low, 1)
+    high = min(high, 10 ** max(_DIGITS, len(str(low)) + 1) - 1)
+    shortest, longest = (
+        len(str(low - 1).lstrip("0")),
+        len(str(high + 1)) - 2,
+    )  # Digits after the first, if all fit.
+    ranges = [(low, high)]
+    if shortest <= longest:
+        options.append(f"[1-9][0-9]{{{shortest},{longest}}}")
+        ranges = [(low, 10**shortest - 1), (10 ** (longest + 1), high)]
+    for prefix, first, last, free in (run for ends in ranges for run in digit_runs(*ends)):
+        options.append(f"{prefix or ''}[{first}-{last}]" + f"[0-9]{{{free}}}" * bool(free))
     return "|".join(options)
 
 

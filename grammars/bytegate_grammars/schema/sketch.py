@@ -1,13 +1,19 @@
 """A one-line sketch of a schema, for the prompt. Small models follow it better than the schema itself.
 
-{"name": string (as on the passport), "age"?: integer 0..150, "pets": ["cat" | "dog", ...]}
+{"name": string (as on the passport), "age"?: integer 0..150, "pets": list of strings (allowed: cat, dog)}
+
+They also copy whatever looks like an answer, so nothing here does: no list of options, and no bare example.
 """
 
 import json
 import math
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+from bytegate_grammars import limits
+from bytegate_grammars.quoting import bare_labels, listing, shortened
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import (
     NOTHING,
@@ -19,37 +25,55 @@ from bytegate_grammars.schema.domains import (
     Object,
     String,
     Term,
+    both,
+    fingerprint,
     term_of,
+    translated,
 )
-from bytegate_grammars.schema.expansion import Case, Expander
+from bytegate_grammars.schema.expansion import Expander
 
-_MOST_OPTIONS = 50
 _MOST_DEPTH = 8
+_LEAST_SHARE = 60  # With less room than this for each note and list of options, fewer levels are shown.
 _LONGEST_PATTERN = 48  # A longer one tells a model nothing.
-_ROOM = 6_000  # Characters. A sketch that would be longer shows fewer levels.
+_SPLITS = 2  # How many unions in a row are shown branch by branch.
 
 
 class _TooLong(Exception):
     pass
 
 
-def sketch(schema: Schema) -> str:
+@lru_cache(limits.CACHED_GRAMMARS)
+def sketch(schema: Schema, room: int) -> tuple[str, bool]:
+    """The fullest within `room` characters, and whether that is all there is to say."""
     expander = Expander()
+
+    def attempt(depth: int, share: int) -> str:
+        with suppress(_TooLong):
+            text = _Sketcher(expander, depth, share, room).value(term_of(schema), [schema])
+            return text if len(text) <= room else ""
+        return ""
+
+    if text := attempt(_MOST_DEPTH, limits.LENGTH):
+        return text, True
     for depth in range(_MOST_DEPTH, 0, -1):
-        try:
-            return _Sketcher(expander, depth).term(term_of(schema))
-        except _TooLong:
-            pass
-    return _Sketcher(expander, 1, room=math.inf).term(term_of(schema))[:_ROOM] + "..."
+        if text := attempt(depth, low := _LEAST_SHARE):
+            high = room
+            while high - low > low // 32:
+                longer = attempt(depth, middle := (low + high + 1) // 2)
+                text, low, high = (longer, middle, high) if longer else (text, low, middle - 1)
+            return text, False
+    return shortened(_Sketcher(expander, 1, 20, math.inf).value(term_of(schema), [schema], 0), room), False
 
 
 class _Sketcher:
-    def __init__(self, expander: Expander, depth: int, room: float = _ROOM) -> None:
+    """A term has lost the words around it if it says only a type or a reference, so `sources` go along."""
+
+    def __init__(self, expander: Expander, depth: int, share: int, room: float) -> None:
         self.expander = expander
         self.depth = depth
+        self.share = share  # Characters for one note, or one list of options.
         self.room = room
         self.path: list[Term] = []
-        self.descriptions = cache(_descriptions)
 
     def spend(self, text: str) -> str:
         self.room -= len(text)
@@ -57,86 +81,168 @@ class _Sketcher:
             raise _TooLong
         return text
 
-    def term(self, term: Term) -> str:
-        if not term:
-            return "any"
-        is_deep = term in self.path or len(self.path) >= self.depth
-        self.path.append(term)
-        options = dict.fromkeys(self.domain(case.domain, is_deep) for case in self.meant(term))
-        self.path.pop()
-        return " | ".join(options) or "any"
+    def value(self, term: Term, sources: list[Schema], splits: int = _SPLITS) -> str:
+        own = _reached(
+            sources, lambda schema: [*schema.keywords.get("allOf", ()), schema.keywords.get("$ref")]
+        )
+        if splits and (branches := _branches(term)):
+            options = [self.value(branch, [source], splits - 1) for branch, source in branches]
+        else:
+            is_deep, sources = (
+                term in self.path or len(self.path) >= self.depth,
+                _reached(own, Schema.in_place),
+            )
+            self.path.append(term)
+            options = [self.domain(domain, sources, is_deep) for domain in self.meant(term)] if term else []
+            self.path.pop()
+        notes = "; ".join(dict.fromkeys(note for schema in own for note in _notes(schema)))
+        text = " | ".join(dict.fromkeys(options)) or self.spend("any")
+        return _noted(text, self.spend(shortened(notes, self.share)), join=len(options) == 1)
 
-    def meant(self, term: Term) -> list[Case]:
+    def meant(self, term: Term) -> list[Domain]:
         """A schema with `properties` and no `type` allows numbers too, but does not mean them."""
-        cases = self.expander.expand(term)
-        containers = [case for case in cases if isinstance(case.domain, Object) and case.domain.properties]
-        return containers if containers and len({type(case.domain) for case in cases}) == 5 else cases
+        domains = [case.domain for case in self.expander.expand(term)]
+        objects: list[Domain] = [each for each in domains if isinstance(each, Object) and each.properties]
+        return objects if objects and len({*map(type, domains)}) == 5 else domains
 
-    def domain(self, domain: Domain, is_deep: bool) -> str:
+    def domain(self, domain: Domain, sources: list[Schema], is_deep: bool) -> str:
         if isinstance(domain, Object):
-            return self.spend("{...}") if is_deep else self.object(domain)
+            return self.spend("{...}") if is_deep else self.object(domain, sources)
         if isinstance(domain, Array):
-            return self.spend("[...]") if is_deep else self.array(domain)
+            return self.spend("[...]") if is_deep else self.array(domain, sources)
         if isinstance(domain, Constants):
-            values = [*domain.values.values()]
-            if values == [True, False] and values[0] is True:
+            if [*domain.values] == [(bool, True), (bool, False)]:
                 return self.spend("boolean")
-            more = ["..."] * (len(values) > _MOST_OPTIONS)
-            return self.spend(" | ".join([*map(_show, values[:_MOST_OPTIONS]), *more]))
+            return self.options(domain, sources, [*map(_show, domain.values.values())], " | ")
         return self.spend(_string(domain) if isinstance(domain, String) else _number(domain))
 
-    def array(self, domain: Array) -> str:
-        items = [self.term(term) for term in domain.prefix]
+    def options(self, domain: Constants, sources: list[Schema], labels: list[str], separator: str) -> str:
+        notes = _option_notes(sources)
+        return self.spend(
+            listing(labels, [notes.get(mark, "") for mark in domain.values], separator, self.share)
+        )
+
+    def array(self, domain: Array, sources: list[Schema]) -> str:
+        prefixes, rests = _under(sources, "prefixItems"), _under(sources, "items")
+        items = [
+            self.value(term, [prefix[i] for prefix in prefixes if i < len(prefix)])
+            for i, term in enumerate(domain.prefix)
+        ]
         if domain.most <= len(items):
             return f"[{', '.join(items)}]"
         count = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
+        match self.meant(domain.rest):
+            case [Constants(values) as listed] if not items and all(isinstance(mark, str) for mark in values):
+                rests = _reached(rests, Schema.in_place)
+                labels = self.options(listed, rests, bare_labels([*values.values()]), ", ")
+                notes = dict.fromkeys(
+                    note for rest in rests if "const" not in rest.keywords for note in _notes(rest)
+                )
+                text = f"list of {count + ' ' if count else ''}strings (allowed: {labels})"
+                return _noted(text, self.spend(shortened("; ".join(notes), self.share)))
         note = " ".join(filter(None, [count, "distinct" * domain.unique]))
-        return f"[{', '.join([*items, self.term(domain.rest), '...'])}]" + f" ({note} items)" * bool(note)
+        return _noted(
+            f"[{', '.join([*items, self.value(domain.rest, rests), '...'])}]", note and f"{note} items"
+        )
 
-    def object(self, domain: Object) -> str:
-        notes = self.descriptions(self.path[-1])
-        members = []
-        for key in domain.keys:
-            if (term := domain.child(key)) is not NOTHING:
-                label = self.spend(_show(key) + "?" * (key not in domain.required))
-                note = next(filter(None, (notes.get(key), *map(_description, term))), "")
-                members.append(f"{label}: {self.term(term)}" + self.spend(f" ({note})" * bool(note)))
+    def object(self, domain: Object, sources: list[Schema]) -> str:
+        def member(label: str, term: Term, schemas: Iterable[Schema | None]) -> str:
+            return f"{self.spend(label)}: {self.value(term, [*filter(None, schemas)])}"
+
+        listed, patterned = _under(sources, "properties"), _under(sources, "patternProperties")
+        members = [
+            member(_show(key) + "?" * (key not in domain.required), term, (each.get(key) for each in listed))
+            for key in domain.keys
+            if (term := domain.child(key)) is not NOTHING
+        ]
         for pattern in domain.patterns:
-            members.append(f"{self.spend(_pattern(pattern))}: {self.term(domain.extra([pattern]))}")
+            members.append(
+                member(_pattern(pattern), domain.extra([pattern]), (each.get(pattern) for each in patterned))
+            )
         rest = domain.extra(())
         if rest is not NOTHING and (rest or not members):
-            members.append(f"{self.term(domain.names) if domain.names else 'string'}: {self.term(rest)}, ...")
+            names = self.value(both(domain.names, _STRING), _under(sources, "propertyNames"))
+            members.append(names + member("", rest, _under(sources, "additionalProperties")) + ", ...")
         return f"{{{', '.join(members)}}}"
 
 
-def _descriptions(term: Term) -> dict[str, str]:
-    """By key. A property's term has lost its description if it says only a type or a reference."""
-    notes: dict[str, str] = {}
-    schemas = [part for part in term if isinstance(part, Schema)]
-    seen = set(schemas)
-    for schema in schemas:
-        for key, child in schema.keywords.get("properties", {}).items():
-            notes[key] = notes.get(key) or _description(child)
-        more = [inner for inner in schema.in_place() if inner not in seen]
+_STRING = term_of(Schema({"type": ("string",)}))
+
+
+def _under(sources: list[Schema], keyword: str) -> list[Any]:
+    return [schema.keywords[keyword] for schema in sources if keyword in schema.keywords]
+
+
+def _reached(sources: list[Schema], inner: Callable[[Schema], Iterable[Schema | None]]) -> list[Schema]:
+    found, seen = list(sources), set(sources)
+    for schema in found:
+        more = [each for each in inner(schema) if each and each not in seen]
         seen.update(more)
-        schemas += more
+        found += more
+    return found
+
+
+def _branches(term: Term) -> list[tuple[Term, Schema]]:
+    """Of a union that says little else, and is no list of options."""
+    rest = dict(term[0].keywords) if len(term) == 1 and isinstance(term[0], Schema) else {}
+    branches: list[Schema] = rest.pop("anyOf", None) or rest.pop("oneOf", [])
+    if rest.keys() - {"type", "required"} or all("const" in branch.keywords for branch in branches):
+        return []
+    return [
+        (both(term_of(branch), term_of(Schema(rest))), branch)
+        for branch in branches
+        if not _is_quoted_number(branch)
+    ]
+
+
+def _is_quoted_number(schema: Schema) -> bool:
+    """The number beside it says all."""
+    return schema.keywords.get("type") == ("string",) and any(
+        each.is_number for each in _under([schema], "format")
+    )
+
+
+def _notes(schema: Schema) -> list[str]:
+    raw = schema.raw if isinstance(schema.raw, dict) else {}
+    examples = raw.get("examples", [raw["example"]] if "example" in raw else None)
+    notes = [_one_line(raw.get("description"))]
+    if isinstance(examples, list) and examples:
+        texts = [each if isinstance(each, str) else _show(each) for each in examples]
+        notes.append(f"same format as {' or '.join(bare_labels(texts))}")
+    return [*filter(None, notes)]
+
+
+def _option_notes(sources: list[Schema]) -> dict[Hashable, str]:
+    notes: dict[Hashable, str] = {}
+    for schema in sources:
+        raw = schema.raw if isinstance(schema.raw, dict) else {}
+        if isinstance(listed := raw.get("x-enum-descriptions", raw.get("enumDescriptions")), list):
+            notes |= zip(
+                map(fingerprint, schema.keywords.get("enum", ())), map(_one_line, listed), strict=False
+            )
+        for branch in *schema.keywords.get("anyOf", ()), *schema.keywords.get("oneOf", ()):
+            if "const" in branch.keywords and branch.raw:
+                note = branch.raw.get("description", branch.raw.get("title"))
+                notes[fingerprint(branch.keywords["const"])] = _one_line(note)
     return notes
 
 
-def _description(schema: Any) -> str:
-    raw = getattr(schema, "raw", None)
-    text = raw.get("description") if isinstance(raw, dict) else None
+def _one_line(text: object) -> str:
     return " ".join(text.split()).removesuffix(".") if isinstance(text, str) else ""
+
+
+def _noted(text: str, note: str, join: bool = True) -> str:
+    if not note:
+        return text
+    return f"{text[:-1]}; {note})" if join and text.endswith(")") else f"{text} ({note})"
 
 
 def _string(domain: String) -> str:
     length = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
-    patterns = [
-        f"matching {_pattern(pattern)}"
-        for pattern, wanted in domain.patterns
-        if wanted and len(pattern) <= _LONGEST_PATTERN
-    ]
-    return " ".join([*domain.formats, "string", *patterns, *[f"of {length} characters"] * bool(length)])
+    patterns = [_pattern(pattern) for pattern, wanted in domain.patterns if wanted]
+    words = [" and ".join(each.hint for each in domain.formats) or "string"]
+    words += [f"matching {pattern}" for pattern in patterns if len(pattern) <= _LONGEST_PATTERN + 2]
+    return " ".join([*words, *[f"of {length} characters"] * bool(length)])
 
 
 def _number(domain: Number) -> str:
@@ -147,6 +253,7 @@ def _number(domain: Number) -> str:
     else:
         words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
         words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
+    words += [each.hint.removeprefix("number ") for each in domain.formats if " " in each.hint]
     return " ".join(words) + (f" in steps of {float(domain.step):g}" if domain.step else "")
 
 
@@ -157,6 +264,7 @@ def _range(low: float | None, high: float | None) -> str:
 
 
 def _pattern(pattern: str) -> str:
+    pattern = translated(pattern).pattern
     return f"/{pattern}/" if pattern.isprintable() else _show(pattern)
 
 

@@ -13,7 +13,6 @@ from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import Term, Test, translated
-from bytegate_grammars.schema.formats import OWN_FORMATS, format_check
 
 Predicate = Callable[[Any], bool]
 
@@ -118,7 +117,10 @@ class _Export:
             elif keyword in ("enum", "anyOf", "oneOf", "type") and not value:
                 also.append(False)
             elif keyword == "pattern":
-                also.append(self._pattern(value))
+                # Posing as a format gives it the meaning that it has in the grammar, and a time limit.
+                also.append(self._format(translated(value).matches))
+            elif keyword == "format":
+                also.append(self._format(value.allows))
             elif keyword == "patternProperties":
                 plain[keyword] = {
                     _key_pattern(p, i): self.inline(s) for i, (p, s) in enumerate(value.items())
@@ -131,16 +133,12 @@ class _Export:
                 plain[keyword] = min(value, 2**53)
             else:
                 plain[keyword] = self.inline(value) if isinstance(value, Schema) else value
-        if (name := plain.get("format")) in OWN_FORMATS or name == "regex":
-            self.formats[name] = format_check(name)  # Our choice of syntax for patterns would reach "regex".
         if also:
             plain["allOf"] = plain.get("allOf", []) + also
         return plain
 
-    def _pattern(self, pattern: str) -> dict[str, str]:
-        """Posing as a format gives a pattern the meaning that it has in the grammar, and a time limit."""
-        name = f"pattern {pattern}"
-        self.formats[name] = translated(pattern).matches
+    def _format(self, allows: Callable[..., bool]) -> dict[str, str]:
+        self.formats[name := f"own {len(self.formats)}"] = allows
         return {"format": name}
 
 

@@ -67,7 +67,7 @@ class FieldsGrammar:
             if isinstance(form.domain, Constants)
             for value in form.domain.values.values()
         ]
-        others = [form for form in forms if "other" in kinds_of(form)]
+        others = [form for form in forms if "other" in kinds_of(form) and not form.is_decimal]
         texts = [_characters(form.domain, loose) for form in forms if isinstance(form.domain, String)]
         if others and set(texts) - {ANY} and syntax.before == syntax.before_text:
             texts = [ANY]  # The lexer would follow a string that begins like a list, and never come back.

@@ -179,7 +179,14 @@ def _from_json(text: str) -> Tool:
 def _from_python(source: Callable[..., Any]) -> Tool:
     name, constraint = _checked(name_of(source)), as_constraint(source)
     schema = getattr(constraint, "schema", {})
-    enforced, shown = _enforced(schema), _readable(schema)
+    root = schema.get("$defs", {}).get(schema.get("$ref", "").removeprefix("#/$defs/"), schema)
+    if isinstance(constraint, JsonConstraint) and (
+        root.get("properties") or root.get("additionalProperties")
+    ):
+        enforced = constraint.at(any_order=True)  # A type allows more spellings than its schema tells.
+    else:
+        enforced = _enforced(schema)
+    shown = _readable(schema)
     declared = {"name": alias_of(name), "description": shown.pop("description", ""), "parameters": shown}
     return Tool(name, declared, enforced, constraint, None if inspect.isclass(source) else source)
 

@@ -1,23 +1,21 @@
-"""Pydantic's JSON Schema, tightened where Pydantic would refuse what its own schema allows."""
+"""Pydantic's JSON Schema for a type, made to allow what Pydantic itself does, and nothing else."""
 
 import json
 import re
 from collections.abc import Hashable, Iterable
-from decimal import Decimal
+from enum import Flag
 from typing import Any, cast
-from zoneinfo import available_timezones
 
-from pydantic import ByteSize, ImportString, TypeAdapter
+from pydantic import ByteSize, EmailStr, ImportString, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
-from bytegate_grammars.schema.formats import CLOCK, DATE, OFFSET
-from bytegate_grammars.schema.numbers import FLOAT_DIGITS
-from bytegate_grammars.types import pydantic_patterns as patterns
+from bytegate_grammars import limits
+from bytegate_grammars.schema.document import OWN_FORMAT
+from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
+from bytegate_grammars.types import formats
+from bytegate_grammars.types.json_strings import json_pattern
 
-_INTEGER = "-?[1-9][0-9]{0,18}|0"
-_HOST = r"(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)*[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?::[1-9][0-9]{0,3})?"
-_BYTE_SIZE = r"[0-9]{1,15}(?:\.[0-9]{1,6})? ?(?:[kKmMgGtTpPeE]i?)?[bB]"
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
 _IMPORTING = cast(Any, TypeAdapter(ImportString).core_schema)["function"]["function"]
@@ -31,28 +29,35 @@ def _matching(pattern: str) -> JsonSchemaValue:
     return {"type": "string", "pattern": f"^(?:{pattern})$"}
 
 
-def _starting(pattern: str | None) -> JsonSchemaValue:
-    return {"pattern": f"^(?:{pattern})"} if pattern else {}
-
-
 class WritableSchema(GenerateJsonSchema):
     """Raises `TypeError` for a type that Pydantic would refuse whatever was written."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, own_formats: list[Format], **options: Any) -> None:
         super().__init__(**options)
+        self.formats = own_formats
         self.configs: list[core.CoreConfig] = [{}]  # Of the classes around the schema that is being written.
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
         return value  # Sorting would reorder the keys of a constant.
+
+    def generate(self, schema: Any, mode: Any = "validation") -> JsonSchemaValue:
+        result = super().generate(schema, mode)
+        for part in result, *result.get("anyOf", ()):
+            # A model ends a bare number with a full stop, which would make 1945 into 1945.0.
+            if OWN_FORMAT in part and self.formats[part[OWN_FORMAT]] is LAX_INTEGER:
+                part |= self._marked(SCALED_INTEGER)
+        return result
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         function = schema.get("function", {}).get("function") if "function" in schema["type"] else None
         if function is _IMPORTING:
             raise TypeError("an ImportString would let the model run any module; use a Literal of names")
         if getattr(function, "__self__", None) is ByteSize:
-            return {"anyOf": [{"type": "integer", "minimum": 0}, _matching(_BYTE_SIZE)]}
+            return {
+                "anyOf": [{"type": "integer", "minimum": 0}, self._string(formats.named("bytesize", False))]
+            }
         self.configs.append(schema.get("config", self.configs[-1]))
         try:
             result = super().generate_inner(schema)
@@ -62,16 +67,22 @@ class WritableSchema(GenerateJsonSchema):
             self.configs.pop()
         if schema["type"] in ("set", "frozenset"):
             _restrict_items(schema.get("items_schema", {"type": "any"}), self.resolve_ref_schema(result))
+        if schema["type"] == "enum" and issubclass(schema["cls"], Flag):
+            own = self.resolve_ref_schema(result)
+            note = "the sum of any of " + ", ".join(
+                f"{each.value} for {each.name}" for each in schema["members"]
+            )
+            if not own.setdefault("description", note).endswith(note):
+                own["description"] += f" ({note})"
         if schema["type"] in _MAPPINGS:
             self._restrict_keys(schema, result)
-        if isinstance(name := result.get("format"), str) and "pattern" not in result:
-            if pattern := patterns.for_format(name, is_text=schema.get("schema", {}).get("type") == "str"):
-                result = {"description": name} | result | _matching(pattern)
-            elif name == "zoneinfo" and (zones := available_timezones()):
-                result = {"description": "IANA time zone"} | result
-                result |= _matching("|".join(map(re.escape, sorted(zones))))
-            elif name == "binary" and "maxLength" in result:
-                result["pattern"] = r"^[\x00-\x7f]*$"  # The limit counts bytes.
+        if OWN_FORMAT not in result and isinstance(name := result.get("format"), str):
+            is_text = schema.get("schema", {}).get("type") == "str"
+            # On a plain str, a format is the user's own, with the meaning that JSON Schema gives it.
+            if schema["type"] != "str" and (
+                name != "email" or getattr(function, "__self__", None) is EmailStr
+            ):
+                result |= self._marked(formats.named(name, is_text))
         # On a union, or after a validator, Pydantic leaves a bound under its Python name.
         for name, keyword in (*_BOUNDS.items(), ("multiple_of", "multipleOf")):
             if type(result.get(name)) in (int, float):
@@ -83,11 +94,45 @@ class WritableSchema(GenerateJsonSchema):
                 del result[keyword]
         return result
 
+    def _marked(self, own: Format | None) -> JsonSchemaValue:
+        if own and own not in self.formats:
+            self.formats.append(own)
+        return {OWN_FORMAT: self.formats.index(own)} if own else {}
+
+    def _string(self, own: Format | None) -> JsonSchemaValue:
+        return {"type": "string"} | self._marked(own)
+
+    def _bare(self, schema: Any) -> Any:
+        """Enough of a core schema to validate with."""
+        kept = {
+            key: value for key, value in schema.items() if key not in ("ref", "metadata", "serialization")
+        }
+        return {"strict": self.configs[-1].get("strict", False)} | kept
+
+    def _formatted(self, schema: Any) -> JsonSchemaValue:
+        standard = getattr(super(), schema["type"].replace("-", "_") + "_schema")(schema).get("format")
+        is_named = standard and schema.get("tz_constraint") != "naive"
+        own = formats.BY_TYPE[schema["type"]](self._bare(schema))
+        return self._string(own) | ({"format": standard} if is_named else {})
+
+    date_schema = datetime_schema = time_schema = timedelta_schema = uuid_schema = _formatted
+    complex_schema = fraction_schema = url_schema = multi_host_url_schema = _formatted
+
+    def int_schema(self, schema: core.IntSchema) -> JsonSchemaValue:
+        return super().int_schema(schema) | self._marked(
+            None if self._bare(schema)["strict"] else LAX_INTEGER
+        )
+
     def str_schema(self, schema: core.StringSchema) -> JsonSchemaValue:
         result = super().str_schema(schema)
         if isinstance(pattern := schema.get("pattern"), re.Pattern):
-            flags = "".join(letter for letter in "imsx" if pattern.flags & re.RegexFlag[letter.upper()])
-            result["pattern"] = f"(?{flags})" * bool(flags) + pattern.pattern
+            flags = "".join(letter for letter in "aimsx" if pattern.flags & re.RegexFlag[letter.upper()])
+            result["pattern"] = "(?#python)" + f"(?{flags})" * bool(flags) + pattern.pattern
+        elif pattern is not None:
+            engine = schema.get("regex_engine") or self.configs[-1].get("regex_engine")
+            result["pattern"] = ("(?#python)" if engine == "python-re" else "(?#rust)") + pattern
+        if schema.get("ascii_only"):
+            result["allOf"] = [_matching(r"[\x00-\x7f]*")]
         return result
 
     def chain_schema(self, schema: core.ChainSchema) -> JsonSchemaValue:
@@ -101,16 +146,20 @@ class WritableSchema(GenerateJsonSchema):
     def bytes_schema(self, schema: core.BytesSchema) -> JsonSchemaValue:
         encoding = self.configs[-1].get("val_json_bytes", "utf8")
         if encoding == "utf8":
-            return super().bytes_schema(schema) | {"format": "binary"}
+            result = super().bytes_schema(schema) | {"format": "binary"}
+            if "minLength" in result:
+                result["minLength"] = (schema["min_length"] + 3) // 4
+            is_counted = "maxLength" in result or schema.get("min_length", 0) > 1
+            return result | self._marked(formats.of_bytes(self._bare(schema)) if is_counted else None)
         if encoding == "base64":
-            return {"type": "string", "format": "base64url"}
+            return self._string(formats.named("base64url", False)) | {"format": "base64url"}
         count = f"{schema.get('min_length', 0)},{schema.get('max_length', '')}"
         return _matching(f"(?:[0-9a-fA-F]{{2}}){{{count}}}")
 
     def json_schema(self, schema: core.JsonSchema) -> JsonSchemaValue:
         result = super().json_schema(schema)
         try:
-            pattern = patterns.json_text(result["contentSchema"], self.resolve_ref_schema)
+            pattern = json_pattern(result["contentSchema"], self.resolve_ref_schema)
         except RuntimeError:  # It refers to a type that is still being written.
             raise TypeError("a type cannot recur inside Json[...]; declare it without Json") from None
         return result | _matching(pattern) | {"description": "JSON text"}
@@ -121,7 +170,15 @@ class WritableSchema(GenerateJsonSchema):
 
     def enum_schema(self, schema: core.EnumSchema) -> JsonSchemaValue:
         _require_plain(member.value for member in schema["members"])
-        return super().enum_schema(schema)
+        result, members = super().enum_schema(schema), schema["members"]
+        if issubclass(schema["cls"], Flag):
+            return _flags(result, members)
+        # A number says nothing without its name.
+        notes = [
+            vars(each).get("__doc__") or ("" if isinstance(each.value, str) else each.name)
+            for each in members
+        ]
+        return result | ({"x-enum-descriptions": notes} if any(notes) else {})
 
     def is_subclass_schema(self, schema: core.IsSubclassSchema) -> JsonSchemaValue:
         raise TypeError(
@@ -143,18 +200,6 @@ class WritableSchema(GenerateJsonSchema):
         own |= _nested([(paths.get(key, [key]), value, key in required) for key, value in properties])
         return result
 
-    def datetime_schema(self, schema: core.DatetimeSchema) -> JsonSchemaValue:
-        days = _starting(patterns.days(schema, slack=1))
-        if schema.get("tz_constraint") == "naive":
-            return _matching(f"{DATE}T{CLOCK}") | {"allOf": [days], "description": "ISO 8601"}
-        return super().datetime_schema(schema) | days
-
-    def date_schema(self, schema: core.DateSchema) -> JsonSchemaValue:
-        return super().date_schema(schema) | _starting(patterns.days(schema, slack=0))
-
-    def fraction_schema(self, schema: Any) -> JsonSchemaValue:
-        return _matching(f"(?:{_INTEGER})(?:/[1-9][0-9]{{0,18}})?")
-
     def tagged_union_schema(self, schema: core.TaggedUnionSchema) -> JsonSchemaValue:
         """Pydantic needs the tag to choose a model, even if the model gives it a default."""
         result = super().tagged_union_schema(schema)
@@ -162,43 +207,17 @@ class WritableSchema(GenerateJsonSchema):
             result["required"] = [tag]
         return result
 
-    def time_schema(self, schema: core.TimeSchema) -> JsonSchemaValue:
-        zone = {None: OFFSET + "?", "naive": ""}.get(schema.get("tz_constraint"), OFFSET)  # type: ignore[arg-type]
-        result = _matching(CLOCK + zone) | {"description": "HH:MM:SS"}
-        if seconds := patterns.seconds(schema):
-            result["allOf"] = [_starting(f"(?:{seconds})(?:[^.]|$)")]
-        return result
-
     def decimal_schema(self, schema: core.DecimalSchema) -> JsonSchemaValue:
-        """Pydantic reads a JSON number through a float, so a decimal that may be long is a string."""
         options = super().decimal_schema(schema).get("anyOf", [{"type": "number"}])
         number: JsonSchemaValue = next(option for option in options if option["type"] == "number")
-        digits, places = schema.get("max_digits"), schema.get("decimal_places")
-        if digits is not None and places is not None:
-            end = 10 ** (digits - places)
-            number["exclusiveMaximum"] = min(number.get("exclusiveMaximum", end), end)
-            number["exclusiveMinimum"] = max(number.get("exclusiveMinimum", -end), -end)
-        if places is not None and max(places + 1, digits or 0) <= FLOAT_DIGITS:
-            return {"multipleOf": float(Decimal(10) ** -places)} | number
-        if "multipleOf" in number:
-            return number
-        fraction = rf"(\.\d{{1,{places or 30}}})?" * (places != 0)
-        rules = [patterns.number(number)] * (len(number) > 1)
-        rules += [rf"-?(?:0(?=\.))?(?:\.?[0-9]){{1,{digits}}}"] * bool(digits)
-        text = {"type": "string", "pattern": rf"^-?\d{{1,30}}{fraction}$", "description": "decimal number"}
-        return text | ({"allOf": [*map(_matching, rules)]} if rules else {})
-
-    def complex_schema(self, schema: core.ComplexSchema) -> JsonSchemaValue:
-        number = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"
-        return _matching(f"-?{number}(?:j|[+-]{number}j)?")
-
-    def url_schema(self, schema: core.UrlSchema) -> JsonSchemaValue:
-        schemes = "|".join(name.replace("+", r"\+") for name in schema.get("allowed_schemes") or ["[a-z]+"])
-        host = "" if schemes == "file" else _HOST
-        return super().url_schema(schema) | _matching(f"(?:{schemes})://{host}(?:[/?#].*)?")
-
-    def multi_host_url_schema(self, schema: Any) -> JsonSchemaValue:
-        return self.url_schema(schema)
+        bounds, places = dict(number), schema.get("decimal_places")
+        if (digits := schema.get("max_digits")) is not None:
+            end = 10 ** (digits - (places or 0))
+            bounds["exclusiveMaximum"] = min(number.get("exclusiveMaximum", end), end)
+            bounds["exclusiveMinimum"] = max(number.get("exclusiveMinimum", -end), -end)
+        if not (own := formats.of_decimal(self._bare(schema), bounds)):
+            return bounds
+        return {"anyOf": [number | self._marked(own), self._string(own)]}
 
     def _restrict_keys(self, schema: Any, result: JsonSchemaValue) -> None:
         """Pydantic says nothing of keys that are not strings, and lets others pass beside a pattern."""
@@ -220,15 +239,34 @@ class WritableSchema(GenerateJsonSchema):
         schema = self.resolve_ref_schema(schema)
         kind = schema.get("type")
         if "anyOf" in schema:
-            return {"anyOf": [*map(self._as_key, schema["anyOf"])]}
+            options = [
+                option
+                for option in schema["anyOf"]
+                if option.get("type") != "number" or OWN_FORMAT not in option
+            ]
+            return {"anyOf": [*map(self._as_key, options)]}
         if kind in ("array", "object"):
             raise TypeError(f"an {kind} cannot be a key in JSON, whose keys are strings; use a list of pairs")
         if kind == "boolean":
             return {"enum": ["true", "false"]}
         if kind in ("integer", "number"):
-            options = schema.get("enum")
-            return {"enum": [*map(str, options)]} if options else _matching(patterns.number(schema))
+            listed = schema.get("enum")
+            return {"enum": [*map(str, listed)]} if listed else self._string(formats.of_number_key(schema))
         return schema
+
+
+def _flags(result: JsonSchemaValue, members: list[Any]) -> JsonSchemaValue:
+    sums = {0}
+    for member in members:
+        sums |= (
+            {total | member.value for total in sums}
+            if len(sums) <= limits.OPTIONS // 2
+            else {max(sums) | member.value}
+        )
+    result = {key: value for key, value in result.items() if key not in ("enum", "const")}
+    is_range = len(sums) == max(sums) + 1 or len(sums) > limits.OPTIONS // 2
+    values = {"minimum": 0, "maximum": max(sums)} if is_range else {"enum": sorted(sums)}
+    return result | values | {"type": "integer"}
 
 
 def _restrict_items(items: Any, result: JsonSchemaValue) -> None:

@@ -5,7 +5,9 @@ import re
 import threading
 from contextlib import ExitStack, suppress
 from datetime import date
+from decimal import Decimal
 from functools import cache, lru_cache, partial
+from itertools import pairwise
 from types import new_class
 from typing import (
     Annotated,
@@ -34,9 +36,10 @@ from typing_extensions import TypedDict
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.json_text import pointer_to
+from bytegate_grammars.json_text import JsonScan, OpenValue, Rope, pointer_to
 from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.intake import to_text
 from bytegate_grammars.types.pydantic_schema import WritableSchema
 
@@ -58,7 +61,8 @@ class TypeConstraint(JsonConstraint):
         )
         try:
             self._adapter = _adapter(_arguments(source) if _is_function(source) else source)
-            schema = self._adapter.json_schema(schema_generator=WritableSchema)
+            self._formats = formats = list[Format]()
+            schema = self._adapter.json_schema(schema_generator=partial(WritableSchema, formats))  # type: ignore[arg-type]
         except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
             reason = str(error).partition("\n")[0].removesuffix(".")
             if type(error) is not TypeError:  # Our own give their fix.
@@ -79,12 +83,29 @@ class TypeConstraint(JsonConstraint):
     def parse(self, text: str) -> Any:
         super().parse(text)  # Pydantic alone would take "1" for 1, infinity, or a key given twice.
         try:
-            return self._adapter.validate_json(text)
+            return self._adapter.validate_json(self._with_decimals_quoted(text))
         except ValidationError as error:
             reasons = "; ".join(
                 f"at {pointer_to(*e['loc']) or 'the root'}, {e['msg']}" for e in error.errors()
             )
             raise GenerationError(printable(f"{self._name} refuses the output: {reasons}."), text) from error
+
+    def _with_decimals_quoted(self, text: str) -> str | bytes:
+        """Pydantic reads a bare number through a float, which loses a long one's digits, and 1.10's last."""
+        if not any(each.is_number for each in self._formats):
+            return text
+        data, cuts = text.encode(), [0]
+
+        def note(value: OpenValue, _: Rope, end: int) -> None:
+            if value.first in b"-0123456789":
+                digits = data[value.start : end].decode()
+                forms = [form for form in self.plan.forms_at(value.path) if form.text not in ("", '"null"')]
+                is_lossy = "." in digits and Decimal(digits) != Decimal(repr(float(digits)))
+                if forms and (any if is_lossy else all)(form.is_decimal for form in forms):
+                    cuts.extend((value.start, end))
+
+        JsonScan().after(data + b" ", listener=note)
+        return b'"'.join(data[start:end] for start, end in pairwise([*cuts, len(data)]))
 
 
 def from_type(source: Any, options: Options) -> TypeConstraint:
