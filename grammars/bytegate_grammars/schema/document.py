@@ -50,7 +50,7 @@ class _Malformed(Exception):
     """What is wrong with a keyword, and the fix."""
 
 
-def read(root: Any, pointer: str, formats: Sequence[Format]) -> Schema:
+def read(root: Any, pointer: str = "", formats: Sequence[Format] = ()) -> Schema:
     """The subschema at `pointer`. Raises `ConstraintError` with every problem in all that it reaches."""
     return _SchemaParser(root, formats).read(pointer)
 
