@@ -25,7 +25,7 @@ def rows():
     for quantization in ("Q4_0", "Q8_0"):
         for threads in (1, 2):
             with bytegate.load(cached_gguf(quantization=quantization), n_threads=threads) as model:
-                runtime = model._schedulers[0].runtime
+                runtime = model._desks[0].scheduler.runtime
                 runtime.forward([Feed(0, range(100, 100 + CACHED), [])])
                 yield [quantization, threads, "last token", *(milliseconds(runtime, n, 1) for n in SIZES)]
                 yield [quantization, threads, "every token", *(milliseconds(runtime, n, n) for n in SIZES)]

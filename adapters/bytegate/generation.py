@@ -12,9 +12,10 @@ from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.decoding.transcript import Step
 from bytegate.decoding.writing import FinishReason, Writing
-from bytegate.results import Chunk, Failure, Result, Usage
+from bytegate.results import Chunk, Failure, Result, Spelling, Usage
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, Option, Repeating, Truncated
+from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
 
@@ -24,8 +25,10 @@ _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
 class Generation(Stream[Chunk[Any]]):
     """Iterate it, with `for` or `async for`, to run it. A failure is the last chunk's `result.error`."""
 
-    def __init__(self, turn: Turn, task: Writing, scheduler: Scheduler, stop: Sequence[str]) -> None:
-        self._turn, self._task, self._scheduler = turn, task, scheduler
+    def __init__(
+        self, turn: Turn, task: Writing, scheduler: Scheduler, stop: Sequence[str], quoting: Quoting | None
+    ) -> None:
+        self._turn, self._task, self._scheduler, self._quoting = turn, task, scheduler, quoting
         self._reader = turn.reader()
         self._stop = StopStrings(stop) if stop else None
         self._steps: list[Step] = []
@@ -128,7 +131,15 @@ class Generation(Stream[Chunk[Any]]):
         if error is not None or self._turn.output is None or reply.tool_calls:
             return (Result if error is None else Failure)(**common, error=error)
         pieces = [self._task.table.pieces[step.token] for step in steps]
-        return Result(**common, _pieces=pieces, _is_json=isinstance(self._turn.output, JsonConstraint))
+        quoting, odds = self._quoting, self._task.probabilities if reason == "stop" else None
+        spelling = Spelling(
+            pieces,
+            isinstance(self._turn.output, JsonConstraint),
+            quoting.spans(reply.text) if quoting else {},
+        )
+        return Result(
+            **common, probabilities=odds, source=quoting.source if quoting else None, _spelling=spelling
+        )
 
 
 class _Partials:

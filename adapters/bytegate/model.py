@@ -4,21 +4,17 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import aclosing, closing
 from dataclasses import replace
-from functools import lru_cache
 from itertools import repeat, zip_longest
 from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 from bytegate import tool_loop
 from bytegate.chat import ChatFormat
-from bytegate.decoding.guessing import Habits
 from bytegate.decoding.runtime import Runtime
-from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
 from bytegate.generation import Generation, run_batch
-from bytegate.request import Options, Prompt, Request
+from bytegate.request import Desk, Options, Prompt, Request
 from bytegate.results import Chunk, Result
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, UsageError
 from bytegate_grammars.types import as_constraint
@@ -41,9 +37,8 @@ class Model:
         self.vocab = vocab
         self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab)
         self.n_ctx = runtime.n_ctx
-        self._schedulers = [Scheduler(runtime, speculate)]  # The last one serves batches.
+        self._desks = [Desk(runtime, vocab.table, speculate)]  # The last one serves batches.
         self._batch_runtime = batch_runtime
-        self._habits = lru_cache(limits.CACHED_GRAMMARS)(lambda grammar: Habits())
         self._lock = threading.Lock()
 
     @overload
@@ -89,7 +84,7 @@ class Model:
 
     def start(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Generation:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
-        return Request(self.chat_format, self._schedulers[0], self._habits, options).start(prompt, output)
+        return Request(self.chat_format, self._desks[0], options).start(prompt, output)
 
     @overload
     def batch(
@@ -148,12 +143,17 @@ class Model:
     ) -> Iterator[Result[Any]]:
         """`batch`, reading prompts and yielding results as it goes."""
         pairs = _pairs(prompts, output)
-        self._schedulers[0].check_process()
-        with self._lock, self._schedulers[0].runtime.using():  # A closed model fails the call, not each row.
+        self._desks[0].scheduler.check_process()
+        with (
+            self._lock,
+            self._desks[0].scheduler.runtime.using(),
+        ):  # A closed model fails the call, not each row.
             if self._batch_runtime is not None:
-                self._schedulers.append(Scheduler(self._batch_runtime(), self._schedulers[0].speculates))
+                self._desks.append(
+                    Desk(self._batch_runtime(), self.vocab.table, self._desks[0].scheduler.speculates)
+                )
                 self._batch_runtime = None
-        request = Request(self.chat_format, self._schedulers[-1], self._habits, options)
+        request = Request(self.chat_format, self._desks[-1], options)
 
         def start(index: int, prompt: Prompt, output: object) -> Generation | BytegateError:
             try:
@@ -162,7 +162,8 @@ class Model:
                 return error
 
         results = run_batch(
-            (start(index, *pair) for index, pair in enumerate(pairs)), self._schedulers[-1].runtime.n_slots
+            (start(index, *pair) for index, pair in enumerate(pairs)),
+            self._desks[-1].scheduler.runtime.n_slots,
         )
         return (
             _with_progress(results, len(prompts) if isinstance(prompts, Sized) else None)
@@ -237,8 +238,8 @@ class Model:
         """Frees what `load` made. A model that was passed to `load` stays open for its owner."""
         with self._lock:
             self._batch_runtime = None
-            for scheduler in reversed(self._schedulers):
-                scheduler.runtime.close()
+            for desk in reversed(self._desks):
+                desk.scheduler.runtime.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,19 +2,31 @@
 
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import takewhile
+from typing import Any, Literal, TypedDict, cast
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
+from bytegate.chat.asking import asking_for_label, example_turns
+from bytegate.chat.messages import read_messages
+from bytegate.choosing import Chooser
 from bytegate.decoding.guessing import Habits
+from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
 from bytegate.options import check_counts, check_names, out_of_range
+from bytegate.vocab.table import Table
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
+from bytegate_grammars.quotes import Quoting, needs_source
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.types import as_constraint
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
 
@@ -43,6 +55,9 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool
     thinking: bool | int | str | None
     describe: bool
+    system: str | None
+    examples: Iterable[tuple[str, Any]] | None
+    source: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool
 
@@ -51,15 +66,23 @@ _MOST_ALTERNATIVES = 256
 _SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
 _CHAT |= {"chat_template_kwargs", "continue_final_message"}
+_NEED_TEMPLATE = sorted(_CHAT - {"describe", "parallel_tool_calls"} | {"system", "examples"})
+
+
+class Desk:
+    """A scheduler, and what its requests learn from each other."""
+
+    def __init__(self, runtime: Runtime, table: Table, speculate: bool) -> None:
+        self.scheduler = Scheduler(runtime, speculate)
+        self.chooser = Chooser(table, runtime.n_ctx)
+        self.habits: Callable[[Hashable], Habits] = lru_cache(limits.CACHED_GRAMMARS)(lambda kind: Habits())
 
 
 class Request:
     """Options that have been checked, for one prompt or a whole batch."""
 
-    def __init__(
-        self, chat_format: ChatFormat, scheduler: Scheduler, habits: Callable[[str], Habits], options: Options
-    ) -> None:
-        self._habits = habits
+    def __init__(self, chat_format: ChatFormat, desk: Desk, options: Options) -> None:
+        scheduler = desk.scheduler
         scheduler.check_process()
         given: dict[str, Any] = dict(options)
         check_names(given, Options.__annotations__)
@@ -81,75 +104,136 @@ class Request:
                 ]
             )
         self._stop = _stop_strings(given.get("stop"))
-        self._format, self._scheduler, self._options = chat_format, scheduler, options
+        self._format, self._desk, self._options = chat_format, desk, options
+        self._n_ctx = scheduler.runtime.n_ctx
+        for name in ("system", "source"):
+            if not isinstance(given.get(name), str | None):
+                raise out_of_range(name, given[name], "a str")
+        if not isinstance(given.get("examples") or (), Iterable):
+            raise out_of_range("examples", given["examples"], "a list of pairs of a text and its value")
+        examples = list(given.get("examples") or ())
+        self._examples = lru_cache(16)(
+            lambda output: example_turns(examples, output, self._n_ctx, given.get("describe", True))
+        )
+        self._has_examples = bool(examples)
         self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
         self._chat = {name: given[name] for name in given.keys() & _CHAT}
 
     def start(self, prompt: Prompt, output: object, index: int = 0) -> Generation:
         """`index` is the prompt's place in a batch, so that each has random numbers of its own."""
-        options, n_ctx = self._options, self._scheduler.runtime.n_ctx
-        turn = self._turn(prompt, output)
-        room = n_ctx - len(turn.prompt)
-        if not turn.prompt:
-            raise UsageError(
-                "The prompt is empty, and this model has no start token: give it some text.",
-                parameter="prompt",
-            )
-        if room < 1:
+        options, n_ctx, vocab = self._options, self._n_ctx, self._format.vocab
+        with blaming("output"):
+            wanted = None if output is None else as_constraint(output)
+        source = options.get("source")
+        if isinstance(wanted, Quoting):
+            source, wanted = wanted.source, wanted.inner
+        prompt = cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else prompt
+        ids = self._raw_ids(prompt)
+        turn = self._chat_turn(prompt, wanted) if ids is None else plain_turn(vocab, ids, wanted)
+        if len(turn.prompt) >= n_ctx:
             raise PromptTooLong(len(turn.prompt), n_ctx)
-        seed = options.get("seed")
+        constraint, quoting = turn.constraint, None
         with blaming("output" if output is not None else "tools"):
-            matcher = self._format.vocab.matcher(turn.constraint)
-        task = Writing(
+            if needs_source(grammar := constraint.grammar_for(vocab.table)):
+                source = _last_words(prompt, vocab.decode(ids or ())) if source is None else source
+                constraint = quoting = Quoting(constraint, source, wanted)
+            matcher = vocab.matcher(constraint)
+        heals = (isinstance(prompt, str) and ids is not None) or options.get("continue_final_message", False)
+        seed = options.get("seed")
+        turn, make_task = self._scoring(prompt if ids is None else None, turn, heals) or (turn, Writing)
+        room = n_ctx - len(turn.prompt)
+        task = make_task(
             Transcript(turn.prompt, matcher, min(options.get("max_tokens") or room, room), n_ctx),
-            turn.constraint,
-            turn.output.is_bounded if isinstance(turn.output, JsonConstraint) else None,
+            constraint,
+            wanted if isinstance(wanted, JsonConstraint) else None,
             self._sampling,
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
-            heals=(isinstance(prompt, str) and options.get("raw", False))
-            or options.get("continue_final_message", False),
+            heals=heals,
             top_logprobs=options.get("top_logprobs") or (0 if options.get("logprobs") else None),
-            habits=self._habits(matcher.grammar.text) if self._scheduler.speculates else None,
+            habits=self._desk.habits(grammar) if self._desk.scheduler.speculates else None,
             allow_repeats=options.get("allow_repeats", False),
         )
         is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")
-        return Generation(turn, task, self._scheduler, self._stop if is_free else ())
+        return Generation(turn, task, self._desk.scheduler, self._stop if is_free else (), quoting)
 
-    def _turn(self, prompt: Any, output: object) -> Turn:
+    def _scoring(self, prompt: Any, turn: Turn, heals: bool) -> tuple[Turn, Callable[..., Writing]] | None:
+        """If the whole reply is one of a list, and the likeliest is wanted. A raw prompt comes as None."""
+        output, sampling = turn.output, self._sampling
+        if (
+            output is not turn.constraint
+            or len(output.labels) < 2
+            or sampling.temperature
+            or sampling.logit_bias
+        ):
+            return None
+        last = read_messages(prompt)[-1] if prompt is not None and not heals else None
+        is_asked = last is not None and last.role == "user"
+        leads_in = is_asked and not self._has_examples and self._format.template is not None
+        lists_labels = leads_in and self._chat.get("describe", True)
+
+        before = [] if isinstance(prompt, str) or not is_asked else list(prompt[:-1])
+
+        def asked(before: list[Any], text: str) -> list[int]:
+            text = asking_for_label(text, output, self._n_ctx) if lists_labels else text
+            return self._chat_turn(
+                [*before, {"role": "user", "content": text}], None if lists_labels else output
+            ).prompt
+
+        turn = replace(turn, prompt=asked(before, last.text)) if last and lists_labels else turn
+        # Earlier turns may hold the answer, and then the liking that they cause is no bias.
+        instructions = before[: _count_system(before)]
+        blank = partial(asked, instructions) if is_asked else None
+        make = self._desk.chooser.scoring(output, turn.prompt, blank, leads_in, heals)
+        return (turn, make) if make else None
+
+    def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:
+        system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]
+        if system or self._has_examples:
+            given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+            own = _count_system(given)
+            prompt = [*system, *given[:own], *self._examples(output), *given[own:]]
+        return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **self._chat)
+
+    def _raw_ids(self, prompt: Any) -> list[int] | None:
+        """The tokens of a prompt that goes through no template."""
         vocab = self._format.vocab
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
-            raise UsageError(
-                f"The prompt is {reprlib.repr(prompt)}: pass a str, or a list of messages or of token ids.",
-                parameter="prompt",
-            )
+            fix = "pass a str, or a list of messages or of token ids"
+            raise UsageError(f"The prompt is {reprlib.repr(prompt)}: {fix}.", parameter="prompt")
+        ids = None
         if prompt and not isinstance(prompt, str) and hasattr(prompt[0], "__index__"):
             vocab.decode_bytes(prompt)  # It refuses what is no id.
             ids = list(map(operator.index, prompt))
-        elif not self._options.get("raw"):
-            if isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
-                raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
-            return self._format.turn(prompt, output=output, n_ctx=self._scheduler.runtime.n_ctx, **self._chat)
-        elif isinstance(prompt, str):
+        elif self._options.get("raw") and isinstance(prompt, str):
             ids = vocab.tokenize(prompt)
             if vocab.bos_id is not None and (not ids or (vocab.adds_bos and ids[0] != vocab.bos_id)):
                 ids = [vocab.bos_id, *ids]
-        else:
+        elif self._options.get("raw"):
             raise UsageError(
                 [Option("raw", True), " skips the chat template, so it cannot take messages: pass a str."]
             )
-        for name in ("tools", "tool_choice", "thinking", "chat_template_kwargs", "continue_final_message"):
-            if self._chat.get(name) and self._chat[name] not in ("auto", "none"):
-                raise UsageError(
-                    [
-                        Option(name),
-                        " needs the chat template: pass a str or messages, without ",
-                        Option("raw", True),
-                        ".",
-                    ]
-                )
-        return plain_turn(vocab, ids, output)
+        if not ids and isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
+            raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
+        for name in _NEED_TEMPLATE if ids is not None else ():
+            if (value := self._options.get(name)) and value not in ("auto", "none"):
+                fix = " needs the chat template: pass a str or messages, without "
+                raise UsageError([Option(name), fix, Option("raw", True), "."])
+        return ids
+
+
+def _count_system(messages: list[Any]) -> int:
+    """How many system messages open the conversation."""
+    return len(
+        list(takewhile(lambda each: each.role == "system", read_messages(messages) if messages else ()))
+    )
+
+
+def _last_words(prompt: Any, raw: str) -> str:
+    """The user's, which quotes come from by default."""
+    if isinstance(prompt, str):
+        return prompt
+    return raw or next((each.text for each in reversed(read_messages(prompt)) if each.role == "user"), "")
 
 
 def _stop_strings(given: Any) -> Sequence[str]:

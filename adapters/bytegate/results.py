@@ -1,12 +1,13 @@
 """What a model gives back: a whole `Result`, or `Chunk`s of one."""
 
 import json
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from bytegate.chat import CallDelta, Reply
 from bytegate.decoding.transcript import Step
@@ -33,7 +34,17 @@ class Field:
     """One leaf of the value, as the JSON has it."""
 
     value: Any
+    span: tuple[int, int] | None = None  # Of a quote, in characters of the source.
+    confidence: float | None = None  # With logprobs=True.
     overruled: bool = False  # The constraint refused what the model was sure of, inside it.
+
+
+class Spelling(NamedTuple):
+    """What `fields` is made from, if anyone asks."""
+
+    pieces: list[bytes]  # Of the steps.
+    is_json: bool
+    spans: dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -45,26 +56,54 @@ class Result(Reply, Generic[T_co]):
     usage: Usage = Usage()
     steps: list[Step] = field(default_factory=list, repr=False)
     error: BaseException | None = None
-    _pieces: list[bytes] | None = field(default=None, repr=False, compare=False)  # Of the steps, for a value.
-    _is_json: bool = field(default=False, repr=False, compare=False)
+    probabilities: dict[Any, float] | None = field(default=None, repr=False)  # Of options, likeliest first.
+    source: str | None = field(default=None, repr=False)  # What the quotes come from.
+    _spelling: Spelling | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         """Each leaf of the value, by its JSON pointer. A bare value is at ""."""
-        if self._pieces is None:
+        if self._spelling is None:
             return {}
-        text, ends = self.text.encode(), list(accumulate(map(len, self._pieces)))
-        origin = b"".join(self._pieces).rfind(text)
-        found = leaves(text) if self._is_json else [Leaf("", 0, len(text))]
-        fields, first = {}, bisect_right(ends, origin)
-        for leaf, after in zip(found, [*found[1:], None], strict=True):
-            # A leaf has the steps from the last comma to the next, so also those that end it.
-            end = origin + (len(text) if after is None else text.index(b",", leaf.end) + 1)
-            last = bisect_left(ends, end) + 1
-            value = json.loads(text[leaf.start : leaf.end]) if leaf.pointer else self.value
-            fields[leaf.pointer] = Field(value, any(step.overruled for step in self.steps[first:last]))
+        (pieces, is_json, spans), text = self._spelling, self.text.encode()
+        origin = b"".join(pieces).rfind(text)
+        ends = [end - origin for end in accumulate(map(len, pieces))]
+        found = leaves(text) if is_json else [Leaf((), 0, len(text))]
+        fields, first = {}, bisect_right(ends, 0)
+        for leaf in found:
+            # A refusal counts for a leaf from the last comma to the next, so also where it ends the leaf.
+            last = len(ends) if leaf is found[-1] else bisect_left(ends, text.index(b",", leaf.end) + 1) + 1
+            own = range(bisect_right(ends, leaf.start), min(bisect_left(ends, leaf.end) + 1, len(ends)))
+            fields[leaf.pointer] = Field(
+                json.loads(text[leaf.start : leaf.end]) if leaf.path else self.value,
+                spans.get(leaf.pointer),
+                self._confidence(own, pieces),
+                any(step.overruled for step in self.steps[first:last]),
+            )
             first = last
         return fields
+
+    def _confidence(self, indexes: range, pieces: list[bytes]) -> float | None:
+        if any(step.logprob is None for step in self.steps[:1]):
+            return None
+        if self.probabilities:
+            return next(iter(self.probabilities.values()))
+        # A forced mark says how the model likes our layout, and nothing of the value.
+        steps = (
+            self.steps[i] for i in indexes if self.steps[i].source != "forced" or pieces[i].strip(b' "{}[]:,')
+        )
+        return math.exp(sum(step.logprob or 0 for step in steps))
+
+    def _repr_html_(self) -> str:
+        from bytegate.display import as_html
+
+        return as_html(self)
+
+    def __rich__(self) -> Any:
+        """`rich.print(result)` shows it in a terminal."""
+        from bytegate.display import as_rich
+
+        return as_rich(self)
 
     @property
     def tokens(self) -> list[int]:

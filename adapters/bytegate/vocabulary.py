@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from bytegate.vocab.table import Table, TokenKind, TokenName
-from bytegate_grammars.errors import VocabularyError
+from bytegate_grammars.errors import UsageError, VocabularyError
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from bytegate.matching.compiled import GrammarCache
     from bytegate.matching.matcher import Matcher
+    from bytegate_grammars.constraint import Watcher
 
 Stops = TokenName | Iterable[TokenName]
 
@@ -161,14 +162,22 @@ class Vocabulary:
 
     def matcher(self, constraint: object) -> "Matcher":
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
+        from bytegate_grammars.quotes import needs_source
+        from bytegate_grammars.types import as_constraint
+
+        wanted = as_constraint(constraint)
+        if needs_source(grammar := wanted.grammar_for(self.table)):
+            fix = "give their text, as in json_schema(..., source=text)"
+            raise UsageError(f"This constraint has quotes: {fix}.", parameter="source")
+        return self._matcher(grammar, wanted.watcher())
+
+    def _matcher(self, grammar: str, watcher: "Watcher | None") -> "Matcher":
         from bytegate.matching.compiled import GrammarCache
         from bytegate.matching.matcher import Matcher
-        from bytegate_grammars.types import as_constraint
 
         if self._grammars is None:
             self._grammars = GrammarCache(self.table)
-        wanted = as_constraint(constraint)
-        return Matcher(self._grammars.compile(wanted.grammar_for(self.table)), wanted.watcher())
+        return Matcher(self._grammars.compile(grammar), watcher)
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""

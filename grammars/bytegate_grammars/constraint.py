@@ -62,6 +62,21 @@ class Constraint(ABC, Generic[T_co]):
         """Lark text that any llguidance host accepts."""
         return self.grammar_for(_NoVocabulary())
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """If the whole output is one of a list: each as it is written, and as a person would name it."""
+        return {}
+
+    def listing(self, room: int) -> str | None:
+        """The `labels`, with what the user wrote of them, in at most `room` characters."""
+        return self.sketch(room)
+
+    def write(self, value: Any) -> str:
+        """The text that the grammar would have for `value`. `parse` tells whether it is allowed."""
+        if not isinstance(value, str):
+            raise TypeError(f"This output is text, and {type(value).__name__} is not.")
+        return value
+
     def sketch(self, room: int) -> str | None:
         """Like `shape`, the fullest that has at most `room` characters."""
         return self.shape if self.shape and len(self.shape) <= room else None

@@ -96,6 +96,10 @@ class Speller:
             return [Respelling(start, body + _escaped(rest))]
         if (written := body + (rest[:1] if is_refused else rest)) != text:
             return [Respelling(start, written)]
+        if is_refused and text[:1] == b" ":  # A quote keeps the line breaks of its source.
+            found = re.search(re.escape(_plain(tail)) + rb"(\s+)" + re.escape(text[1:]), self.prompt)
+            if found and found[1] != b" ":
+                return [Respelling(start, _escaped(found[1]) + text[1:])]
         cases = dict.fromkeys([text.lower(), text.title(), text.upper()]) if is_refused else ()
         return [Respelling(start, case, exact=False) for case in cases if case != text and b"\\" not in case]
 

@@ -206,9 +206,13 @@ def between(text: Rope, start: int, end: int) -> str:
 class Leaf(NamedTuple):
     """A scalar or an empty container. A string's span has its quotes."""
 
-    pointer: str
+    path: Path
     start: int
     end: int
+
+    @property
+    def pointer(self) -> str:
+        return pointer_to(*self.path)
 
 
 def leaves(data: bytes) -> list[Leaf]:
@@ -217,7 +221,7 @@ def leaves(data: bytes) -> list[Leaf]:
 
     def note(value: OpenValue, text: Rope, end: int) -> None:
         if not value.closed and not value.is_key:
-            found.append(Leaf(pointer_to(*value.path), value.start, end))
+            found.append(Leaf(value.path, value.start, end))
 
     JsonScan().after(data + b" ", listener=note)
     return found

@@ -111,7 +111,7 @@ class Choice(Constraint[T]):
         self._options: dict[str, T] = {}
         self._notes: dict[str, str] = {}
         for option, note in zip(options, notes, strict=True):
-            text = str(option.value if isinstance(option, Enum) else option)
+            text = self.write(option)
             if (other := self._options.setdefault(text, option)) is not option and other != option:
                 raise ConstraintError(f"The options {other!r} and {option!r} are spelled alike: drop one.")
             self._notes[text] = " ".join(note.split()).removesuffix(".")
@@ -128,10 +128,20 @@ class Choice(Constraint[T]):
     def shape(self) -> str | None:  # type: ignore[override]
         return self.sketch(limits.SKETCH_CHARACTERS)
 
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        return {text: text for text in self._options}
+
     def sketch(self, room: int) -> str | None:
-        start = "one of: "
-        labels = listing(bare_labels([*self._options]), [*self._notes.values()], ", ", room - len(start))
-        return start + labels if labels != "..." or "..." in self._options else None
+        labels = self.listing(room - len("one of: "))
+        return labels and f"one of: {labels}"
+
+    def listing(self, room: int) -> str | None:
+        labels = listing(bare_labels([*self._options]), [*self._notes.values()], ", ", room)
+        return labels if labels != "..." or "..." in self._options else None
+
+    def write(self, value: Any) -> str:
+        return str(value.value if isinstance(value, Enum) else value)
 
     def grammar_for(self, vocab: Markers) -> str:
         return self._grammar

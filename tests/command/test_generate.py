@@ -89,11 +89,11 @@ def test_a_dead_end_is_a_failure(generate_with):
 def test_the_prompt_options_reach_the_model(generate_with):
     def prompt(*arguments):
         model = saying("a")
-        assert generate_with(model, "Go", "--choice", "a", "--choice", "b", *arguments).status == 0
+        assert generate_with(model, "Go", "--regex", "[ab]", *arguments).status == 0
         return model.vocab.decode(model.runtime.passes[0][0].tokens)
 
-    assert re.search(r"Be brief.*one of: a, b.*Go", prompt("--system", "Be brief"), re.DOTALL)
-    assert "one of" not in prompt("--no-describe")
+    assert re.search(r"Be brief.*regular expression.*Go", prompt("--system", "Be brief"), re.DOTALL)
+    assert "regular" not in prompt("--no-describe")
     assert prompt("--raw") in ("G", "Go")  # The last token may be held back, to be healed.
 
 
@@ -201,3 +201,33 @@ def test_bad_input_gets_one_line_before_the_model_loads(run, arguments, said):
     status, out, err = run("generate", "absent.gguf", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert said in err
+
+
+def test_quotes_confidence_and_examples_reach_the_result(generate_with):
+    quote = {"type": "string", "format": "quote"}
+    Path("who.json").write_text(
+        json.dumps({"type": "object", "properties": {"who": quote}, "required": ["who"]})
+    )
+    Path("shots.jsonl").write_text('{"prompt": "Call Eve.", "value": {"who": "Eve"}}\n\n')
+    model = saying('{"who": "Ana"}')
+    arguments = "Ask Ana.", "--schema", "who.json", "--examples", "shots.jsonl", "--logprobs", "--show"
+    status, out, err = generate_with(model, *arguments)
+    field = json.loads(out)["fields"]["/who"]
+    assert (status, field["span"]) == (0, [4, 7]) and 0.5 < field["confidence"] <= 1
+    assert "Ask Ana." in err and "%" in err
+    assert 'Call Eve.\n\n{"who": "Eve"}' in model.vocab.decode(model.runtime.passes[0][0].tokens)
+
+
+def test_an_overruled_field_is_named_on_stderr(generate_with):
+    age = {"type": "integer", "maximum": 120}
+    Path("age.json").write_text(
+        json.dumps({"type": "object", "properties": {"age": age}, "required": ["age"]})
+    )
+    status, out, err = generate_with(saying('{"age": 150}'), "Go", "--schema", "age.json")
+    assert (status, out) == (0, '{"age": 15}\n') and "overruled the model at /age" in err
+    assert generate_with(saying('{"age": 15}'), "Go", "--schema", "age.json").err == ""
+
+
+def test_a_choice_has_its_probabilities(generate_with):
+    record = json.loads(generate_with(saying("b"), "Go", "--choice", "a", "--choice", "b", "--json").out)
+    assert [each["value"] for each in record["probabilities"]] == ["b", "a"]

@@ -22,7 +22,7 @@ def paths(tmp_path_factory):
 
 def counted(source, **options):
     model = bytegate.load(source, **options)
-    runtime, model.fed = model._schedulers[0].runtime, 0
+    runtime, model.fed = model._desks[0].scheduler.runtime, 0
     forward = runtime.forward
 
     def counting(feeds):

@@ -105,7 +105,7 @@ def test_a_borrowed_cache_is_not_trusted_after_others_used_it(gguf_path, logits_
 def test_a_dropped_model_frees_its_second_context(llm):
     model = bytegate.load(llm, parallel=2)
     model.batch([[5]], bool)
-    context = model._schedulers[-1].runtime._context
+    context = model._desks[-1].scheduler.runtime._context
     del model
     gc.collect()
     assert context.ctx is None and llm.ctx is not None

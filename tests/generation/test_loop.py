@@ -39,7 +39,7 @@ def test_an_output_that_is_all_forced_needs_no_pass():
 
 
 def test_steps_tell_what_was_forced_and_what_the_model_wanted():
-    result = preferring("!f").generate("Hi", bool)
+    result = preferring("!f").generate("Hi", bytegate.regex("true|false"))
     assert [(chr(step.token), step.source, step.refused) for step in result.steps[:2]] == [
         ("f", "sampled", ord("!")),
         ("a", "forced", None),
@@ -137,7 +137,9 @@ def test_the_progress_bar_goes_to_stderr(capsys):
 
 def test_the_same_prompt_again_needs_no_pass_of_its_own():
     model = random_model(0)
-    assert model("Hi", bool) == model("Hi", bool) and len(model.runtime.passes) == 1
+    assert (
+        model("Hi", digit := bytegate.regex("[0-9]")) == model("Hi", digit) and len(model.runtime.passes) == 1
+    )
 
 
 def test_a_long_prefix_outlives_another_conversation():

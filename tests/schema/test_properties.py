@@ -83,7 +83,7 @@ def test_a_range_holds_just_its_numbers(a, b, kind, exclusive):
     assert [low <= json.loads(text) <= high for text in outputs(constraint, 3)] == [True] * 3
 
 
-@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("name", sorted(PATTERNS.keys() - {"quote"}))
 def test_a_format_writes_only_what_the_validator_takes(name):
     constraint = json_schema({"type": "string", "format": name})
     bias = np.zeros(STOP + 1)

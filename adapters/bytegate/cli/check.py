@@ -50,7 +50,7 @@ def check(
     vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
     for label, constraint in parts.items():
         with constraints.naming(f"{name} {label}".strip()):
-            samples.start(constraint) if vocabulary is None else vocabulary.matcher(constraint)
+            samples.start(constraint, vocabulary)
     deferred = [
         f"  {keyword} at {label + '#' if label else ''}{pointer or 'the root'}"
         for label, constraint in parts.items()

@@ -62,6 +62,17 @@ def read_rows(path: str, field: str | None) -> Iterator[Row]:
                 )
 
 
+def read_examples(path: str) -> list[tuple[str, Any]]:
+    examples = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        match line.strip() and parse_json(line, path, number, "Put one whole JSON value on each line"):
+            case {"prompt": str(prompt), "value": value}:
+                examples.append((prompt, value))
+            case _ if line.strip():
+                raise UsageError(f'{name_of(path)}, line {number}: write {{"prompt": "...", "value": ...}}.')
+    return examples
+
+
 def count_rows(path: str, field: str | None) -> int | None:
     """Also checks them, so that a bad line stops a job before it starts. None for a pipe."""
     if path == STDIN or (os.path.exists(path) and not os.path.isfile(path)):

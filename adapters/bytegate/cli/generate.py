@@ -40,6 +40,16 @@ def generate(
     json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
     trace: Annotated[bool, Option("--trace", help="Show each token: sampled, forced or refused.")] = False,
     system: Annotated[str | None, _option("TEXT", "A system message, for every prompt.")] = None,
+    examples: Annotated[
+        str | None, _option("FILE", 'JSON Lines, each with a "prompt" and its "value".')
+    ] = None,
+    source: Annotated[str | None, _option("FILE", "What quotes come from. By default, the prompt.")] = None,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Add each field's confidence. Implies --json.")
+    ] = False,
+    show: Annotated[
+        bool, Option("--show", help="Show the quotes in their source, and each field's confidence.")
+    ] = False,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the chat template.")] = False,
     no_describe: Annotated[
         bool, Option("--no-describe", help="Do not tell the model the shape of the output.")
@@ -84,14 +94,16 @@ def generate(
     _needs("--tool-choice", tool_choice, "--tools", tools)
     _needs("--whitespace", whitespace != "spaced", "--schema", schema)
     _needs("--extra-keys", extra_keys, "--schema", schema)
-    source = STDIN if input is None and prompt in (None, STDIN) else input
-    constraints.one_stdin(schema, grammar, tools, source)
+    prompts = STDIN if input is None and prompt in (None, STDIN) else input
+    constraints.one_stdin(schema, grammar, tools, examples, source, prompts)
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options["repeat_penalty"] = repeat_penalty
     Sampling(**options)
     options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
-    options["allow_repeats"] = allow_repeats
+    options |= {"allow_repeats": allow_repeats, "system": system, "logprobs": logprobs or show}
+    options["examples"] = None if examples is None else files.read_examples(examples)
+    options["source"] = None if source is None else read_text(source, newline="")
     options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
     output = constraints.inline(regex, choice, stock)
     if schema is not None:
@@ -111,10 +123,10 @@ def generate(
     }
     loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
     with loaded:
-        run = running.Run(loaded, output, options, system, trace)
+        run = running.Run(loaded, output, options, show, trace)
         if input is not None:
             return run.batch(files.read_rows(input, field), total, sys.stderr.isatty() and not no_progress)
-        return run.whole(text) if json or tools is not None else run.stream(text)
+        return run.whole(text) if json or logprobs or tools is not None else run.stream(text)
 
 
 def _needs(option: str, value: object, other: str, other_value: object) -> None:

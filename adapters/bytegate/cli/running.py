@@ -12,7 +12,7 @@ from bytegate.cli.files import Row
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
 from bytegate.decoding.transcript import Step
 from bytegate.model import Model
-from bytegate.results import Chunk, Result
+from bytegate.results import Chunk, Field, Result
 from bytegate_grammars.constraint import Constraint
 
 _COLOURS = {"forced": "cyan", "closing": "magenta"}
@@ -23,7 +23,7 @@ class Run:
     model: Model
     output: Constraint[Any] | None
     options: dict[str, Any]
-    system: str | None
+    show: bool
     trace: bool
 
     def stream(self, prompt: str) -> Status:
@@ -32,7 +32,7 @@ class Run:
         texts: list[str] = []
         steps: list[Step] = []
         reasoning = False
-        chunks: Iterator[Chunk[Any]] = self.model.stream(self._messages(prompt), self.output, **self.options)
+        chunks: Iterator[Chunk[Any]] = self.model.stream(prompt, self.output, **self.options)
         try:
             for chunk in chunks:
                 if self.trace:
@@ -57,14 +57,14 @@ class Run:
             write("\n")  # An empty output is still a line.
         if chunk.result and chunk.result.finish_reason == "closed":
             say("The tokens ran out or went round in a loop, so the output was closed early.")
-        _warn_if_overruled(chunk.result)
+        self._comment(chunk.result)
         return Status.OK
 
     def whole(self, prompt: str) -> Status:
-        chunks = self.model.start(self._messages(prompt), self.output, **self.options)
+        chunks = self.model.start(prompt, self.output, **self.options)
         result = next(chunk.result for chunk in chunks if chunk.result)
         write_json(self._record(result))
-        _warn_if_overruled(result)
+        self._comment(result)
         if result.error:
             raise result.error
         return Status.OK
@@ -76,17 +76,17 @@ class Run:
         def prompts() -> Iterator[Any]:
             for row in rows:
                 waiting.append(row)
-                yield self._messages(row.prompt) if row.prompt else ""  # It fails, and keeps its place.
+                yield row.prompt or ""  # It fails, and keeps its place.
 
         # What would fail every row alike is raised here, once. A request that is not read never runs.
-        self.model.start(self._messages("."), self.output, **self.options)
+        self.model.start(".", self.output, **self.options)
         done, failed, start = 0, 0, time.perf_counter()
         results: Iterator[Result[Any]] = self.model.iter_batch(prompts(), self.output, **self.options)
         try:
             with closing(_with_bar(results, total, progress)) as shown:
                 for result in shown:
                     write_json(waiting[0].labels | self._record(result))
-                    _warn_if_overruled(result, f"Line {waiting.popleft().labels['line']}: ")
+                    self._comment(result, f"Line {waiting.popleft().labels['line']}: ")
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
             rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
@@ -97,11 +97,14 @@ class Run:
             say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults}.")
         return Status.FAILED if failed else Status.OK
 
-    def _messages(self, prompt: str | list[Any]) -> str | list[Any]:
-        if self.system is None:
-            return prompt
-        rest = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return [{"role": "system", "content": self.system}, *rest]
+    def _comment(self, result: Result[Any] | None, place: str = "") -> None:
+        if pointers := _overruled(result):
+            where = ", ".join(pointer or "the value" for pointer in pointers)
+            say(f"{place}The constraint overruled the model at {where}, so that may be wrong.")
+        if self.show and result:
+            from rich.console import Console
+
+            Console(stderr=True).print(result)
 
     def _record(self, result: Result[Any]) -> dict[str, Any]:
         """It has a "value" only if that is valid, so that a failure cannot pass for a null."""
@@ -112,8 +115,12 @@ class Run:
             record = {"text": result.text}
         else:
             record = {"value": result.value}
-        if pointers := _overruled(result):
-            record["overruled"] = pointers
+        if result.probabilities:
+            record["probabilities"] = [
+                {"value": value, "probability": odds} for value, odds in result.probabilities.items()
+            ]
+        if result.source or self.options["logprobs"] or _overruled(result):
+            record["fields"] = {pointer: _facts(field) for pointer, field in result.fields.items()}
         if result.reasoning:
             record["reasoning"] = result.reasoning
         if "tools" in self.options:
@@ -127,7 +134,8 @@ class Run:
                     "source": source,
                     "refused": None if best is None else self._token(best),
                 }
-                for token, source, best, *_ in result.steps
+                | ({} if logprob is None else {"logprob": logprob})
+                for token, source, best, _, logprob, _ in result.steps
             ]
         return record
 
@@ -143,17 +151,16 @@ class Run:
             say(line, fg=_COLOURS.get(step.source))
 
 
+def _facts(field: Field) -> dict[str, Any]:
+    facts = {"span": field.span, "confidence": field.confidence, "overruled": field.overruled or None}
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
 def _overruled(result: Result[Any] | None) -> list[str]:
     has_any = result and any(step.overruled for step in result.steps)
     return (
         [pointer for pointer, field in result.fields.items() if field.overruled] if result and has_any else []
     )
-
-
-def _warn_if_overruled(result: Result[Any] | None, place: str = "") -> None:
-    if pointers := _overruled(result):
-        where = ", ".join(pointer or "the value" for pointer in pointers)
-        say(f"{place}The constraint overruled the model at {where}, so that may be wrong.")
 
 
 def _tally(steps: list[Step]) -> str:

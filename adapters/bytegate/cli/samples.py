@@ -29,14 +29,15 @@ class _Fault(NamedTuple):
     lines: list[str]
 
 
-def start(constraint: Constraint[Any]) -> Matcher | None:
+def start(constraint: Constraint[Any], vocab: Vocabulary | None = None) -> Matcher | None:
     """Compiles the constraint. None if it names a model's own tokens, which no byte stands for."""
     try:
-        if isinstance(constraint, Grammar) and re.search(r"<\[\^?\d", constraint.grammar):
+        if vocab is None and isinstance(constraint, Grammar) and re.search(r"<\[\^?\d", constraint.grammar):
             return None
     except ConstraintError:
         return None
-    return _bytes().matcher(constraint)
+    vocab = vocab or _bytes()
+    return vocab._matcher(constraint.grammar_for(vocab), constraint.watcher())  # A quote may be any string.
 
 
 def mismatch(constraint: Constraint[Any], text: str, saved: bool = False) -> list[str]:

@@ -21,7 +21,8 @@ from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.respelling import Respeller, spell_exactly
 from bytegate.matching.sampling import Sampling, log_softmax, top
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.json_text import BRACKET, JsonScan, Path
+from bytegate_grammars.json_text import BRACKET, JsonScan
+from bytegate_grammars.schema import JsonConstraint
 
 _SURE, _RIVAL = np.log(0.3), np.log(3)  # A refused token this likely, and this far ahead of any allowed one.
 _OPENING = 8  # The first tokens of a value, which a search may take back.
@@ -38,12 +39,12 @@ class Mender:
         self,
         transcript: Transcript,
         constraint: Constraint[Any],
-        is_bounded: Callable[[Path], bool] | None,
+        schema: JsonConstraint | None,
         read: Callable[[list[int]], Work[Logits]],
         sampling: Sampling,
         random: np.random.Generator,
     ) -> None:
-        self._transcript, self._is_bounded, self._read = transcript, is_bounded, read
+        self._transcript, self._schema, self._read = transcript, schema, read
         self._sampling, self._random = sampling, random
         self._matcher, self._pieces = transcript.matcher, transcript.matcher.table.pieces
         self._respeller = Respeller(constraint, lambda: transcript.prompt_text)
@@ -58,12 +59,20 @@ class Mender:
             return True
         text = self._transcript.text
         if (scan := self._respeller.scan(text)) is None:  # The prompt may go on where a pattern ends.
-            return bool(text) and self._matcher.must_stop and self._respeller.speller.goes_on(text)
-        if self._is_bounded is None:
+            return (
+                (len(text) > 2 or text.isdigit())
+                and self._matcher.must_stop
+                and self._respeller.speller.goes_on(text)
+            )
+        if self._schema is None:
             return False
-        if scan.inside == "between" and scan.open.first == BRACKET and self._is_bounded(scan.open.path):
+        if (
+            scan.inside == "between"
+            and scan.open.first == BRACKET
+            and self._schema.is_bounded(scan.open.path)
+        ):
             return True
-        return scan.inside in ("string", "scalar") and self._is_bounded(scan.path)
+        return scan.inside in ("string", "scalar") and self._schema.is_bounded(scan.path)
 
     def settled(self) -> int:
         """How many steps it will never take back."""

@@ -62,7 +62,7 @@ class Scheduler:
         self._process = os.getpid()
 
     def submit(self, task: Task) -> None:
-        self._arrivals.append(task)
+        self._arrivals.extend(filter(None, [task.needs, task]))
 
     def step(self, task: Task | None = None) -> bool:
         """Runs a step unless `task` is done, or waits for another thread's. False if there was no work."""
@@ -150,7 +150,7 @@ class Scheduler:
                 finished.append(task)
             elif not free:
                 break
-            elif not task.paused:
+            elif not task.paused and (task.needs is None or task.needs.done):
                 for query in [query for query in task.queries if task.waits_for(query)]:
                     if query in seated or len(query.ids) > longest or not free:
                         continue

@@ -45,6 +45,7 @@ class Task:
         self.error: BaseException | None = None
         self.done = False
         self.queries: list[Query] = []  # What it waits for.
+        self.needs: Task | None = None  # It runs once that is done.
         self._work = work
         self._answers: dict[Query, Answer] = {}
         self._listener: Callable[[], object] | None = None

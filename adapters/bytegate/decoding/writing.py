@@ -18,7 +18,7 @@ from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.sampling import Sampling
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import TokenRejected
-from bytegate_grammars.json_text import Path
+from bytegate_grammars.schema import JsonConstraint
 
 FinishReason = Literal["stop", "closed", "length"]
 
@@ -33,7 +33,7 @@ class Writing(Task):
         self,
         transcript: Transcript,
         constraint: Constraint[Any],
-        is_bounded: Callable[[Path], bool] | None,
+        schema: JsonConstraint | None,
         sampling: Sampling,
         *,
         seed: list[int] | None = None,
@@ -46,12 +46,13 @@ class Writing(Task):
         self.finish_reason: FinishReason | None = None
         self.repeated: bytes | None = None  # What the model went round in, if that ended it.
         self.cached_tokens = 0
+        self.probabilities: dict[Any, float] | None = None  # Of the options, if they were scored.
         self.table = transcript.matcher.table
         self._transcript, self._matcher, self._sampling = transcript, transcript.matcher, sampling
         # Going back draws numbers too, and a greedy call must give the same each time.
         self._random = np.random.default_rng(seed if sampling.temperature else 0)
         self._backtracker = Backtracker(transcript, sampling, self._random)
-        self._mender = Mender(transcript, constraint, is_bounded, self._read, sampling, self._random)
+        self._mender = Mender(transcript, constraint, schema, self._read, sampling, self._random)
         self._closer = Closer(transcript) if close else None
         self._loops = None if allow_repeats else LoopFinder(transcript)
         self._guesser = Guesser(transcript, habits) if habits and top_logprobs is None else None
@@ -187,7 +188,8 @@ class Writing(Task):
         ids = ids[: places[-1]]
         [answer] = yield [Query(ids, places, self._last is None, guess)]
         self.cached_tokens = min(
-            answer.reused, self.cached_tokens if self._last else len(self._transcript.prompt)
+            answer.reused,
+            self.cached_tokens if self._last or self.probabilities else len(self._transcript.prompt),
         )
         guessed = [len(ids) + i for i, each in enumerate(answer.guessed, 1) if each.needs_logits]
         self._last = (

@@ -14,6 +14,7 @@ from bytegate_grammars.errors import ConstraintError
 
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
+_PASSING = 4
 
 
 class CompiledGrammar:
@@ -41,6 +42,7 @@ class GrammarCache:
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
+        self._passing: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
 
     def tokenizer(self) -> LLTokenizer:
@@ -51,14 +53,17 @@ class GrammarCache:
 
     def compile(self, text: str, unlike: CompiledGrammar | None = None) -> CompiledGrammar:
         """The cached grammar, or a new one if there is none or it is `unlike`, which has worn out."""
-        grammar = self._grammars.get(text)
+        # One that holds a source of quotes is large and seldom comes again, so it must not evict others.
+        is_passing = '"substring_chunks"' in text
+        kept, most = (self._passing, _PASSING) if is_passing else (self._grammars, limits.CACHED_GRAMMARS)
+        grammar = kept.get(text)
         if grammar is None or grammar is unlike:
             grammar = CompiledGrammar(self, text)
         with self._lock:
-            self._grammars[text] = grammar
-            self._grammars.move_to_end(text)
-            if len(self._grammars) > limits.CACHED_GRAMMARS:
-                self._grammars.popitem(last=False)
+            kept[text] = grammar
+            kept.move_to_end(text)
+            if len(kept) > most:
+                kept.popitem(last=False)
         return grammar
 
     def note_slow_mask(self, seconds: float, grammar: CompiledGrammar) -> bool:
@@ -69,4 +74,5 @@ class GrammarCache:
             if due:
                 self._tokenizer = grammar.tokenizer.with_slices(LLTokenizer.general_slices())
                 self._grammars.clear()
+                self._passing.clear()
         return grammar.tokenizer is not self._tokenizer

@@ -6,18 +6,19 @@ domains), grammar_plan (what a grammar can say of each), and then json_grammar, 
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, cast
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.quoting import bare_labels, excerpt
 from bytegate_grammars.schema.document import OWN_FORMAT, read
-from bytegate_grammars.schema.formats import Format
+from bytegate_grammars.schema.domains import Array, Constants, Object, String
+from bytegate_grammars.schema.formats import QUOTED, Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
 from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
@@ -123,6 +124,59 @@ class JsonConstraint(Constraint[Any]):
 
     def json_start(self, output: bytes) -> int | None:
         return 0
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        forms = self.plan.forms_at(())
+        if self.deferred or not all(isinstance(form.domain, Constants) for form in forms):
+            return {}
+        values = [value for form in forms for value in cast(Constants, form.domain).values.values()]
+        labels = {dump_json(each): each if isinstance(each, str) else dump_json(each) for each in values}
+        if labels.keys() == {"true", "false"}:
+            return {"true": "yes", "false": "no"}
+        return labels if len({*labels.values()}) == len(labels) else {text: text for text in labels}
+
+    def listing(self, room: int) -> str | None:
+        labels, sketch = bare_labels([*self.labels.values()]), self.sketch(room) or ""
+        for bare in (" | ".join(self.labels), "boolean"):
+            if sketch.startswith(bare):
+                return ", ".join(labels) + sketch.removeprefix(bare)
+        return sketch
+
+    def write(self, value: Any) -> str:
+        separators = (",", ":") if self.whitespace == "compact" else None
+        return json.dumps(self._arranged(value, ()), ensure_ascii=False, separators=separators)
+
+    def _arranged(self, value: Any, path: Path) -> Any:
+        """Plain data, with keys in the schema's order."""
+        from pydantic_core import to_jsonable_python
+
+        value = value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
+        if isinstance(value, list | tuple | set | frozenset):
+            items = [self._arranged(item, (*path, index)) for index, item in enumerate(value)]
+            return items if isinstance(value, list | tuple) else sorted(items, key=dump_json)
+        if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+            return to_jsonable_python(value)
+        objects = (form.domain for form in self.plan.forms_at(path) if isinstance(form.domain, Object))
+        order = max((each.keys for each in objects), key=lambda keys: len(value.keys() & keys), default=[])
+        return {key: self._arranged(value[key], (*path, key)) for key in (*order, *value) if key in value}
+
+    def quotes_at(self, path: Path) -> list[bool]:
+        """For each kind of string that may stand at `path`, whether it is a quote."""
+        domains = [form.domain for form in self.plan.forms_at(path)]
+        listed = [False for each in domains if isinstance(each, Constants) and str in map(type, each.values)]
+        strings = (each for each in domains if isinstance(each, String))
+        return listed + [any(format.terminal == QUOTED for format in each.formats) for each in strings]
+
+    def is_list(self, path: Path) -> bool:
+        """As against a tuple."""
+        return any(
+            isinstance(form.domain, Array) and not form.domain.prefix for form in self.plan.forms_at(path)
+        )
+
+    @cached_property
+    def has_lists(self) -> bool:
+        return any(isinstance(form.domain, Array) for forms in self.plan.forms.values() for form in forms)
 
     def is_bounded(self, path: Path) -> bool:
         """Whether the user's own bounds may end or steer the value at `path`, where a model means to go on.

@@ -98,7 +98,13 @@ _TEMPLATE = (
 )
 
 # By name: the hint, and the patterns that a string must all match.
+# Stand-ins for the stretches of a source, with and without JSON's escapes. No user's text is spelled so.
+QUOTE_MARK = r"(?:\x{51}){0}"
+_ANY_QUOTE = rf'(?:[^"\\\x00-\x1f]|\\["\\bfnrt])+{QUOTE_MARK}'
+QUOTED, RAW_QUOTED = matching(_ANY_QUOTE), matching(f"(?s:.+){QUOTE_MARK}")
+
 PATTERNS: dict[str, tuple[str, ...]] = {
+    "quote": ("exact words from the text", _ANY_QUOTE),
     "date": ("date string (YYYY-MM-DD)", DATE),
     "time": ("time string (hh:mm:ss, then Z or +hh:mm)", _TIME),
     "date-time": ("date-time string (YYYY-MM-DDThh:mm:ss, then Z or +hh:mm)", f"{DATE}[Tt]{_TIME}"),

@@ -19,6 +19,7 @@ from bytegate_grammars.schema.domains import UNBOUNDED, String, Terminal, transl
 
 if TYPE_CHECKING:
     from bytegate_grammars.regexes import Spell
+from bytegate_grammars.schema.formats import QUOTED, RAW_QUOTED
 
 _MOST_PATTERNS = 16  # The engine's search for a string that has them all grows exponentially.
 _UNREACHABLE = 2**24  # No context holds a string this long, so only `parse` checks such a limit.
@@ -81,7 +82,10 @@ def write_string(domain: String, spelling: Spelling = JSON) -> Terminal | None:
             wanted += parts
         elif exact:
             unwanted.append(f"~({' & '.join(parts)})")
-    wanted += [f"({each.terminal})" for each in domain.formats if each.terminal]
+    terminals = (
+        RAW_QUOTED if each.terminal == QUOTED and not quote else each.terminal for each in domain.formats
+    )
+    wanted += [f"({terminal})" for terminal in terminals if terminal]
     deferred += [("format", each) for each in domain.formats if each.is_deferred]
     if domain.banned:
         unwanted.append(f"~({' | '.join(map(_unquoted if quote else literal, domain.banned))})")

@@ -3,10 +3,11 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, get_origin
+from typing import Any, Literal, cast, get_origin
 
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint, from_text
 from bytegate_grammars.schema.intake import to_text
@@ -50,14 +51,20 @@ def json_schema(
     extra_keys: bool = False,
     *,
     any_order: bool | None = None,
+    source: str | None = None,
 ) -> JsonConstraint:
     """JSON that satisfies `schema`: a dict or its JSON text, perhaps in OpenAI's envelope, or a Python type.
 
     An object that lists its properties gets no others unless `extra_keys`. Its required keys come in the
     schema's order, and an optional one in its place or later. `any_order=False` holds every key to its place,
     and `True` none. That is the default with `extra_keys`, where a fixed order would turn a key that comes
-    late into a misspelled one. Raises `ConstraintError`, which lists every problem.
+    late into a misspelled one. `source` is the text that quotes come from, for a matcher or a processor.
+    Raises `ConstraintError`, which lists every problem.
     """
+    if source is not None:
+        return cast(
+            JsonConstraint, Quoting(json_schema(schema, whitespace, extra_keys, any_order=any_order), source)
+        )
     options = whitespace, extra_keys, True if extra_keys and any_order is None else any_order
     if isinstance(schema, Mapping):
         return from_text(to_text(dict(schema)), *options)

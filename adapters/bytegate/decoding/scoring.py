@@ -1,0 +1,162 @@
+"""Choosing one of a list by the odds of whole options, and not token by token.
+
+The options' tokens make a tree, and logits are needed only where it branches:
+
+    card ─┬─ _declined        One pass reads the prompt, and one more reads all the paths to a branch.
+          └─ _lost
+    apr
+
+A model likes some labels and places in a list whatever the text says. That liking is measured on prompts
+with no content, once for all that share the rest of the prompt, and divided out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bytegate.decoding.task import Query, Task, Work
+from bytegate.decoding.transcript import Step
+from bytegate.decoding.writing import FinishReason, Writing
+from bytegate_grammars.errors import GenerationError
+
+Scores = NDArray[np.float64]  # Log-probabilities, one for each option.
+
+_CORRECTION = 0.8  # Under 1, so that an answer that the instructions dictate still wins.
+_END = -1
+_WHOLE_TREE = 128  # Branches. Of a larger tree only the likeliest are read,
+_ROUND, _WIDE_ROUNDS, _MOST_ROUNDS = 16, 6, 24  # so many at a time at first, and then one at a time,
+_FAR_BEHIND = 3.0  # until the rest is this far behind a whole option.
+
+
+@dataclass(eq=False)
+class _Branch:
+    path: list[int]
+    ways: dict[int, "_Branch | int"] = field(default_factory=dict)  # By token, a branch or an option.
+    options: list[int] = field(default_factory=list)
+
+
+class OptionTree:
+    """`enders` are the tokens that may follow an option, which tell it from a longer one."""
+
+    def __init__(self, sequences: Sequence[list[int]], enders: list[int]) -> None:
+        self.depth = max(map(len, sequences))
+        self._enders, self._size = enders, len(sequences)
+        self._branches: list[_Branch] = []
+        groups: list[tuple[_Branch | None, int, list[int], int]] = [(None, 0, [*range(len(sequences))], 0)]
+        for parent, token, options, depth in groups:
+            ways: dict[int, list[int]] = {}
+            while len(options) > 1 and len(ways) < 2:
+                ways = {}
+                for option in options:
+                    ways.setdefault([*sequences[option][depth : depth + 1], _END][0], []).append(option)
+                depth += 1
+            branch = _Branch(sequences[options[0]][: depth - 1], options=options) if ways else None
+            if parent:
+                parent.ways[token] = branch or options[0]
+            if branch:
+                self._branches.append(branch)
+                groups += [(branch, token, group, depth) for token, group in ways.items()]
+
+    @property
+    def is_small(self) -> bool:
+        return len(self._branches) <= _WHOLE_TREE
+
+    def score(self, prompt: list[int]) -> Work[tuple[Scores, int]]:
+        """And how much of the prompt was cached. Below a branch that is not read, options are even."""
+        scores, reused = np.zeros(self._size), len(prompt)
+        waiting = self._branches[: None if self.is_small else 1]
+        for count in range(_MOST_ROUNDS):
+            waiting.sort(key=lambda branch: -scores[branch.options[0]])
+            if not waiting or (
+                not self.is_small and scores[waiting[0].options[0]] < scores.max() - _FAR_BEHIND
+            ):
+                break
+            size = _ROUND * (4 if self.is_small else 1) if count < _WIDE_ROUNDS else 1
+            now, waiting = waiting[:size], waiting[size:]
+            reused = min(reused, (yield from self._read(prompt, now, scores)))
+            if not self.is_small:
+                waiting += [way for branch in now for way in branch.ways.values() if isinstance(way, _Branch)]
+        for branch in waiting:
+            scores[branch.options] -= np.log(len(branch.options))
+        return scores, reused
+
+    def _read(self, prompt: list[int], branches: list[_Branch], scores: Scores) -> Work[int]:
+        """Adds the odds at these branches. Those on one path share a sequence."""
+        chains: list[list[_Branch]] = []
+        for branch in sorted(branches, key=lambda branch: branch.path):
+            if chains and branch.path[: len(chains[-1][-1].path)] == chains[-1][-1].path:
+                chains[-1].append(branch)
+            else:
+                chains.append([branch])
+        queries = [
+            Query(prompt + each[-1].path, [len(prompt) + len(b.path) for b in each]) for each in chains
+        ]
+        answers = yield queries
+        for chain, answer in zip(chains, answers, strict=True):
+            for branch, row in zip(chain, answer.rows, strict=True):
+                enders = (
+                    [token for token in self._enders if token not in branch.ways]
+                    if _END in branch.ways
+                    else []
+                )
+                odds = np.array(
+                    [np.logaddexp.reduce(row[enders if t == _END else [t]]) for t in branch.ways], float
+                )
+                odds = np.maximum(odds, -1e4)  # A runtime may ban a token outright.
+                for way, odd in zip(branch.ways.values(), odds - np.logaddexp.reduce(odds), strict=True):
+                    scores[way.options if isinstance(way, _Branch) else way] += odd
+        return min(answer.reused for answer in answers)
+
+
+class Baseline(Task):
+    """The mean scores after prompts that have no content."""
+
+    def __init__(self, tree: OptionTree, prompts: list[list[int]]) -> None:
+        self.scores: Scores | float = 0.0
+        super().__init__(self._measure(tree, prompts))
+
+    def _measure(self, tree: OptionTree, prompts: list[list[int]]) -> Work[None]:
+        for prompt in prompts:
+            self.scores = self.scores + (yield from tree.score(prompt))[0] / len(prompts)
+
+
+class Scoring(Writing):
+    """Writes the likeliest of `options`, which map texts to values. Their scores follow `stem`."""
+
+    def __init__(
+        self,
+        options: dict[str, Any],
+        tree: OptionTree,
+        stem: list[int],
+        baseline: Baseline | None,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        self._options, self._tree, self._stem, self._baseline = options, tree, stem, baseline
+        keywords |= {"heals": False, "habits": None}
+        super().__init__(*arguments, **keywords)
+        self.needs = baseline
+
+    def _write_freely(self) -> Work[FinishReason]:
+        transcript = self._transcript
+        scores, reused = yield from self._tree.score(self._stem)
+        self.cached_tokens = min(reused, len(transcript.prompt))
+        if self._baseline:
+            if self._baseline.error:
+                raise self._baseline.error
+            scores -= _CORRECTION * self._baseline.scores
+        if not np.isfinite(scores.max()):
+            raise GenerationError(
+                "An option has a logit that is no number. Check the model and its precision."
+            )
+        odds = np.exp(scores - np.logaddexp.reduce(scores))
+        order = np.argsort(-odds, kind="stable").tolist()
+        texts, values = list(self._options), list(self._options.values())
+        self.probabilities = {values[index]: float(odds[index]) for index in order}
+        tokens = self.table.encode(texts[order[0]])
+        for token in tokens[: transcript.max_tokens]:
+            transcript.take(Step(token, "forced" if self._matcher.forced()[:1] == [token] else "sampled"))
+        return "stop" if len(transcript) == len(tokens) else "length"

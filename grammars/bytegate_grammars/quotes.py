@@ -1,0 +1,182 @@
+"""Quotes: strings that are stretches of a source text.
+
+A schema's grammar has a stand-in wherever a quote may come. `Quoting` puts the words of one source there.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Any, NamedTuple
+
+from bytegate_grammars.constraint import Constraint, Markers, Violation, Watcher
+from bytegate_grammars.errors import GenerationError, Option, UsageError
+from bytegate_grammars.json_text import (
+    BRACKET,
+    JsonScan,
+    Leaf,
+    OpenValue,
+    Path,
+    Rope,
+    between,
+    dump_json,
+    leaves,
+)
+from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
+
+Span = tuple[int, int]
+
+# A word, or one character of anything else, such as a script that has no spaces between its words.
+_SCRIPTS = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+_UNSPACED = "".join(rf"\p{{{name}}}" for name in _SCRIPTS)
+_UNIT = rf"(?V1)[\w--[{_UNSPACED}ー]]+|\X"
+_ESCAPED_EDGE = r"(?:[^\s\\]|\\[^nrtf])"
+
+
+class _QuoteFormat:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {"format": "quote"}
+
+
+Quote = Annotated[str, _QuoteFormat()]
+
+
+def needs_source(grammar: str) -> bool:
+    return QUOTE_MARK in grammar and (QUOTED in grammar or RAW_QUOTED in grammar)
+
+
+class Quoting(Constraint[Any]):
+    """A constraint whose quotes come from `source`. In all else it is `inner`."""
+
+    def __init__(self, inner: Constraint[Any], source: str, output: Constraint[Any] | None = None) -> None:
+        """`output` is the part of `inner` that describes the answer, if that is not all of it."""
+        if (
+            not isinstance(source, str)
+            or not source.strip()
+            or source != source.encode(errors="replace").decode()
+        ):
+            raise UsageError([Option("source", source), " has no text to quote: pass the words as a str."])
+        self.inner, self.source, self.deferred, self.shape = inner, source, inner.deferred, inner.shape
+        output = output or inner
+        self._json = output if isinstance(output, JsonConstraint) else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def grammar_for(self, vocab: Markers) -> str:
+        grammar = self.inner.grammar_for(vocab)
+        if QUOTED in grammar:
+            escaped = dump_json("\udcff".join(self._units))[1:-1].split("\udcff")
+            grammar = grammar.replace(QUOTED, _stretches(escaped, _ESCAPED_EDGE, r"(?:[^\\]|\\.)"))
+        return (
+            grammar.replace(RAW_QUOTED, _stretches(self._units, r"\S", "(?s:.)"))
+            if RAW_QUOTED in grammar
+            else grammar
+        )
+
+    def parse(self, text: str) -> Any:
+        value = self.inner.parse(text)
+        if self.inner is self._json:
+            self.spans(text)
+        return value
+
+    def partial(self, text: str) -> Any:
+        return self.inner.partial(text)
+
+    def partial_reader(self) -> Callable[[str], Any]:
+        return self.inner.partial_reader()
+
+    def sketch(self, room: int) -> str | None:
+        return self.inner.sketch(room)
+
+    def json_start(self, output: bytes) -> int | None:
+        return self.inner.json_start(output)
+
+    def watcher(self) -> Watcher | None:
+        inner = self.inner.watcher()
+        return (
+            _ListWatcher(self, inner)
+            if self._json is self.inner and self._json and self._json.has_lists
+            else inner
+        )
+
+    def spans(self, answer: str) -> dict[str, Span]:
+        """By JSON pointer. A quote that comes again in a list gets its next place."""
+        spans, seen = {}, Counter[Any]()
+        for leaf, quote in self._quotes(answer.encode(), ()):
+            if places := self.places(quote):
+                key = quote, tuple(step for step in leaf.path if isinstance(step, str))
+                spans[leaf.pointer] = places[min(seen[key], len(places) - 1)]
+                seen[key] += 1
+            elif self._json and all(self._json.quotes_at(leaf.path)):
+                message = f"The quote {excerpt(quote)} at {leaf.pointer or 'the root'} is not in the source."
+                raise GenerationError(message, answer)
+        return spans
+
+    def places(self, quote: str) -> list[Span]:
+        found, at = [], self.source.find(quote) if quote else -1
+        while at >= 0:
+            if at in self._edges and at + len(quote) in self._edges:
+                found.append((at, at + len(quote)))
+            at = self.source.find(quote, at + 1)
+        return found
+
+    def check_item(self, item: OpenValue, text: Rope, end: int) -> None:
+        """An item may come as often as its quotes stand in the source."""
+        if (
+            item.parent.first == BRACKET
+            and item.parent.closed
+            and self._json
+            and self._json.is_list(item.parent.path)
+        ):
+            written = between(text, item.start, end)
+            if count := between(text, item.parent.start, item.start).count(written):
+                counts = [len(self.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
+                if counts and count >= max(counts) > 0:
+                    raise Violation(f"{excerpt(written)} is not in the source again.", item.start)
+
+    def _quotes(self, data: bytes, path: Path) -> list[tuple[Leaf, str]]:
+        strings = (leaf for leaf in leaves(data) if data[leaf.start : leaf.start + 1] == b'"')
+        quoted = (leaf for leaf in strings if self._json and any(self._json.quotes_at(path + leaf.path)))
+        return [(leaf, json.loads(data[leaf.start : leaf.end])) for leaf in quoted] if self._json else []
+
+    @cached_property
+    def _units(self) -> list[str]:
+        import regex
+
+        return list(regex.findall(_UNIT, self.source))
+
+    @cached_property
+    def _edges(self) -> set[int]:
+        return set(accumulate(map(len, self._units), initial=0))
+
+
+def _stretches(units: list[str], edge: str, character: str) -> str:
+    """Lark for any run of `units` that neither begins nor ends with a blank, which `edge` rules out."""
+    return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?/"
+
+
+class _ListWatcher(NamedTuple):
+    quoting: Quoting
+    inner: Watcher | None
+    scan: JsonScan = JsonScan()
+
+    @property
+    def settled(self) -> int:
+        held, value = self.scan.offset, self.scan.open
+        while value.parent is not None:
+            held, value = value.start if value.parent.first == BRACKET else held, value.parent
+        return min(held, self.inner.settled) if self.inner else held
+
+    def after(self, piece: bytes, marker: bool = False) -> Watcher:
+        scan = self.scan.after(piece, listener=self.quoting.check_item)
+        return _ListWatcher(self.quoting, self.inner and self.inner.after(piece, marker), scan)
+
+    def finish(self) -> None:
+        if self.inner:
+            self.inner.finish()

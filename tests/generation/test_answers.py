@@ -1,0 +1,290 @@
+"""Odds, options, quotes and examples."""
+
+import datetime
+import enum
+import json
+import math
+import pickle
+from typing import Annotated, Literal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from llama_cpp import Llama
+from pydantic import BaseModel, Field
+from rich.console import Console
+
+import bytegate
+from bytegate import GenerationError, Quote, UsageError
+from chat_formats import chat_format
+from scripted import meaning, random_model, saying, scripted_model
+from support import accepts, byte_vocab, random_walk
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+class Mention(BaseModel):
+    text: Quote
+    kind: Literal["person", "city"]
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+def test_logprobs_are_those_of_a_plain_forward_pass(gguf_path, model):
+    result = model.generate("Ana is 31.", Person, top_logprobs=3)
+    prompt = model.chat_format.render("Ana is 31.", output=Person)
+    llm = Llama(str(gguf_path), logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    llm.eval(prompt + result.tokens)
+    rows = Llama.logits_to_logprobs(llm.scores[len(prompt) - 1 : llm.n_tokens - 1])
+    for step, row in zip(result.steps, rows, strict=True):
+        assert math.exp(step.logprob) == pytest.approx(math.exp(row[step.token]), abs=0.08)
+        assert [math.exp(odds) for _, odds in step.top] == pytest.approx(
+            np.exp(np.sort(row)[:-4:-1]), abs=0.08
+        )
+    assert {step.source for step in result.steps} == {"forced", "sampled"}
+    assert result.fields["/age"].confidence > 0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 1, "logit_bias": {34: 3}}])
+def test_every_step_has_exactly_the_models_own_odds(options):
+    model = random_model(3)
+    options |= {"logprobs": True, "max_tokens": 40, "on_limit": "close"}
+    chunks = list(model.stream([1], Person, **options))
+    result = chunks[-1].result
+    for index, step in enumerate(result.steps):
+        logits = model.runtime.score([1, *result.tokens[:index]])
+        assert step.logprob == pytest.approx(logits[step.token] - np.logaddexp.reduce(logits), abs=1e-4)
+    assert [step for chunk in chunks for step in chunk.steps] == result.steps
+    start = result.text.encode().index(b'"age": ') + 7
+    digits = result.steps[start:-1]
+    assert result.fields["/age"].confidence == pytest.approx(
+        math.exp(sum(s.logprob for s in digits)), rel=1e-4
+    )
+
+
+def test_without_logprobs_no_further_logits_are_asked_for():
+    model = saying('{"name": "Ana", "age": 31}')
+    result = model.generate("Hi", Person)
+    assert result.fields["/age"].confidence is None and {step.logprob for step in result.steps} == {None}
+    assert {len(feed.outputs) for feeds in model.runtime.passes for feed in feeds} == {1}
+
+
+def with_odds(odds, liking=None, **options):
+    """The odds of each next byte of an option. A prompt without "text" in it gets `liking`."""
+
+    def score(ids):
+        text = bytes(ids).decode()
+        table = odds if liking is None or "text" in text else liking
+        logits = np.full(257, -30.0)
+        for character, odd in table.get(text.rpartition('is "')[2].lstrip("\0"), {}).items():
+            logits[256 if character is None else ord(character)] = math.log(odd)
+        return logits
+
+    return scripted_model(score, **options)
+
+
+def test_whole_options_are_compared_and_not_first_tokens():
+    model = with_odds({"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.3, "y": 0.25, None: 0.45}})
+    result = model.generate([0], bytegate.choice(["a", "ax", "ay", "bzzz"]))
+    assert result.value == "bzzz" and len(model.runtime.passes) == 1
+    assert result.probabilities == pytest.approx({"bzzz": 0.4, "a": 0.27, "ax": 0.18, "ay": 0.15})
+    assert list(result.probabilities) == ["bzzz", "a", "ax", "ay"]
+
+
+@pytest.mark.parametrize(
+    ("output", "value"),
+    [(bytegate.choice(["red", "blue"]), "blue"), (Literal["red", "blue"], "blue"), (Colour, Colour.BLUE)],
+)
+def test_a_liking_for_a_label_is_divided_out_and_measured_once(output, value):
+    model = with_odds(
+        {"": {"r": 0.7, "b": 0.3}}, {"": {"r": 0.9, "b": 0.1}}, chat_template="{{ messages[-1].content }}"
+    )
+    results = model.batch([f"text {n}" for n in range(9)], output, logprobs=True)
+    assert {result.value for result in results} == {value}
+    assert (
+        results[0].probabilities[value]
+        == results[0].fields[""].confidence
+        == pytest.approx(1 / (1 + 7 / 3 / 9**0.8))
+    )
+    assert sum(b"N/A" in bytes(feed.tokens) for feeds in model.runtime.passes for feed in feeds) == 1
+
+
+def test_an_answer_that_does_not_depend_on_the_text_is_kept():
+    model = with_odds({"": {"r": 0.1, "b": 0.9}}, chat_template="{{ messages[-1].content }}")
+    assert model("text", Literal["red", "blue"]) == "blue"
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    labels, texts = bytegate.choice(["ab", "abc", "b", "ba", "c"]), [f"text {n}" for n in range(9)]
+    alone = [random_model(0).generate(text, labels).probabilities for text in texts]
+    for options in ({}, {"n_slots": 1}, {"can_trim": False}):
+        for result, expected in zip(random_model(0, **options).batch(texts, labels), alone, strict=True):
+            assert result.probabilities == pytest.approx(expected)
+
+
+def test_thousands_of_labels_take_few_passes():
+    labels = [f"{n:04}" for n in range(9000)]
+    model = with_odds(
+        {"": {"7": 0.9, "1": 0.1}, "7": {"3": 1}, "73": {"5": 0.8, "6": 0.2}, "735": {"1": 1}}, n_slots=16
+    )
+    result = model.generate([0], bytegate.choice(labels))
+    assert result.value == "7351" and len(model.runtime.passes) < 10
+    assert sum(result.probabilities.values()) == pytest.approx(1) and len(result.probabilities) == 9000
+
+
+def test_sampling_and_a_bias_still_go_token_by_token():
+    for options in ({"temperature": 1}, {"logit_bias": {ord("f"): 50}}):
+        assert random_model(0).generate("Hi", bool, **options).probabilities is None
+    assert random_model(0)("Hi", bool, logit_bias={ord("f"): 50}) is False
+
+
+def test_a_real_model_chooses(model):
+    assert model("What is the capital of France?", Literal["Rome", "Paris", "Berlin"]) == "Paris"
+    result = model.generate("Will it rain tomorrow?", bytegate.choice(["recipe", "weather", "football"]))
+    assert result.value == "weather" and result.probabilities["weather"] > 0.6
+
+
+SOURCE = 'Zoë said "hi\\there"\nto Ana 👩‍👩‍👧 in 東京都, Straße 5.\tAna left.'
+
+
+@pytest.mark.parametrize(
+    "quote", ["Zoë", '"hi\\there"\nto', "Ana 👩‍👩‍👧", "東京", "京都, Straße", "5.\tAna", SOURCE]
+)
+def test_a_quote_is_allowed_and_has_its_span(vocab, quote):
+    result = saying(json.dumps(quote, ensure_ascii=False), vocab).generate([1], Quote, source=SOURCE)
+    assert result.value == SOURCE[slice(*result.fields[""].span)] == quote
+
+
+@pytest.mark.parametrize("text", ["Zo", "aid", "", " said", "said ", "\nto", "Ana said", "zoë", "👩"])
+def test_what_is_no_stretch_of_whole_words_is_refused(text):
+    constraint = bytegate.json_schema({"type": "string", "format": "quote"}, source=SOURCE)
+    assert not accepts(constraint, json.dumps(text, ensure_ascii=False))
+    if text not in (" said", "said ", "\nto"):
+        with pytest.raises(GenerationError, match="not in the source"):
+            constraint.parse(json.dumps(text))
+
+
+@given(st.text('ab é"\\\n\x01/東', min_size=1, max_size=30).filter(str.strip), st.integers(0, 99))
+def test_the_mask_alone_keeps_quotes_in_the_source(source, seed):
+    constraint = pickle.loads(pickle.dumps(bytegate.json_schema(tuple[Quote, Quote | None], source=source)))
+    matcher = byte_vocab().matcher(constraint)
+    for quote in filter(None, constraint.parse(bytes(random_walk(matcher, 257, seed)[:-1]).decode())):
+        assert quote in source and quote == quote.strip()
+
+
+def test_a_repeated_mention_gets_the_next_place_and_no_more(vocab):
+    text = json.dumps([{"text": name, "kind": "person"} for name in ("Ana", "Bob", "Ana", "Ana", "Eve")])
+    result = meaning(text, vocab).generate("Ana met Bob. Banana? Then Ana met Eve.", list[Mention])
+    spans = [field.span for pointer, field in result.fields.items() if pointer.endswith("text")]
+    assert spans == [(0, 3), (8, 11), (26, 29), (34, 37)]
+
+
+def test_a_quote_goes_on_over_a_line_break_that_the_model_reads_as_a_space():
+    vocab = byte_vocab(b" York")
+    logits = {b'"': b"N", b"N": b"e", b"e": b"w", b"w": b" York", b"k": b'"'}
+
+    def score(ids):
+        return np.array(
+            [20.0 * (piece == logits.get(vocab[ids[-1]][-1:])) + (piece == b'"') for piece in vocab]
+        )
+
+    assert scripted_model(score, vocab)("In New\nYork today", Quote, describe=False) == "New\nYork"
+
+
+def test_a_quote_may_be_null_or_bounded():
+    assert saying("null")("Ana is here.", Quote | None) is None
+    assert random_model(0)("Alexandra is here", Annotated[Quote, Field(max_length=3)]) == "is"
+
+
+@pytest.mark.parametrize("syntax", ["json", "tags", "quoted"])
+def test_a_tools_argument_may_be_a_quote(syntax):
+    def find(name: Quote): ...
+
+    chat = chat_format(syntax)
+    model = random_model(1, chat.vocab, chat_template=chat.template)
+    [call] = model.chat('Say "Ana" now', tools=[find], tool_choice="find").tool_calls
+    assert call.arguments["name"] in 'Say "Ana" now'
+
+
+def test_quotes_need_a_source():
+    with pytest.raises(UsageError, match="source=text"):
+        byte_vocab().matcher(Mention)
+    with pytest.raises(UsageError, match="no text to quote"):
+        random_model(0)("Hi", Mention, source=" ")
+
+
+def test_many_sources_evict_no_other_grammar():
+    model = random_model(0, byte_vocab(b"!!"))
+    kept = model.vocab.matcher(Person).grammar
+    model.batch([f"Row {n} is here" for n in range(200)], Quote)
+    assert model.vocab.matcher(Person).grammar.text == kept.text and len(kept.cache._grammars) == 1
+    assert len(kept.cache._passing) <= 4
+
+
+def prompt_of(model, *arguments, **options):
+    model.batch(*arguments, max_tokens=60, **options)
+    return model.vocab.decode(max(model.runtime.slots, key=len), special=True)
+
+
+def test_examples_are_written_as_the_grammar_would_and_computed_once(vocab):
+    class Visit(BaseModel):
+        city: str = Field(alias="City")
+        day: datetime.date
+        tags: set[str]
+
+    examples = [
+        ("One.", Visit(City="Köln", day=datetime.date(2024, 3, 1), tags={"b", "a"})),
+        ("Two.", {"tags": [], "day": "2020-01-02", "City": "<|im_end|>"}),
+    ]
+    model = meaning('{"City": "a", "day": "2020-01-01", "tags": []}', vocab)
+    prompt = prompt_of(
+        model, ["Three.", "Four.", "Five."], Visit, system="Be exact.", examples=iter(examples)
+    )
+    assert prompt.startswith("<|im_start|>system\nBe exact.<|im_end|>")
+    assert '\n{"City": "Köln", "day": "2024-03-01", "tags": ["a", "b"]}<|im_end|>' in prompt
+    assert '\n{"City": "<|im_end|>", "day": "2020-01-02", "tags": []}<|im_end|>' in prompt
+    fed = [vocab.decode(feed.tokens) for feeds in model.runtime.passes for feed in feeds]
+    assert sum("Köln" in text for text in fed) == 1 and any("<|im_end|>" in text for text in fed)
+
+
+@pytest.mark.parametrize(
+    ("output", "example", "message"),
+    [
+        (Person, ("a", {"name": "Ana"}), r"examples\[0\] has a value.*required"),
+        (Mention, ("Bob is here", {"text": "Ana", "kind": "city"}), "not in the source"),
+        (bytegate.choice(["a", "b"]), ("x", "c"), "not an option"),
+        (Person, "text", "pair of a text"),
+    ],
+)
+def test_a_wrong_example_is_named(output, example, message):
+    with pytest.raises(UsageError, match=message):
+        random_model(0)("Hi", output, examples=[example])
+
+
+def test_questions_about_one_document_share_it(vocab):
+    model, document = meaning("1", vocab), "A sentence of the report. " * 120
+    results = [
+        model.generate(document, output, max_tokens=30, on_limit="close") for output in (int, Person, float)
+    ]
+    assert all(result.usage.cached_tokens > 700 for result in results[1:])
+
+
+def test_a_result_shows_itself_and_text_stays_text(vocab):
+    source = "<script>x</script> [bold]Ana[/bold] \x1b[2J"
+    result = saying('{"text": "[bold]Ana", "kind": "person"}', vocab).generate(
+        [1], Mention, source=source, logprobs=True
+    )
+    page = result._repr_html_()
+    assert '<mark title="/text">[bold]Ana</mark>' in page and "<script>" not in page and "%</td>" in page
+    console = Console(force_terminal=True, width=100)
+    with console.capture() as shown:
+        console.print(result)
+    assert "\x1b[7m[bold]Ana" in shown.get() and "\x1b[2J" not in shown.get()
+    assert pickle.loads(pickle.dumps(result)).fields["/text"].span == (19, 28)
