@@ -88,7 +88,7 @@ def test_a_format_writes_only_what_the_validator_takes(name):
     constraint = json_schema({"type": "string", "format": name})
     bias = np.zeros(STOP + 1)
     bias[[*b':/.-@"']] = 3
-    assert len([constraint.parse(text) for text in outputs(constraint, 30, bias)]) > 3
+    assert len([constraint.parse(text) for text in outputs(constraint, 40, bias)]) > 3
 
 
 def test_the_official_suite(corpus):

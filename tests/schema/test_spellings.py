@@ -7,6 +7,7 @@ import ipaddress
 import json
 import math
 import re
+import sys
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Literal
@@ -28,7 +29,7 @@ from templates import rendered
 
 Access = enum.IntFlag("Access", "READ WRITE RUN")
 Sparse = enum.Flag("Sparse", {"A": 1, "B": 8})
-FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+FLOATS = st.floats(-1.5e308, 1.5e308)
 ZONES = st.integers(-23 * 60, 23 * 60).map(lambda minutes: dt.timezone(dt.timedelta(minutes=minutes)))
 WORDS = st.text(st.sampled_from("abZ09_éÖжש語"), min_size=1, max_size=8)
 
@@ -114,7 +115,7 @@ def decimals(digits, places, least=None):
 
 # The type, its values, their spellings and, if it is not the value itself, what comes back.
 KINDS = {
-    "float": (float, FLOATS, as_float),
+    "float": (float, FLOATS | st.just(sys.float_info.max), as_float),
     "share": (Annotated[float, Field(ge=0, le=1)], st.floats(0, 1).map(abs), as_float),
     "positive": (pydantic.PositiveFloat, st.floats(0, 1e300, exclude_min=True), as_float),
     "latitude": (Annotated[float, Field(gt=-90.5, lt=90)], st.floats(-90.4, 90, exclude_max=True), as_float),
@@ -306,7 +307,11 @@ def test_a_schema_keeps_the_meaning_of_json_schema():
     assert not accepts({"type": "string", "pattern": r"^\w+$"}, '"José"')
     assert not accepts(pydantic.StrictInt, "1.0")
     assert json_schema({"multipleOf": 1e-8}).parse("21000000.5") == 21000000.5
-    assert accepts({"multipleOf": 1e-8}, "21000000.5")
+    assert [accepts({"multipleOf": 1e-8}, text) for text in ("21000000.5", "3e-08", "3e-09")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("engine", ["rust-regex", "python-re"])
@@ -410,3 +415,8 @@ def test_a_tools_arguments_are_as_wide(syntax):
     assert called(chat.parse(ids, tools=[ship])) == [("ship", meant)]
     for wrong in {"to": "http://1.2.3.400"}, {"at": "2022-13-05"}, {"price": "1.2.3"}:
         assert not takes(chat, rendered(chat, ("ship", written | wrong)), tools=[ship])
+
+
+def test_a_format_that_the_user_names_stands():
+    day = Annotated[dt.datetime, Field(json_schema_extra={"format": "date"})]
+    assert accepts(day, '"2022-11-05"') and not accepts(day, '"2022-11-05T10:00"')

@@ -88,7 +88,8 @@ def uuid(version: object = None) -> str:
 
 
 _WORLD = "\u00a0-\ud7ff\uf900-\ufdcf\U00010000-\U0001fffd\U00020000-\U0002fffd"
-WORLD_HOST = rf"[a-zA-Z0-9{_WORLD}][a-zA-Z0-9.{_WORLD}-]{{0,252}}"
+WORLD_LABEL = f"[a-zA-Z0-9{_WORLD}-]{{1,63}}"
+_WORLD_HOST = rf"{WORLD_LABEL}(?:\.{WORLD_LABEL})*"
 WORLD_MAILBOX = rf"[a-zA-Z0-9!#$%&'*+/=?^_`{{|}}~.{_WORLD}-]{{1,64}}@"
 _POINTER = r'(?:/(?:[^\x00-\x1f"\\/~]|~[01])*)*'
 _VARIABLE = r"[a-zA-Z0-9_]+(?:\.[a-zA-Z0-9_]+)*(?:\*|:[1-9][0-9]{0,3})?"
@@ -110,9 +111,9 @@ PATTERNS: dict[str, tuple[str, ...]] = {
     "date-time": ("date-time string (YYYY-MM-DDThh:mm:ss, then Z or +hh:mm)", f"{DATE}[Tt]{_TIME}"),
     "duration": ("duration string (PnDTnHnMnS)", f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_N}W)"),
     "email": ("email string", *_EMAIL),
-    "idn-email": ("email string", WORLD_MAILBOX + WORLD_HOST),
+    "idn-email": ("email string", WORLD_MAILBOX + _WORLD_HOST),
     "hostname": ("hostname string", _HOST, ".{1,253}"),
-    "idn-hostname": ("hostname string", WORLD_HOST),
+    "idn-hostname": ("hostname string", _WORLD_HOST),
     "ipv4": ("IPv4 address string", IPV4),
     "ipv6": ("IPv6 address string", ANY_IPV6),
     "uri": ("URL string", _uri("", relative=False)),

@@ -28,6 +28,7 @@ _LARGEST = Fraction(10**309)
 _LARGEST_FLOAT = exact(sys.float_info.max)
 _NO_EXPONENT_IS_LOWER = -999
 _MANTISSAS = range(-2, 4)  # The decades of what may stand before an exponent, as in 0.05e2 and 1500e-3.
+_MANTISSA_DIGITS = 20  # A model that means a number out of range fills these before it turns to an exponent.
 _POINT = rf"(?:\.[0-9]{{1,{_DIGITS}}})"
 _ZERO = rf"0(?:\.0{{1,{_DIGITS}}})?"
 _ANY_EXPONENT = "(?:[eE][+-]?[0-9]{1,3})?"
@@ -58,16 +59,17 @@ def write_number(domain: Number) -> Terminal | None:
     reach = Fraction(10**FLOAT_DIGITS - 1, 10**places if units > 1 else 1) // step * step
     low, high = max(low, -reach), min(high, reach)
     if low <= high and domain.whole is not False and places < FLOAT_DIGITS:
-        endings = f"[0-9]{{1,{places}}}" if places else "0"
+        is_power, endings = units == 1, f"[0-9]{{1,{places}}}"
         if units > 1 and step.numerator == 1 and step.denominator <= 100:
             digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
             endings, units = "|".join(["0", *digits]), 1
         if 1 < units <= limits.MULTIPLE_OF and (own := _engine_multiples(low, high, step, domain.whole)):
             return Terminal(own)
         point = "" if domain.whole else rf"(?:\.(?:{endings})0*)?"
+        digits_kept = with_places(places) if is_power else f"-?[0-9]+{point}"
         least, most = _float_bounds(domain)
-        if options := _within(max(least, exact(float(low))), min(most, exact(float(high))), exponents=False):
-            return Terminal(_lark([[*each, f"-?[0-9]+{point}"] for each in options]), _STEP * (units > 1))
+        if options := _within(max(least, exact(float(low))), min(most, exact(float(high))), is_power):
+            return Terminal(_lark([[*each, digits_kept] for each in options]), _STEP * (units > 1))
     wider = write_number(domain._replace(step=None))
     return wider and Terminal(wider.text, _STEP)
 
@@ -176,14 +178,17 @@ def _magnitudes(low: Fraction, high: Fraction, exponents: bool) -> Options:
             rf"(?:0|[1-9][0-9]{{0,{_DIGITS - 1}}}){_POINT}?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?"
         )
         large = rf"(?:0|[1-9][0-9]{{0,5}}){_POINT}?[eE]\+?2[0-9]{{2}}|[0-9]{_POINT}?[eE]\+?30[0-7]"
-        largest = _at_most(_digits(high)[1][1:], "", "[0-9]{0,20}")
-        return [[rf"{small}|{large}|1(?:\.{largest})?[eE]\+?308"]]
+        # Of what lies within a thousandth of the largest float, only that float and its neighbours.
+        largest = r"1(?:\.(?:(?:[0-6]|7[0-8]|79[0-6])[0-9]{0,20}|7(?:9(?:7(?:693134862315[0-7]?)?)?)?))?"
+        return [[rf"{small}|{large}|{largest}[eE]\+?308"]]
     inner = [] if low else [_ZERO + _ANY_EXPONENT * exponents]
     options: Options = []
     if high:
         (first, least), (last, most) = _digits(low) if low else (_NO_EXPONENT_IS_LOWER, "1"), _digits(high)
         above = [f"[0.]*{_at_least(least)}(?:[eE].*)?"] * (least != "1")
-        below = ["[0.]*" + _at_most(most, r"\.?", "[0-9.]*", 1) + "(?:[eE].*)?"]
+        below = [f"[0.]*{_at_most(most, 1)}(?:[eE].*)?"]
+        if high == _LARGEST_FLOAT and first < last:  # No bound of the user's, so not worth its length.
+            below = [r"[0.]*1(?:\.?[0-6][0-9.]*)?(?:[eE].*)?|1\.7976931348623157[eE].*"]
         edges = {last: below} | ({first: above + below * (first == last)} if above else {})
         options = [[text, *tests] for at, tests in edges.items() if (text := _decades(at, at, exponents))]
         inner.append(_decades(first + bool(above), last - 1, exponents))
@@ -196,11 +201,10 @@ def _digits(number: Fraction) -> tuple[int, str]:
     return decimal.adjusted(), "".join(map(str, decimal.as_tuple().digits)).strip("0")
 
 
-def _at_most(digits: str, point: str, rest: str, lowest: int = 0) -> str:
-    """One or more digits that sort no later than these."""
-    lower = f"[{lowest}-{int(digits[0]) - 1}]{rest}|" * (int(digits[0]) > lowest)
-    more = f"(?:{point}{_at_most(digits[1:], point, rest)})?" if digits[1:] else "[0.]*" * bool(point)
-    return f"(?:{lower}{digits[0]}{more})"
+def _at_most(digits: str, lowest: int = 0) -> str:
+    """One or more digits that sort no later than these, with a point anywhere."""
+    lower = f"[{lowest}-{int(digits[0]) - 1}][0-9.]*|" * (int(digits[0]) > lowest)
+    return f"(?:{lower}{digits[0]}" + (rf"(?:\.?{_at_most(digits[1:])})?)" if digits[1:] else "[0.]*)")
 
 
 def _at_least(digits: str) -> str:
@@ -213,21 +217,29 @@ def _decades(first: int, last: int, exponents: bool) -> str:
     options = [_plain(first, last)]
     spans = [(decade, decade) for decade in _MANTISSAS] + [(_MANTISSAS.stop, 20)] * (last > 300)
     for least, most in spans if exponents else ():
-        if powers := exponent(first - least, last - most):
-            options.append(f"(?:{_plain(least, most)}){powers}")
+        if powers := _exponent(first - least, last - most):
+            options.append(f"(?:{_plain(least, most, _MANTISSA_DIGITS)}){powers}")
     return "|".join(filter(None, options))
 
 
-def _plain(first: int, last: int) -> str:
+def _plain(first: int, last: int, places: int = _DIGITS) -> str:
     options = []
     if (least := max(first, 0)) <= (most := min(last, _DIGITS - 1)):
-        options.append(f"[1-9][0-9]{{{least},{most}}}{_POINT}?")
+        options.append(rf"[1-9][0-9]{{{least},{most}}}(?:\.[0-9]{{1,{places}}})?")
     if (least := max(-last, 1)) <= (most := min(-first, _DIGITS)):
-        options.append(rf"0\.0{{{least - 1},{most - 1}}}[1-9][0-9]{{0,{_DIGITS}}}")
+        options.append(rf"0\.0{{{least - 1},{most - 1}}}[1-9][0-9]{{0,{places}}}")
     return "|".join(options)
 
 
-def exponent(low: int, high: int) -> str:
+def with_places(most: int) -> str:
+    """A pattern for decimals. An exponent brings no further places, or 1.234 could go on to 1.234e1."""
+    scaled = (
+        "[0-9]" + rf"\.[0-9]{{{n}}}" * bool(n) + _exponent(n - most, 999) for n in range(min(most, 16) + 1)
+    )
+    return rf"[+-]?(?:[0-9]*(?:\.[0-9]{{0,{most}}}0*)?|{'|'.join(scaled)})"
+
+
+def _exponent(low: int, high: int) -> str:
     low = max(low, _NO_EXPONENT_IS_LOWER)
     signs = (r"\+?", max(low, 0), high), ("-", max(-high, 1), -low)
     options = [f"{sign}0?0?(?:{_naturals(least, most)})" for sign, least, most in signs if least <= most]

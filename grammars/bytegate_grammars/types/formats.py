@@ -21,7 +21,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.schema import formats
 from bytegate_grammars.schema.expansion import number_domain
 from bytegate_grammars.schema.formats import ANY_IPV6, DATE, IPV4, MINUTE, PATTERNS, Format, matching
-from bytegate_grammars.schema.numbers import digit_runs, exponent, integers, write_number
+from bytegate_grammars.schema.numbers import digit_runs, integers, with_places, write_number
 
 _LIMITS = {"ge": "from", "gt": "after", "le": "until", "lt": "before"}
 _NOTHING = r"[^\x00-\x{10FFFF}]"
@@ -163,7 +163,7 @@ def of_url(schema: Any) -> Format:
     names = "|".join(f"{re.escape(name)}|{re.escape(name.upper())}" for name in schemes)
     return _format(
         schema,
-        "URL string" if "https" in schemes else f"{schemes[0]}:// URL string",
+        PATTERNS["uri"][0],
         f"(?:{names}):{rest}",
         is_deferred=True,
     )
@@ -198,17 +198,13 @@ def of_decimal(schema: Any, bounds: dict[str, Any]) -> Format | None:
             return None
         parts = [f"({terminal.text})" if terminal else matching(_NOTHING)]
     if (most := digits if places is None else places) is not None:
-        # An exponent brings no further places, or 1.234 could go on, to 1.234e1, where it should end.
-        powers = [
-            "[0-9]" + rf"\.[0-9]{{{n}}}" * bool(n) + exponent(n - most, 999) for n in range(min(most, 16) + 1)
-        ]
-        parts.append(matching(rf"[+-]?(?:[0-9]*(?:\.[0-9]{{0,{most}}}0*)?|{'|'.join(powers)})"))
+        parts.append(matching(with_places(most)))
     if digits is not None:
         parts.append(
             matching(
                 rf"-?(?:0\.[0-9]{{1,{digits}}}|(?:\.?[0-9]){{1,{digits}}}(?:[eE].*)?)"
                 if places is None or places < digits
-                else r"-?0\..*"
+                else r"-?(?:0\.[0-9]*|.*[eE]-.*)"
             )
         )
     allows = _verdict(SchemaValidator(schema).validate_json)
@@ -268,9 +264,11 @@ def named(name: str, is_text: bool) -> Format | None:
         unit = "[kKmMgGtTpPeE](?:[iI]?[bB](?:it)?)?|[bB](?:it)?"
         pattern = rf"(?:[0-9]{{1,20}}|[0-9]{{0,20}}\.[0-9]{{1,20}})(?: ?(?:{unit}))?"
         kind, hint, is_deferred = pydantic.ByteSize, "size string (with its unit)", False
-    elif name == "email":
-        pattern = rf"{formats.WORLD_MAILBOX}{formats.WORLD_HOST}\.{formats.WORLD_HOST}"
-        kind, hint, is_deferred = pydantic.EmailStr, PATTERNS[name][0], True
+    elif name in ("email", "name-email"):
+        pattern = rf"{formats.WORLD_MAILBOX}{formats.WORLD_LABEL}(?:\.{formats.WORLD_LABEL})+"
+        kind, hint, is_deferred = pydantic.EmailStr, PATTERNS["email"][0], True
+        if name == "name-email":
+            kind, pattern = pydantic.NameEmail, rf'{pattern}|[^"\\\x00-\x1f<>]*<{pattern}>'
     elif name == "regex":
         kind, hint, pattern, is_deferred = re.Pattern, PATTERNS[name][0], "", True
     else:

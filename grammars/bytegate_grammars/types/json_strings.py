@@ -8,20 +8,21 @@ from typing import Any
 from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.schema.document import OWN_FORMAT
 from bytegate_grammars.schema.expansion import number_domain
-from bytegate_grammars.schema.formats import PATTERNS
+from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.numbers import spellings, write_number
 
 _STRING = r'"(?:[^"\\\x00-\x1f]|\\(?:["\\/bfnrt]|u[0-9a-cefA-CEF][0-9a-fA-F]{{3}})){}"'
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", OWN_FORMAT}
-_FORMATS = {"date", "time", "date-time", "duration", "uuid", "ipv4", "ipv6", *(f"uuid{n}" for n in "1345678")}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
-def json_pattern(schema: dict[str, Any], resolve: Callable[[Any], Any], depth: int = 0) -> str:
+def json_pattern(
+    schema: dict[str, Any], resolve: Callable[[Any], Any], formats: list[Format], depth: int = 0
+) -> str:
     """JSON that satisfies a schema of plain types. Raises `TypeError` if a pattern cannot say it."""
 
     def inner(child: Any) -> str:
-        return f"(?:{json_pattern(child if isinstance(child, dict) else {}, resolve, depth + 1)})"
+        return f"(?:{json_pattern(child if isinstance(child, dict) else {}, resolve, formats, depth + 1)})"
 
     def several(item: str) -> str:
         return f"(?:{item}(?:, ?{item})*)?"
@@ -37,15 +38,20 @@ def json_pattern(schema: dict[str, Any], resolve: Callable[[Any], Any], depth: i
         return "|".join(map(inner, said["anyOf"]))
     if kind is None and not said:
         kinds = ["string", "number", "boolean", "null", *["array", "object"] * (depth < 2)]
-        return "|".join(json_pattern({"type": name}, resolve, depth) for name in kinds)
+        return "|".join(json_pattern({"type": name}, resolve, formats, depth) for name in kinds)
     if kind in ("integer", "number") and said.keys() <= _BOUNDS:
         return _number(said, kind == "integer")
     if kind in ("boolean", "null"):
         return "true|false" if kind == "boolean" else "null"
+    if kind == "string" and OWN_FORMAT in resolve(schema):
+        own = formats[resolve(schema)[OWN_FORMAT]]
+        if own.is_deferred or own.is_bounded or " & " in own.terminal or said.keys() - {"format"}:
+            raise TypeError(
+                f"a {own.hint} cannot be enforced inside Json[...]; declare the type without Json"
+            )
+        return f'"(?:{own.terminal[1:-1]})"'
     if kind == "string" and said.keys() <= {"minLength", "maxLength"}:
         return _STRING.format(f"{{{said.get('minLength', 0)},{said.get('maxLength', '')}}}")
-    if kind == "string" and said.keys() == {"format"} and said["format"] in _FORMATS:
-        return '"(?:' + PATTERNS[said["format"]][1] + ')"'
     if kind == "array" and said.keys() <= {"items"}:
         return rf"\[{several(inner(said.get('items')))}\]"
     if kind == "object" and said.keys() <= {"additionalProperties"}:

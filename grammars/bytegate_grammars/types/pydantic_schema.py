@@ -37,6 +37,7 @@ class WritableSchema(GenerateJsonSchema):
     def __init__(self, own_formats: list[Format], **options: Any) -> None:
         super().__init__(**options)
         self.formats = own_formats
+        self.names: dict[int, str] = {}  # The standard format that one of our own stands for.
         self.configs: list[core.CoreConfig] = [{}]  # Of the classes around the schema that is being written.
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
@@ -55,9 +56,8 @@ class WritableSchema(GenerateJsonSchema):
         if function is _IMPORTING:
             raise TypeError("an ImportString would let the model run any module; use a Literal of names")
         if getattr(function, "__self__", None) is ByteSize:
-            return {
-                "anyOf": [{"type": "integer", "minimum": 0}, self._string(formats.named("bytesize", False))]
-            }
+            count = {"type": "integer", "minimum": 0, "description": "bytes"}
+            return {"anyOf": [self._string(formats.named("bytesize", False)), count]}
         self.configs.append(schema.get("config", self.configs[-1]))
         try:
             result = super().generate_inner(schema)
@@ -76,7 +76,10 @@ class WritableSchema(GenerateJsonSchema):
                 own["description"] += f" ({note})"
         if schema["type"] in _MAPPINGS:
             self._restrict_keys(schema, result)
-        if OWN_FORMAT not in result and isinstance(name := result.get("format"), str):
+        standard = self.names.get(result.get(OWN_FORMAT, -1))
+        if standard and not str(result.get("format", standard)).startswith(standard):
+            del result[OWN_FORMAT]  # The user has named another.
+        elif OWN_FORMAT not in result and isinstance(name := result.get("format"), str):
             is_text = schema.get("schema", {}).get("type") == "str"
             # On a plain str, a format is the user's own, with the meaning that JSON Schema gives it.
             if schema["type"] != "str" and (
@@ -113,7 +116,9 @@ class WritableSchema(GenerateJsonSchema):
         standard = getattr(super(), schema["type"].replace("-", "_") + "_schema")(schema).get("format")
         is_named = standard and schema.get("tz_constraint") != "naive"
         own = formats.BY_TYPE[schema["type"]](self._bare(schema))
-        return self._string(own) | ({"format": standard} if is_named else {})
+        result = self._string(own)
+        self.names[result[OWN_FORMAT]] = standard
+        return result | ({"format": standard} if is_named else {})
 
     date_schema = datetime_schema = time_schema = timedelta_schema = uuid_schema = _formatted
     complex_schema = fraction_schema = url_schema = multi_host_url_schema = _formatted
@@ -159,7 +164,7 @@ class WritableSchema(GenerateJsonSchema):
     def json_schema(self, schema: core.JsonSchema) -> JsonSchemaValue:
         result = super().json_schema(schema)
         try:
-            pattern = json_pattern(result["contentSchema"], self.resolve_ref_schema)
+            pattern = json_pattern(result["contentSchema"], self.resolve_ref_schema, self.formats)
         except RuntimeError:  # It refers to a type that is still being written.
             raise TypeError("a type cannot recur inside Json[...]; declare it without Json") from None
         return result | _matching(pattern) | {"description": "JSON text"}
