@@ -166,7 +166,7 @@ def test_the_shape_is_one_line_with_descriptions():
         "boss": {"$ref": "#"},
     }
     assert json_schema({"properties": properties, "required": ["name", "pets"]}).shape == (
-        '{"name": string (As on the passport), "age"?: integer 0..150, '
+        '{"name": string (As on the passport), "age"?: integer from 0 to 150, '
         '"pets": list of strings (allowed: cat, dog), "boss"?: {...}}'
     )
 

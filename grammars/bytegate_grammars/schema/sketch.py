@@ -1,6 +1,6 @@
 """A one-line sketch of a schema, for the prompt. Small models follow it better than the schema itself.
 
-{"name": string (as on the passport), "age"?: integer 0..150, "pets": list of strings (allowed: cat, dog)}
+{"name": string (as on the passport), "age"?: integer, "pets": list of strings (allowed: cat, dog)}
 
 They also copy whatever looks like an answer, so nothing here does: no list of options, and no bare example.
 """
@@ -249,7 +249,7 @@ def _number(domain: Number) -> str:
     (low, above), (high, below) = domain.low, domain.high
     words = ["integer" if domain.whole else "number"]
     if low != -math.inf and high != math.inf and not above and not below:
-        words.append(_range(low, high))
+        words.append(f"from {low} to {high}")  # Of "0..1", a small model copies the start.
     else:
         words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
         words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
