@@ -64,7 +64,10 @@ def described(value, text):
         (Annotated[dt.date, Field(ge=dt.date(2020, 1, 2))], "date string (YYYY-MM-DD; from 2020-01-02)"),
         (Annotated[Decimal, Field(decimal_places=2)] | None, "number with up to 2 decimal places | null"),
         (Annotated[str, Field(pattern=r"^\w+$")], r"string matching /^\w+$/"),
-        (enum.IntFlag("Access", "READ WRITE"), "integer from 0 to 3 (the sum of any of 1 for READ, 2 for WRITE)"),
+        (
+            enum.IntFlag("Access", "READ WRITE"),
+            "integer from 0 to 3 (the sum of any of 1 for READ, 2 for WRITE)",
+        ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
