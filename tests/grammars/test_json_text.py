@@ -53,9 +53,8 @@ def test_a_scan_tells_where_the_text_stands(text, inside, path, depth, value, me
 @given(VALUES, STYLES)
 def test_leaves_have_their_pointers_and_spans(value, style):
     data = json.dumps(value, **style).encode()
-    assert [(pointer, json.loads(data[start:end])) for pointer, start, end in leaves(data)] == flattened(
-        value
-    )
+    found = [(leaf.pointer, json.loads(data[leaf.start : leaf.end])) for leaf in leaves(data)]
+    assert found == flattened(value)
 
 
 @settings(max_examples=300)
