@@ -9,6 +9,7 @@ These are proposals. Whoever uses one checks it against the constraint.
 
 import re
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from bytegate_grammars.json_text import BRACKET, JsonScan, between, dump_json
@@ -23,6 +24,7 @@ _STRUCTURE = re.compile(rb'"\s*(?:$|[}\]:]|,\s*(?:$|["{\[}\]]))')  # What may fo
 _OPENER = re.compile(rb'[\s(\[=]"')
 _NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _LETTER, _DIGIT, _WORD_NEXT = map(re.compile, [rb"\w", rb"\d", rb" ?[\w\x80-\xff]"])
+_ENDS = (b",", b"}", b"]", b"")
 _WORDS = {b"none": b"null", b"null": b"null", b"nil": b"null", b"true": b"true", b"false": b"false"}
 
 
@@ -147,6 +149,8 @@ class Speller:
             return [Respelling(start, space + word[:-1] + b"0.")]
         if word.startswith(b'""') and _WORD_NEXT.match(word, 2) and word[1:] in self.prompt:
             return [Respelling(start, space + b'"' + _escaped(word[1:]))]
+        if word.startswith(b"[") and not word.strip(b'["'):  # One list too many.
+            return [Respelling(start, space + text) for text in (b'["', b'"') if text != word]
         return [Respelling(start, space + b'"')] if _WORD_NEXT.match(word) else []
 
     def _in_number(self, scan: JsonScan, meant: bytes) -> list[Respelling]:
@@ -165,9 +169,14 @@ class Speller:
             b",",
             b"]",
         )  # It tells if more items come.
-        return [
-            Respelling(start + number.end(), end, end == rest[:1] if is_counted else exact)
-            for end in (b",", b"}", b"]", b"")
+        ways = [
+            Respelling(start + number.end(), end, end == rest[:1] if is_counted else exact) for end in _ENDS
+        ]
+        # Out of bounds, only an exponent that the model never meant could save it.
+        shorter = (start + size for size in range(number.end() - 1, 0, -1) if _NUMBER.fullmatch(text[:size]))
+        ways += [Respelling(cut, end, exact=False) for cut in islice(shorter, 24) for end in _ENDS]
+        return ways + [
+            Respelling(start, b"0." + number[0] + end, exact=False) for end in _ENDS if number[0].isdigit()
         ]
 
     def _is_grouped(self, scan: JsonScan, digits: bytes) -> bool:

@@ -126,6 +126,15 @@ def test_the_result_says_where_the_constraint_overruled_the_model(vocab, text, f
     assert overruled(result)[:1] == pointers  # After that, this model has lost its place.
 
 
+@pytest.mark.parametrize(("text", "most", "value"), [("150", 100, 15), ("85", 1, 0.85), ("100e-6", 1, 1e-4)])
+@pytest.mark.parametrize("frame", ["%s", "[%s]"])
+def test_a_number_out_of_bounds_gets_no_exponent_of_ours(vocab, frame, text, most, value):
+    number = Annotated[float, Field(ge=0, le=most)]
+    result = answer(meaning(frame % text, vocab), "Hi", number if frame == "%s" else tuple[number])
+    [field] = result.fields.values()
+    assert (field.value, field.overruled) == (value, value != float(text)) and len(result.text) < 9
+
+
 def test_a_bare_value_is_overruled_too(vocab):
     assert meaning("150", vocab).generate("Hi", AGE).fields[""].overruled
     assert meaning("150", vocab).generate("It is 150.", bytegate.regex(r"\d\d")).fields[""].overruled

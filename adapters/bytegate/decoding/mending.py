@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.respelling import Respeller, spell_exactly
 from bytegate.matching.sampling import Sampling, log_softmax, top
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.json_spelling import Respelling
 from bytegate_grammars.json_text import BRACKET, JsonScan
 from bytegate_grammars.schema import JsonConstraint
 
@@ -99,11 +101,18 @@ class Mender:
         if self._sampling.temperature and self._sampling.draw(logits, self._random) != best:
             return False
         meant, is_refused = meaning
-        if self._respell(logits, best, meant, is_refused, floor):
+        ways = self._respellings(logits, meant, is_refused)
+        like = Step(best, "sampled", best if is_refused else None)
+        if any(self._respell(way, like, floor) for way in ways if way.exact):
             return True
         if not is_refused or (meant.isspace() and not matcher.violation and self._is_between()):
             return False
-        return (yield from self._drop_repeat(best, floor)) or (yield from self._search(best, floor))
+        like = like._replace(overruled=self._is_sure(logits, best))
+        return (
+            (yield from self._drop_repeat(best, floor))
+            or any(self._respell(way, like, floor) for way in ways if not way.exact)
+            or (yield from self._search(best, floor))
+        )
 
     def overrules(self, logits: Logits, best: int) -> bool:
         """Whether refusing `best` changes a value that the model was sure of, and not just its layout."""
@@ -125,31 +134,32 @@ class Mender:
 
     # Another spelling
 
-    def _respell(self, logits: Logits, best: int, meant: bytes, is_refused: bool, floor: int) -> bool:
-        transcript, text = self._transcript, self._transcript.text
-        stop, spell = min(self._matcher.table.eos_ids), self._matcher.spell
-        ways = list(self._respeller.respellings(self._matcher, text, meant, is_refused))
+    def _respellings(self, logits: Logits, meant: bytes, is_refused: bool) -> list[Respelling]:
+        """First those that explain the last token too, then those that keep most, then the likeliest."""
+        matcher, text = self._matcher, self._transcript.text
+        ways = list(self._respeller.respellings(matcher, text, meant, is_refused))
         if ways[1:]:
-            ways.sort(key=lambda way: -logits[[*spell(way.text), stop][0]])
+            first = cache(lambda text: [*matcher.spell(text), min(matcher.table.eos_ids)][0])
+            ways.sort(key=lambda way: (-way.start, -logits[first(way.text)]))
         if is_refused and meant and self._is_ambiguous():
-            last = transcript.ends[-2]
-            earlier = self._respeller.respellings(self._matcher, text[:last], text[last:] + meant, True)
-            ways[:0] = [way for way in earlier if not text.startswith(text[: way.start] + way.text)]
-        for way in ways:
-            overruled = not way.exact and self._is_sure(logits, best)
-            own = [*transcript.ids, best] if way.is_hidden else None
-            if own and self._count_drop(way.start) > _MOST_HIDDEN:
-                return False
-            if self._replace(
-                way.start, way.text, floor, Step(0, "sampled", best if is_refused else None, overruled), own
-            ):
-                return True
-        return False
+            last = self._transcript.ends[-2]
+            earlier = self._respeller.respellings(matcher, text[:last], text[last:] + meant, True)
+            ways[:0] = [
+                way for way in earlier if way.exact and not text.startswith(text[: way.start] + way.text)
+            ]
+        return ways
+
+    def _respell(self, way: Respelling, like: Step, floor: int) -> bool:
+        own = [*self._transcript.ids, like.token] if way.is_hidden else None
+        if own and self._count_drop(way.start) > _MOST_HIDDEN:
+            return False
+        return self._replace(way.start, way.text, floor, like, own)
 
     def _replace(self, start: int, text: bytes, floor: int, like: Step, own: list[int] | None = None) -> bool:
         """Puts `text` in place of the bytes from `start` on, if it may. No text ends the output."""
         transcript = self._transcript
         whole = transcript.text[:start] + text
+        ends = not own and (not text or (not start and text[-1:].isdigit()))
         length = bisect_right(transcript.ends, start) - 1
         if length < floor or any(self._matcher.table.kinds[t] for t in self._matcher.tokens[length:]):
             return False
@@ -157,14 +167,14 @@ class Mender:
         tokens = spell_exactly(matcher, whole[transcript.ends[length] :])
         if tokens is None or not transcript.has_room(length + len(tokens), own):
             return False
-        if not (text or own or matcher.completes(tokens)):
+        if ends and not matcher.completes(tokens):
             return False
         transcript.rewind(length)
         for index, token in enumerate(tokens):
             transcript.take(Step(token, "sampled") if index else like._replace(token=token))
         if own:
             transcript.read_as(own)
-        elif not text:
+        elif ends:
             transcript.take(like._replace(token=min(matcher.table.eos_ids)))
         return True
 
