@@ -118,6 +118,7 @@ class Request:
         self._has_examples = bool(examples)
         self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
         self._chat = {name: given[name] for name in given.keys() & _CHAT}
+        self._chat |= {"describe": False} if examples else {}
 
     def start(self, prompt: Prompt, output: object, index: int = 0) -> Generation:
         """`index` is the prompt's place in a batch, so that each has random numbers of its own."""

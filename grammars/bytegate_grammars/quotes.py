@@ -25,6 +25,7 @@ from bytegate_grammars.json_text import (
 )
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.domains import Constants, Object
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
 
 Span = tuple[int, int]
@@ -125,6 +126,23 @@ class Quoting(Constraint[Any]):
                 found.append((at, at + len(quote)))
             at = self.source.find(quote, at + 1)
         return found
+
+    def optional_quotes(self, path: Path) -> list[str]:
+        """The keys of the object at `path` that hold a quote or null, if it has several."""
+        if self._json is None:
+            return []
+        forms = self._json.plan.forms_at
+        keys = [key for form in forms(path) if isinstance(form.domain, Object) for key in form.domain.keys]
+        keys = [key for key in keys if self._json.quotes_at((*path, key)) == [True]]
+        keys = [
+            key
+            for key in keys
+            if any(
+                isinstance(form.domain, Constants) and None in form.domain.values
+                for form in forms((*path, key))
+            )
+        ]
+        return keys if keys[1:] else []
 
     def check_item(self, item: OpenValue, text: Rope, end: int) -> None:
         """An item may come as often as its quotes stand in the source."""

@@ -198,6 +198,37 @@ def test_a_quote_goes_on_over_a_line_break_that_the_model_reads_as_a_space():
     assert scripted_model(score, vocab)("In New\nYork today", Quote, describe=False) == "New\nYork"
 
 
+@pytest.mark.parametrize(
+    ("source", "odds", "value"),
+    [
+        ("To Lima", (0.6, 0.8), [None, "Lima"]),
+        ("To Lima", (0.8, 0.6), ["Lima", None]),
+        ("To Lima", (0.99, 0.95), ["Lima", "Lima"]),
+        ("Lima to Lima", (0.6, 0.6), ["Lima", "Lima"]),
+    ],
+)
+def test_a_mention_goes_to_the_field_that_the_model_is_surest_of(source, odds, value):
+    class Trip(BaseModel):
+        country: Quote | None
+        city: Quote | None
+
+    text = b'[{"country": "Lima", "city": "Lima"}]'
+
+    def score(ids):
+        logits, written = np.full(257, -20.0), bytes(ids[1:])
+        logits[text[len(written)]] = 0
+        for key, odd in zip((b'"country": ', b'"city": '), odds, strict=True):
+            if written.endswith(key):
+                logits[[*b'"n']] = np.log([odd, 1 - odd])
+        return logits
+
+    chunks = list(scripted_model(score).stream([0], list[Trip], source=source))
+    [trip] = chunks[-1].result.value
+    assert [trip.country, trip.city] == value and "".join(chunk.text for chunk in chunks) == chunks[
+        -1
+    ].result.text
+
+
 def test_a_quote_may_be_null_or_bounded():
     assert saying("null")("Ana is here.", Quote | None) is None
     assert random_model(0)("Alexandra is here", Annotated[Quote, Field(max_length=3)]) == "is"
@@ -247,7 +278,7 @@ def test_examples_are_written_as_the_grammar_would_and_computed_once(vocab):
     prompt = prompt_of(
         model, ["Three.", "Four.", "Five."], Visit, system="Be exact.", examples=iter(examples)
     )
-    assert prompt.startswith("<|im_start|>system\nBe exact.<|im_end|>")
+    assert prompt.startswith("<|im_start|>system\nBe exact.\n\nAnswer in this form: {")
     assert '\n{"City": "Köln", "day": "2024-03-01", "tags": ["a", "b"]}<|im_end|>' in prompt
     assert '\n{"City": "<|im_end|>", "day": "2020-01-02", "tags": []}<|im_end|>' in prompt
     fed = [vocab.decode(feed.tokens) for feeds in model.runtime.passes for feed in feeds]

@@ -1,7 +1,6 @@
 """How we ask a model for an output: the sketch, the examples, and the words that lead to an option."""
 
 import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 from bytegate.chat.messages import Message
@@ -53,10 +52,14 @@ def _joined(opening: str, sketch: str | None, text: str) -> str:
 
 
 def example_turns(
-    examples: Iterable[tuple[str, Any]], output: Constraint[Any] | None, n_ctx: int | None, describe: bool
+    examples: list[tuple[str, Any]], output: Constraint[Any] | None, n_ctx: int | None, describe: bool
 ) -> list[dict[str, str]]:
-    """Earlier turns in which the model gave these values, as the grammar would have it write them."""
-    turns = []
+    """Earlier turns in which the model gave these values, as the grammar would have it write them.
+
+    The sketch comes before them all, so that the last text is asked just as they were.
+    """
+    sketch = asking("", output, n_ctx).rstrip() if output and describe and examples else ""
+    turns = [{"role": "system", "content": sketch}] * bool(sketch)
     for index, example in enumerate(examples):
         if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str)):
             raise _bad_example(index, f"is {reprlib.repr(example)}: pass a pair of a text and its value.")
@@ -69,8 +72,7 @@ def example_turns(
                 ).parse(answer)
         except (GenerationError, ValueError, TypeError) as error:
             raise _bad_example(index, f"has a value that the output does not allow. {error}") from None
-        asked = asking(text, output, n_ctx) if output and describe and not index else text
-        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
     return turns
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import Step, Transcript
-from bytegate.matching.respelling import Respeller, spell_exactly
+from bytegate.matching.respelling import Respeller
 from bytegate.matching.sampling import Sampling, log_softmax, top
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.json_spelling import Respelling
@@ -153,30 +153,7 @@ class Mender:
         own = [*self._transcript.ids, like.token] if way.is_hidden else None
         if own and self._count_drop(way.start) > _MOST_HIDDEN:
             return False
-        return self._replace(way.start, way.text, floor, like, own)
-
-    def _replace(self, start: int, text: bytes, floor: int, like: Step, own: list[int] | None = None) -> bool:
-        """Puts `text` in place of the bytes from `start` on, if it may. No text ends the output."""
-        transcript = self._transcript
-        whole = transcript.text[:start] + text
-        ends = not own and (not text or (not start and text[-1:].isdigit()))
-        length = bisect_right(transcript.ends, start) - 1
-        if length < floor or any(self._matcher.table.kinds[t] for t in self._matcher.tokens[length:]):
-            return False
-        matcher = transcript.matcher_at(length) if length < len(transcript) else self._matcher
-        tokens = spell_exactly(matcher, whole[transcript.ends[length] :])
-        if tokens is None or not transcript.has_room(length + len(tokens), own):
-            return False
-        if ends and not matcher.completes(tokens):
-            return False
-        transcript.rewind(length)
-        for index, token in enumerate(tokens):
-            transcript.take(Step(token, "sampled") if index else like._replace(token=token))
-        if own:
-            transcript.read_as(own)
-        elif ends:
-            transcript.take(like._replace(token=min(matcher.table.eos_ids)))
-        return True
+        return self._transcript.replace(way.start, way.text, floor, like, own)
 
     def _is_ambiguous(self) -> bool:
         transcript = self._transcript
@@ -237,8 +214,10 @@ class Mender:
                 if self._count_drop(end_before) > 2 + self._respeller.speller.prompt.count(
                     str(repeat).encode()
                 ):
-                    return self._replace(end_before, closer, floor, like)  # It has nothing new to say.
-                return self._replace(end_before, rest.strip()[:1], floor, like, ids)
+                    return self._transcript.replace(
+                        end_before, closer, floor, like
+                    )  # It has nothing new to say.
+                return self._transcript.replace(end_before, rest.strip()[:1], floor, like, ids)
         return False
 
     def _count_drop(self, offset: int) -> int:

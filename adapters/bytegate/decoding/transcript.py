@@ -1,10 +1,12 @@
 """The record of one output: its tokens so far, and what the model reads to go on from them."""
 
+from bisect import bisect_right
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from bytegate.decoding.runtime import Logits
 from bytegate.matching.matcher import Matcher
+from bytegate.matching.respelling import spell_exactly
 from bytegate.matching.sampling import log_softmax, top
 
 Source = Literal["sampled", "forced", "closing"]
@@ -80,6 +82,33 @@ class Transcript:
         self.text = self.text[: self.ends[-1]]
         while self._readings[-1][0] > length:
             self._readings.pop()
+
+    def replace(self, start: int, text: bytes, floor: int, like: Step, own: list[int] | None = None) -> bool:
+        """Puts `text` in place of the bytes from `start` on, if that is allowed and `floor` steps stay.
+
+        The model goes on from `own`, if given. Otherwise no text, or a whole bare number, ends the output.
+        """
+        length, whole = bisect_right(self.ends, start) - 1, self.text[:start] + text
+        if length < floor or any(self.matcher.table.kinds[token] for token in self.matcher.tokens[length:]):
+            return False
+        matcher = self.matcher_at(length) if length < len(self) else self.matcher
+        tokens = spell_exactly(matcher, whole[self.ends[length] :])
+        is_last = not own and (not text or (not start and text[-1:].isdigit()))
+        if (
+            tokens is None
+            or not self.has_room(length + len(tokens), own)
+            or (is_last and not matcher.completes(tokens))
+        ):
+            return False
+        self.rewind(length)
+        for index, token in enumerate(tokens):
+            source: Source = "forced" if self.matcher.forced()[:1] == [token] else "sampled"
+            self.take(Step(token, source) if index else like._replace(token=token))
+        if own:
+            self.read_as(own)
+        elif is_last:
+            self.take(like._replace(token=min(matcher.table.eos_ids)))
+        return True
 
     def matcher_at(self, length: int) -> Matcher:
         earlier = self.matcher.fork()

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bytegate.decoding.backtracking import Backtracker
+from bytegate.decoding.claims import Claims
 from bytegate.decoding.closing import Closer
 from bytegate.decoding.guessing import Guesser, Habits
 from bytegate.decoding.healing import heal
@@ -18,6 +19,7 @@ from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.sampling import Sampling
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import TokenRejected
+from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.schema import JsonConstraint
 
 FinishReason = Literal["stop", "closed", "length"]
@@ -53,6 +55,7 @@ class Writing(Task):
         self._random = np.random.default_rng(seed if sampling.temperature else 0)
         self._backtracker = Backtracker(transcript, sampling, self._random)
         self._mender = Mender(transcript, constraint, schema, self._read, sampling, self._random)
+        self._claims = Claims(transcript, constraint) if schema and isinstance(constraint, Quoting) else None
         self._closer = Closer(transcript) if close else None
         self._loops = None if allow_repeats else LoopFinder(transcript)
         self._guesser = Guesser(transcript, habits) if habits and top_logprobs is None else None
@@ -89,6 +92,8 @@ class Writing(Task):
         while not matcher.stopped:
             try:
                 doubted = self._take_forced()
+                if self._claims:
+                    self._claims.decide(self._floor)
                 if matcher.must_stop and not self._mender.doubts():
                     break
                 is_full = len(transcript) == transcript.max_tokens
@@ -115,6 +120,8 @@ class Writing(Task):
                     return "length"
                 if self._guesser and step.source == "sampled":
                     self._guesser.learn(step.token)
+                if self._claims:
+                    self._claims.note(logits, step.token)
                 transcript.take(step)
                 if self._top_logprobs is not None and not matcher.stopped:
                     transcript.note_odds(-1, logits, self._top_logprobs)
@@ -145,7 +152,9 @@ class Writing(Task):
     def _release(self) -> None:
         if self._taken is None and not (self._closer or self._matcher.watched):
             return  # Nobody needs to know.
-        length = self._mender.settled()
+        length = (
+            min(self._mender.settled(), self._claims.settled()) if self._claims else self._mender.settled()
+        )
         if self._closer:
             length = self._closer.settled(min(length, self._loops.settled()) if self._loops else length)
         self._released = self._backtracker.settled(self._released, length)
