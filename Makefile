@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 export PYTHONPATH := examples
 
-.PHONY: demo test lint bench conformance package
+.PHONY: demo test lint bench accuracy conformance package
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: .venv/.test
 
 bench: .venv/.bench .venv-guidance/.done
 	$(BIN)/python benchmarks/run.py $(ONLY)
+
+accuracy: .venv/.bench
+	for each in benchmarks/accuracy_*.py; do $(BIN)/python $$each || exit; done
 
 conformance: .venv/.demo
 	$(BIN)/python benchmarks/conformance.py

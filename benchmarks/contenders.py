@@ -10,11 +10,17 @@ import sys
 import time
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import cache
+from http.client import HTTPConnection
 
 import llama_cpp
 
+from llama_server import llama_server
+
 MAX_TOKENS = 400
+_servers = ExitStack()
 SEPARATORS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
@@ -30,32 +36,75 @@ def one_by_one(llm, options_for):
     return lambda tasks: list(map(complete, tasks))
 
 
-def with_bytegate(path, threads):
+def with_bytegate(path, threads, **options):
     import bytegate
 
-    model = bytegate.load(path, n_threads=threads)
+    model = bytegate.load(path, n_threads=threads, **options)
 
     def run(tasks):
-        schema = json.loads(tasks[0]["schema"])
+        output, options = json.loads(tasks[0]["schema"]), {"max_tokens": MAX_TOKENS, "allow_repeats": True}
+        if tool := tasks[0].get("tool"):
+            result = model.chat(tasks[0]["text"], tools=[tool], tool_choice=tool["name"], **options)
+            return [result.tool_calls[0].json]
         if len(tasks) > 1:
             return [
-                r.text for r in model.batch([task["text"] for task in tasks], schema, max_tokens=MAX_TOKENS)
+                result.text for result in model.batch([task["text"] for task in tasks], output, **options)
             ]
         try:
-            return [model.generate(tasks[0]["text"], schema, max_tokens=MAX_TOKENS).text]
+            return [model.generate(tasks[0]["text"], output, **options).text]
         except bytegate.Truncated as error:
             return [error.text]
 
     return run
 
 
+def with_no_guessing(path, threads):
+    return with_bytegate(path, threads, speculate=False)
+
+
+def with_server(path, threads, *arguments):
+    """All of a round's requests at once, with our separators."""
+    url = _servers.enter_context(llama_server(path, *arguments, slots=16, threads=threads))
+
+    def complete(task):
+        body = {
+            "prompt": task["ids"],
+            "grammar": gbnf_of(task["schema"]),
+            "temperature": 0,
+            "n_predict": MAX_TOKENS,
+        }
+        with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/completion", json.dumps(body))
+            return json.load(connection.getresponse())["content"]
+
+    pool = ThreadPoolExecutor(16)
+    return lambda tasks: list(pool.map(complete, tasks))
+
+
+def with_guessing_server(path, threads):
+    return with_server(
+        path,
+        threads,
+        "--spec-type",
+        "ngram-simple",
+        "--spec-ngram-simple-size-n",
+        3,
+        "--spec-ngram-simple-size-m",
+        7,
+    )
+
+
+@cache
+def gbnf_of(schema):
+    rules = llama_cpp.llama_grammar.json_schema_to_gbnf(schema)
+    rules = re.sub(r"(?m)^space ::=.*", "", rules)
+    return re.sub(r" space\b", "", re.sub(r'"([,:])" space\b', r'"\1 "', rules))
+
+
 def with_built_in(path, threads):
     @cache
     def options(schema):
-        rules = llama_cpp.llama_grammar.json_schema_to_gbnf(schema)
-        rules = re.sub(r"(?m)^space ::=.*", "", rules)
-        rules = re.sub(r" space\b", "", re.sub(r'"([,:])" space\b', r'"\1 "', rules))
-        return {"grammar": llama_cpp.LlamaGrammar.from_string(rules, verbose=False)}
+        return {"grammar": llama_cpp.LlamaGrammar.from_string(gbnf_of(schema), verbose=False)}
 
     return one_by_one(open_llama(path, threads), options)
 
@@ -154,4 +203,5 @@ def serve(name, path, threads):
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    with _servers:
+        serve(*sys.argv[1:])

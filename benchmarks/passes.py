@@ -11,31 +11,47 @@ SIZES = (1, 2, 3, 4, 5, 8, 16, 64)
 CACHED = 120
 
 
-def milliseconds(runtime, size, outputs):
-    seconds = []
-    for _ in range(7):
-        runtime.trim(0, CACHED)
-        start = time.perf_counter()
-        runtime.forward([Feed(0, range(500, 500 + size), range(size - outputs, size))])
-        seconds.append(time.perf_counter() - start)
-    return f"{sorted(seconds)[3] * 1e3:.1f}"
+class Costs:
+    """Measured seconds, by tokens and by whether each gives logits or only the last."""
+
+    def __init__(self, path, threads):
+        self.seconds = {}
+        with bytegate.load(path, n_threads=threads) as model:
+            runtime = model._desks[0].scheduler.runtime
+            runtime.forward([Feed(0, range(100, 100 + CACHED), [])])
+            for _ in range(5):
+                for size in SIZES:
+                    for rows in (1, size):
+                        runtime.trim(0, CACHED)
+                        start = time.perf_counter()
+                        runtime.forward([Feed(0, range(500, 500 + size), range(size - rows, size))])
+                        seconds = time.perf_counter() - start
+                        self.seconds[size, rows] = min(seconds, self.seconds.get((size, rows), seconds))
+
+    def of(self, tokens, rows):
+        """At the rates of the largest pass."""
+        size = SIZES[-1]
+        return (
+            tokens * self.seconds[size, 1] + rows * (self.seconds[size, size] - self.seconds[size, 1])
+        ) / size
 
 
 def rows():
-    for quantization in ("Q4_0", "Q8_0"):
-        for threads in (1, 2):
-            with bytegate.load(cached_gguf(quantization=quantization), n_threads=threads) as model:
-                runtime = model._desks[0].scheduler.runtime
-                runtime.forward([Feed(0, range(100, 100 + CACHED), [])])
-                yield [quantization, threads, "last token", *(milliseconds(runtime, n, 1) for n in SIZES)]
-                yield [quantization, threads, "every token", *(milliseconds(runtime, n, n) for n in SIZES)]
-
-
-def main():
-    print_table(
-        "Milliseconds for a pass of n tokens", ["Weights", "Threads", "Logits for", *map(str, SIZES)], rows()
-    )
+    for size, quantization in (
+        ("1.7B", "Q4_0"),
+        ("360M", "Q4_0"),
+        ("360M", "Q8_0"),
+        ("135M", "Q4_0"),
+        ("135M", "Q8_0"),
+    ):
+        for threads in (2, 1):
+            seconds = Costs(
+                cached_gguf(f"HuggingFaceTB/SmolLM2-{size}-Instruct", quantization), threads
+            ).seconds
+            cells = (f"{seconds[n, 1] * 1e3:.1f} / {seconds[n, n] * 1e3:.1f}" for n in SIZES)
+            yield [f"{size}, {quantization}", threads, *cells]
 
 
 if __name__ == "__main__":
-    main()
+    title = "Milliseconds for a pass of n tokens, with logits for the last / for all"
+    print_table(title, ["Weights", "Threads", *map(str, SIZES)], rows())

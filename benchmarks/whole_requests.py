@@ -1,4 +1,4 @@
-"""Whole requests, prompts included: bytegate beside every peer that runs on llama-cpp-python."""
+"""Whole requests, prompts included: bytegate beside every peer that runs on llama.cpp."""
 
 import argparse
 import json
@@ -6,30 +6,46 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import quantiles
 
 import jsonschema
 
 import bytegate
-from chart import draw
+import workloads
 from convert_model import cached_gguf
+from passes import Costs
 from timing import print_table
-from vocabularies import widened_gguf
-from workloads import large_tasks, small_tasks, unseen_tasks
 
 HERE = Path(__file__).parent
-PYTHONS = dict.fromkeys(["bytegate", "built_in", "llguidance", "outlines"], sys.executable)
-PYTHONS["guidance"] = HERE.parent / ".venv-guidance" / "bin" / "python"
-HEADER = [
-    "Library",
-    "Time",
-    "bytegate is faster by",
-    "Outside the model",
-    "Passes",
-    "Tokens fed",
-    "Characters",
-    "Valid",
-]
+NAMES = {
+    "bytegate": "bytegate",
+    "no_guessing": "`speculate=False`",
+    "built_in": "llama-cpp-python's grammar",
+    "llguidance": "llguidance",
+    "outlines": "outlines",
+    "guidance": "guidance",
+    "server": "llama-server",
+    "guessing_server": "llama-server, n-grams",
+}
+WARM_UPS = 2
+
+
+def singly(tasks):
+    return [[task] for task in tasks]
+
+
+def in_sixteens(tasks):
+    return [tasks[:1], tasks[1:2], tasks[2:18], tasks[18:34]]
+
+
+WORKLOADS = {
+    "record": lambda: singly(workloads.record_tasks(14)),
+    "paragraph": lambda: singly(workloads.paragraph_tasks(6)),
+    "unseen": lambda: singly(workloads.unseen_tasks(7)),
+    "call": lambda: singly(workloads.call_tasks(8)),
+    "choice": lambda: singly(workloads.label_tasks(14)),
+    "batch": lambda: in_sixteens(list(workloads.record_tasks(60))[20:]),
+}
 
 
 class Race:
@@ -39,23 +55,32 @@ class Race:
         vocab = bytegate.Vocabulary.load(path)
         self.format, self.workers = bytegate.ChatFormat(vocab.chat_template, vocab), {}
         for name in names:
-            command = [PYTHONS[name], HERE / "contenders.py", name, path, str(threads)]
+            python = HERE.parent / ".venv-guidance/bin/python" if name == "guidance" else sys.executable
+            command = [python, HERE / "contenders.py", name, path, str(threads)]
             worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             self.workers[name] = stack.enter_context(worker)
             worker.stdout.readline()
 
+    def request(self, text, schema, tool=None):
+        ids = self.format.render(text, tools=[tool]) if tool else self.format.render(text, output=schema)
+        if tool:  # The peers get the start of the call for nothing, and write only its arguments.
+            turn = self.format.turn(text, tools=[tool], tool_choice=tool["name"])
+            opening = self.format.vocab.matcher(turn.constraint).forced()
+            ids += self.format.vocab.encode(
+                self.format.vocab.decode(opening, special=True).rpartition("{")[0], special=True
+            )
+        prompt = self.format.vocab.decode(ids, special=True)
+        return {"text": text, "ids": ids, "prompt": prompt, "schema": json.dumps(schema), "tool": tool}
+
     def run(self, tasks):
-        requests, outcomes = [], {}
-        for text, schema in tasks:
-            ids = self.format.turn(text, output=schema).prompt
-            prompt = self.format.vocab.decode(ids, special=True)
-            requests.append({"text": text, "ids": ids, "prompt": prompt, "schema": json.dumps(schema)})
+        requests, outcomes = [self.request(*task) for task in tasks], {}
         for name, worker in self.workers.items():
             print(json.dumps(requests), file=worker.stdin, flush=True)
             outcome = outcomes[name] = json.loads(worker.stdout.readline())
             outcome["valid"] = [
                 is_valid(text, task[1]) for text, task in zip(outcome["texts"], tasks, strict=True)
             ]
+        outcomes["bytegate"]["prompts"] = [request["ids"] for request in requests]
         return outcomes
 
 
@@ -66,75 +91,77 @@ def is_valid(text, schema):
         return False
 
 
-def report(title, rounds):
-    """Prints a table, and returns how many times faster than each peer bytegate is."""
-    rows, speedups = [], {}
+def floor(rounds, vocab, costs):
+    """Seconds if every guess were right: each token that is not cached, in one pass with all its logits."""
+    seconds, before = 0, []
+    for index, outcome in enumerate(rounds):
+        tokens = written = 0
+        for ids, text in zip(outcome["prompts"], outcome["texts"], strict=True):
+            cached = next(
+                (i for i, (a, b) in enumerate(zip(ids, before, strict=False)) if a != b), len(before)
+            )
+            tokens, written, before = tokens + len(ids) - cached, written + len(vocab.encode(text)), ids
+        seconds += (index >= WARM_UPS) * costs.of(tokens + written, written // 2)
+    return seconds
+
+
+def report(title, rounds, least):
+    rows, total = [], sum(outcomes["bytegate"]["seconds"] for outcomes in rounds)
     for name in rounds[0]:
         runs = [outcomes[name] for outcomes in rounds]
         ratios = [outcomes[name]["seconds"] / outcomes["bytegate"]["seconds"] for outcomes in rounds]
         low, _, high = quantiles(ratios, method="inclusive")
-        valid = [flag for run in runs for flag in run["valid"]]
-        outside = 1 - sum(run["model_seconds"] for run in runs) / sum(run["seconds"] for run in runs)
-        label = name.replace("built_in", "built-in grammar")
-        speedups[label] = median(ratios)
+        seconds, valid = sum(run["seconds"] for run in runs), [flag for run in runs for flag in run["valid"]]
+        counts = (sum(run.get(key, 0) for run in runs) / len(valid) for key in ("passes", "tokens"))
+        inside = sum(run.get("model_seconds", 0) for run in runs)
         rows.append(
             [
-                label,
-                f"{median(run['seconds'] for run in runs):.2f} s",
-                "" if name == "bytegate" else f"{median(ratios):.2f}x ({low:.2f} to {high:.2f})",
-                f"{outside:.1%}",
-                *(f"{sum(run[key] for run in runs) / len(valid):.0f}" for key in ("passes", "tokens")),
+                NAMES[name],
+                f"{seconds / len(runs):.2f} s",
+                f"{seconds / total:.2f}x ({low:.2f} to {high:.2f})" * (name != "bytegate"),
+                f"{seconds / least:.2f}x",
+                f"{1 - inside / seconds:.1%}" * bool(inside),
+                *(f"{count:.0f}" * bool(count) for count in counts),
                 f"{sum(len(text) for run in runs for text in run['texts']) / len(valid):.0f}",
                 f"{sum(valid)}/{len(valid)}",
             ]
         )
-    print_table(title, HEADER, rows)
-    del speedups["bytegate"]
-    return speedups
+    header = [
+        "Library",
+        "Time",
+        "Over bytegate's",
+        "Over the floor",
+        "Outside the model",
+        "Passes",
+        "Tokens fed",
+    ]
+    print_table(title, [*header, "Characters", "Valid"], rows)
 
 
-def compare(path, label, threads, workloads, names=tuple(PYTHONS)):
-    speedups = {}
+def compare(path, threads, chosen=tuple(WORKLOADS), names=tuple(NAMES)):
+    costs = Costs(path, threads)
     with ExitStack() as stack:
         race = Race(stack, path, threads, names)
-        for workload in workloads:
-            if workload == "batch":
-                title, groups = (
-                    "32 requests",
-                    [list(small_tasks(size, seed)) for seed, size in enumerate((1, 32, 32), 1)],
-                )
-            else:
-                tasks = {"small": small_tasks(13), "large": large_tasks(6), "unseen": unseen_tasks(9)}[
-                    workload
-                ]
-                title, groups = f"{workload} schema", [[task] for task in tasks]
-            if groups:
-                rounds = [race.run(group) for group in groups][1:]  # The first warms up.
-                title = f"{label}, {threads} thread{'s' * (threads > 1)}, {title}"
-                speedups[title] = report(title, rounds)
-    return speedups
+        for workload in chosen:
+            rounds = [race.run(group) for group in WORKLOADS[workload]()]
+            least = floor([outcomes["bytegate"] for outcomes in rounds], race.format.vocab, costs)
+            report(f"{Path(path).stem}, threads: {threads}, {workload}", rounds[WARM_UPS:], least)
 
 
 def main():
-    everything = ["small", "large", "unseen", "batch"]
-    q4, q8 = (cached_gguf(quantization=name) for name in ("Q4_0", "Q8_0"))
-    draw(
-        compare(q4, "Q4_0", 1, everything)
-        | compare(q4, "Q4_0", 2, ["small", "large", "batch"])
-        | compare(widened_gguf(), "Q4_0 at 128k", 1, ["small"])
-        | compare(q8, "Q8_0", 1, ["small", "large"])
-        | compare(q8, "Q8_0", 2, ["small"])
-    )
+    compare(cached_gguf("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_0"), 2)
+    for quantization in ("Q4_0", "Q8_0"):
+        compare(cached_gguf(quantization=quantization), 2)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="a GGUF file, in place of the whole set")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--workloads", nargs="+", default=["small", "large", "unseen", "batch"])
-    parser.add_argument("--libraries", nargs="+", default=list(PYTHONS))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--libraries", nargs="+", default=list(NAMES))
     given = parser.parse_args()
     if given.model:
-        compare(given.model, Path(given.model).stem, given.threads, given.workloads, given.libraries)
+        compare(given.model, given.threads, given.workloads, given.libraries)
     else:
         main()

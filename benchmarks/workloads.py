@@ -105,3 +105,15 @@ def paragraph_tasks(count, part="report"):
     texts = [case["text"] for case in answers("records", part, 4 * count)]
     for start in range(0, len(texts), 4):
         yield f"Copy this text exactly:\n{' '.join(texts[start : start + 4])}", record(text=TEXT)
+
+
+def label_tasks(count):
+    cases = [case for case in answers("labels", "report", 300) if case["task"] == "credit_cards"]
+    for case in cases[:count]:
+        yield case["text"], {"enum": case["labels"]}
+
+
+def call_tasks(count):
+    """One tool, asked for by name. Its arguments are the schema."""
+    for text, schema in record_tasks(count):
+        yield text, schema, {"name": "save_venue", "description": "Saves a venue.", "parameters": schema}
