@@ -35,11 +35,13 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml | $(BIN)/python
 	@echo "Installing. The first time, llama.cpp compiles for about 4 minutes."
-	$(INSTALL) --editable . --group demo
+	$(INSTALL) --editable ".[llamacpp]" --group demo
 	@touch $@
 
+# MLX has no build for some machines, and there its tests skip.
 .venv/.test: .venv/.demo
 	$(INSTALL) --editable ".[transformers,openai,serve,sentencepiece]" --group test
+	-$(INSTALL) --editable ".[mlx]"
 	@touch $@
 
 # xgrammar's own dependencies bring several GB of CUDA.

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from bytegate.chat import ChatFormat as ChatFormat
     from bytegate.chat import Reply as Reply
     from bytegate.chat import ToolCall as ToolCall
+    from bytegate.hosts import llama_sampler as llama_sampler
     from bytegate.hosts import logits_processor as logits_processor
-    from bytegate.hosts.llama_sampler import llama_sampler as llama_sampler
     from bytegate.loading import load as load
     from bytegate.matching.matcher import Matcher as Matcher
     from bytegate.matching.matcher import apply_masks as apply_masks
@@ -52,8 +52,7 @@ else:
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",
         "bytegate.openai": "asgi_app async_openai_client attach openai_client",
-        "bytegate.hosts": "logits_processor",
-        "bytegate.hosts.llama_sampler": "llama_sampler",
+        "bytegate.hosts": "llama_sampler logits_processor",
         "bytegate.vocab.table": "TokenKind",
         "bytegate.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",

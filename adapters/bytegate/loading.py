@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from bytegate.decoding.runtime import Runtime
+from bytegate.extras import require_extra, require_llama_cpp
 from bytegate.model import Model
-from bytegate.runtimes.live_models import is_llama, vocabulary_of
-from bytegate.vocab.readers.sources import HUB_ID
+from bytegate.runtimes.live_models import FOR_IMAGES, is_llama, is_mlx, vocabulary_of
+from bytegate.vocab.readers.sources import HUB_ID, take_hub_options
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 Opened = tuple[Runtime, Vocabulary, Callable[[], Runtime] | None]  # The last makes a runtime for batches.
+_VISION_OPTION = re.compile("clip_model|mmproj|image|pixel|^vision|^processor")
 
 
 def load(
@@ -25,7 +27,7 @@ def load(
     speculate: bool = True,
     **options: Any,
 ) -> Model:
-    """Opens a GGUF file, `"org/repo:file.gguf"`, or a transformers folder or hub id, or borrows a live model.
+    """Opens a GGUF file, `"org/repo:file.gguf"`, a folder or a hub id, or borrows a live model.
 
     `speculate=False` turns guessing ahead off. `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`,
     `n_gpu_layers` and so on.
@@ -35,20 +37,27 @@ def load(
 
 
 def _open(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
+    for name in filter(_VISION_OPTION.search, options):
+        raise UsageError(f"{name}= is for a vision model. {FOR_IMAGES}")
     if is_llama(source):
         return _borrow_llama(source, tokenizer, **options)
     if isinstance(source, str | os.PathLike):
-        source = _locate(source)
+        source = _locate(source, options)
         if os.path.isfile(source):
             from bytegate.runtimes.llamacpp.opening import open_gguf
 
             llm, runtime = open_gguf(source, **options)
             return runtime, vocabulary_of(llm, tokenizer), None
-    elif not hasattr(source, "generation_config"):
+    elif not (is_mlx(source) or hasattr(source, "generation_config")):
         raise UsageError(
             f"Cannot load a {type(source).__name__}: "
-            "pass a path, a hub id, a llama_cpp.Llama or a transformers model."
+            "pass a path, a hub id, a llama_cpp.Llama, or a model of transformers or mlx-lm."
         )
+    if _is_for_mlx(source):
+        require_extra("mlx", "mlx_lm")
+        from bytegate.runtimes.mlx.opening import open_mlx
+
+        return *open_mlx(source, tokenizer, **options), None
     if not (find_spec("torch") and find_spec("transformers")):
         raise UsageError(
             f"{source} is no GGUF file, so it needs transformers and torch: install bytegate's "
@@ -57,6 +66,21 @@ def _open(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
     from bytegate.runtimes.transformers.opening import open_transformers
 
     return *open_transformers(source, tokenizer, **options), None
+
+
+def _is_for_mlx(source: Any) -> bool:
+    """mlx-lm reads transformers' files too, but not the other way round."""
+    if not isinstance(source, str):
+        return is_mlx(source)
+    if find_spec("mlx_lm") and not find_spec("torch"):
+        return True
+    if not os.path.isdir(source):
+        return "mlx" in re.split(r"[\W_]", source.lower())
+    for path in sorted(Path(source).glob("*.safetensors"))[:1]:
+        with path.open("rb") as file:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), 2**24))
+        return b'"format":"mlx"' in header
+    return False
 
 
 def _borrow_llama(llm: Any, tokenizer: Any, parallel: int | None = None, **options: Any) -> Opened:
@@ -70,8 +94,8 @@ def _borrow_llama(llm: Any, tokenizer: Any, parallel: int | None = None, **optio
     return runtime, vocabulary_of(llm, tokenizer), batch_runtime
 
 
-def _locate(source: str | os.PathLike[str]) -> str:
-    """A local path, downloaded if need be, or the hub id of a transformers model."""
+def _locate(source: str | os.PathLike[str], options: dict[str, Any]) -> str:
+    """A path, or the hub id of a whole repository. A download takes its `options`."""
     path = os.path.expanduser(source)
     if os.path.isdir(path) and not Path(path, "config.json").exists():
         files = sorted(file.name for file in Path(path).glob("*.gguf"))
@@ -89,6 +113,7 @@ def _locate(source: str | os.PathLike[str]) -> str:
         )
     if not hub["file"]:
         return path
+    require_llama_cpp()  # Before gigabytes are downloaded.
     from huggingface_hub import hf_hub_download
 
     # A large model comes in parts, and llama.cpp looks for the others beside the first.
@@ -98,7 +123,8 @@ def _locate(source: str | os.PathLike[str]) -> str:
         if split
         else [hub["file"]]
     )
+    where = take_hub_options(options)
     try:
-        return str(min(hf_hub_download(hub["repo"], part) for part in parts))
+        return str(min(hf_hub_download(hub["repo"], part, **where) for part in parts))
     except Exception as error:
         raise UsageError(f"Cannot download {hub['file']} from {hub['repo']}: {error}") from error

@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import repeat, zip_longest
 from typing import Any, Self, TypeVar, Unpack, cast, overload
 
+from typing_extensions import TypeForm
+
 from bytegate import tool_loop
 from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
@@ -14,13 +16,22 @@ from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
 from bytegate.generation import Generation, run_batch
 from bytegate.request import Desk, Options, Prompt, Request
 from bytegate.results import Chunk, Result
+from bytegate.tool_loop import Run
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.constraint import Output
 from bytegate_grammars.errors import BytegateError, UsageError
 from bytegate_grammars.types import as_constraint
 
 T = TypeVar("T")
-Output = type[T] | Constraint[T]
+Chunks = Generator[Chunk[T], None, None]
+
+
+class BatchOptions(Options, total=False):
+    progress: bool
+
+
+class RunOptions(Options, total=False):
+    max_turns: int
 
 
 class Model:
@@ -44,6 +55,8 @@ class Model:
     @overload
     def __call__(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> T: ...
     @overload
+    def __call__(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> T: ...
+    @overload
     def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any: ...
     def __call__(self, prompt: Prompt, output: object, **options: Unpack[Options]) -> Any:
         """The value that the model writes: `model("Ana is 31.", Person)` is a `Person`."""
@@ -54,6 +67,8 @@ class Model:
     @overload
     def generate(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
     @overload
+    def generate(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
     def generate(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """The value with its text, tokens and usage. Without an `output`, the text is free."""
@@ -63,22 +78,20 @@ class Model:
     @overload
     def chat(self, messages: Prompt, *, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
     @overload
+    def chat(self, messages: Prompt, *, output: TypeForm[T], **options: Unpack[Options]) -> Result[T]: ...
+    @overload
     def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]: ...
     def chat(self, messages: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
         """The model's next turn: text, calls of `tools`, or an `output`, with any reasoning apart."""
         return self.generate(messages, output, **options)
 
     @overload
-    def stream(
-        self, prompt: Prompt, output: Output[T], **options: Unpack[Options]
-    ) -> Generator[Chunk[T], None, None]: ...
+    def stream(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Chunks[T]: ...
     @overload
-    def stream(
-        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
-    ) -> Generator[Chunk[Any], None, None]: ...
-    def stream(
-        self, prompt: Prompt, output: object = None, **options: Unpack[Options]
-    ) -> Generator[Chunk[Any], None, None]:
+    def stream(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> Chunks[T]: ...
+    @overload
+    def stream(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Chunks[Any]: ...
+    def stream(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Chunks[Any]:
         """Chunks whose text is never taken back. Dropping or closing the stream frees the model."""
         return blocking(_raising(self.start(prompt, output, **options).polls()))
 
@@ -88,21 +101,15 @@ class Model:
 
     @overload
     def batch(
-        self,
-        prompts: Iterable[Prompt],
-        output: Output[T],
-        *,
-        progress: bool = False,
-        **options: Unpack[Options],
+        self, prompts: Iterable[Prompt], output: Output[T], **options: Unpack[BatchOptions]
     ) -> list[Result[T]]: ...
     @overload
     def batch(
-        self,
-        prompts: Iterable[Prompt],
-        output: object = None,
-        *,
-        progress: bool = False,
-        **options: Unpack[Options],
+        self, prompts: Iterable[Prompt], output: TypeForm[T], **options: Unpack[BatchOptions]
+    ) -> list[Result[T]]: ...
+    @overload
+    def batch(
+        self, prompts: Iterable[Prompt], output: object = None, **options: Unpack[BatchOptions]
     ) -> list[Result[Any]]: ...
     def batch(
         self,
@@ -117,21 +124,15 @@ class Model:
 
     @overload
     def iter_batch(
-        self,
-        prompts: Iterable[Prompt],
-        output: Output[T],
-        *,
-        progress: bool = False,
-        **options: Unpack[Options],
+        self, prompts: Iterable[Prompt], output: Output[T], **options: Unpack[BatchOptions]
     ) -> Iterator[Result[T]]: ...
     @overload
     def iter_batch(
-        self,
-        prompts: Iterable[Prompt],
-        output: object = None,
-        *,
-        progress: bool = False,
-        **options: Unpack[Options],
+        self, prompts: Iterable[Prompt], output: TypeForm[T], **options: Unpack[BatchOptions]
+    ) -> Iterator[Result[T]]: ...
+    @overload
+    def iter_batch(
+        self, prompts: Iterable[Prompt], output: object = None, **options: Unpack[BatchOptions]
     ) -> Iterator[Result[Any]]: ...
     def iter_batch(
         self,
@@ -175,6 +176,10 @@ class Model:
     async def agenerate(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...
     @overload
     async def agenerate(
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> Result[T]: ...
+    @overload
+    async def agenerate(
         self, prompt: Prompt, output: object = None, **options: Unpack[Options]
     ) -> Result[Any]: ...
     async def agenerate(
@@ -187,6 +192,10 @@ class Model:
     @overload
     async def achat(
         self, messages: Prompt, *, output: Output[T], **options: Unpack[Options]
+    ) -> Result[T]: ...
+    @overload
+    async def achat(
+        self, messages: Prompt, *, output: TypeForm[T], **options: Unpack[Options]
     ) -> Result[T]: ...
     @overload
     async def achat(
@@ -203,6 +212,10 @@ class Model:
     ) -> AsyncGenerator[Chunk[T], None]: ...
     @overload
     def astream(
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk[T], None]: ...
+    @overload
+    def astream(
         self, prompt: Prompt, output: object = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk[Any], None]: ...
     async def astream(
@@ -213,25 +226,31 @@ class Model:
             async for chunk in chunks:
                 yield chunk
 
+    @overload
+    def run(self, messages: Prompt, *, output: Output[T], **options: Unpack[RunOptions]) -> Run[T]: ...
+    @overload
+    def run(self, messages: Prompt, *, output: TypeForm[T], **options: Unpack[RunOptions]) -> Run[T]: ...
+    @overload
+    def run(self, messages: Prompt, *, output: object = None, **options: Unpack[RunOptions]) -> Run[Any]: ...
     def run(
-        self,
-        messages: Prompt,
-        *,
-        output: Output[T] | None = None,
-        max_turns: int = 10,
-        **options: Unpack[Options],
-    ) -> tool_loop.Run[T]:
+        self, messages: Prompt, *, output: object = None, max_turns: int = 10, **options: Unpack[Options]
+    ) -> Run[Any]:
         """Runs the `tools` that the model calls, until it answers. The result also has the `messages`."""
         return tool_loop.run(self.chat, self.achat, messages, max_turns, {**options, "output": output})
 
+    @overload
+    async def arun(self, messages: Prompt, *, output: Output[T], **options: Unpack[RunOptions]) -> Run[T]: ...
+    @overload
     async def arun(
-        self,
-        messages: Prompt,
-        *,
-        output: Output[T] | None = None,
-        max_turns: int = 10,
-        **options: Unpack[Options],
-    ) -> tool_loop.Run[T]:
+        self, messages: Prompt, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> Run[T]: ...
+    @overload
+    async def arun(
+        self, messages: Prompt, *, output: object = None, **options: Unpack[RunOptions]
+    ) -> Run[Any]: ...
+    async def arun(
+        self, messages: Prompt, *, output: object = None, max_turns: int = 10, **options: Unpack[Options]
+    ) -> Run[Any]:
         return await tool_loop.arun(self.achat, messages, max_turns, {**options, "output": output})
 
     def close(self) -> None:

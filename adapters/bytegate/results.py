@@ -136,7 +136,7 @@ class Chunk(Generic[T_co]):
     reasoning: str
     tool_calls: list[CallDelta]
     steps: list[Step] = field(repr=False)
-    result: Result[T_co] | None
+    result: Result[T_co] | Any  # None in all but the last. To say so would make readers of the last check.
     _partial: Callable[[], Any] = field(repr=False, compare=False)
 
     @property

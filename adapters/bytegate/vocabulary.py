@@ -50,7 +50,8 @@ class Vocabulary:
 
         `size` pads or cuts the table to the width of the model's logits. `eos` replaces the stop tokens,
         by id or spelling. `special_tokens` and `pattern` give what a rank file does not say. `sha256` is
-        checked against the file. Other keywords are `ByteLevelBPETokenizer`'s, for its pair of files.
+        checked against the file. Other keywords are the hub's, such as `revision`, or
+        `ByteLevelBPETokenizer`'s, for its pair of files.
         """
         from bytegate.vocab.readers.sources import read
 

@@ -129,3 +129,6 @@ class _FreeText(Constraint[str]):
 
 
 FREE_TEXT = _FreeText()
+
+
+Output = type[T_co] | Constraint[T_co]  # mypy reads a `TypeForm`, such as a Literal, only in no union.

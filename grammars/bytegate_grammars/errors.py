@@ -56,7 +56,7 @@ class PromptTooLong(UsageError):
             f"The prompt has {prompt_tokens:,} tokens and the context holds {n_ctx:,}. Cut at least "
             f"{prompt_tokens + 1 - n_ctx:,} tokens, and more for the output, or load the model with a larger "
         )
-        super().__init__([message, Option("n_ctx"), "."], parameter="prompt")
+        super().__init__([message, Option("n_ctx"), " if it was trained on more."], parameter="prompt")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PromptTooLong, (self.prompt_tokens, self.n_ctx)

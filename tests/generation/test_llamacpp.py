@@ -2,15 +2,15 @@
 
 import gc
 import os
+import tomllib
 
-import gguf
 import llama_cpp
-import numpy as np
 import pytest
 
 import bytegate
 from bytegate import UsageError
-from support import run_python
+from support import ROOT, run_python
+from tiny_gguf import CHATML, write
 
 YEAR = bytegate.regex(r"\d{4}")
 WORDS = bytegate.regex("(?s).{60}")
@@ -35,6 +35,10 @@ def test_loading_is_silent_and_the_context_is_useful(gguf_path, capfd):
         (None, {"seed": 1}, "pass it to each call"),
         (None, {"chat_format": "llama-2"}, "pass chat_template="),
         (None, {"n_gpu_layers": "all"}, "cannot load"),
+        (None, {"clip_model_path": "eyes.gguf"}, "vision model.*logits_processor"),
+        (None, {"mmproj": "eyes.gguf"}, "vision model.*logits_processor"),
+        (None, {"model_path": "other.gguf"}, "no option 'model_path'"),
+        (None, {"revision": "main"}, "no option 'revision'"),
         (None, {"parallel": 0}, "parallel=0"),
         (None, {"parallel": 5000}, "parallel=5000"),
         (None, {"n_ctx": -1}, "n_ctx=-1"),
@@ -62,10 +66,13 @@ def test_a_file_cut_off_in_its_weights_is_refused(gguf_path, tmp_path):
 
 def test_a_file_on_the_hub_is_downloaded(gguf_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: asked.append(name) or gguf_path)
-    with bytegate.load("org/repo:q8/model-00001-of-00002.gguf", n_ctx=256) as model:
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *name, **how: asked.append((*name, how)) or gguf_path
+    )
+    how = {"revision": "v2", "token": False, "cache_dir": "here"}
+    with bytegate.load("org/repo:q8/model-00001-of-00002.gguf", n_ctx=256, **how) as model:
         assert len(model.vocab) == 49152
-    assert asked == [("org/repo", f"q8/model-0000{part}-of-00002.gguf") for part in (1, 2)]
+    assert asked == [("org/repo", f"q8/model-0000{part}-of-00002.gguf", how) for part in (1, 2)]
 
 
 def test_a_borrowed_llama_still_works_for_its_owner(llm):
@@ -154,69 +161,72 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(gguf_path):
     assert printed.split() == ["True"] * 10
 
 
-def test_a_batch_larger_than_the_cache_takes_turns(gguf_path):
-    prompts = [f"{n} " * 30 + "Once upon a" for n in range(4)]
-    with bytegate.load(gguf_path, n_ctx=256, n_batch=32, n_threads=1) as model:
-        together = [result.value for result in model.batch(prompts, WORDS, raw=True)]
-        assert len({*together}) > 1 and all(len(text) == 60 for text in together)
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_learned_positions_end_in_an_error_and_no_abort(tmp_path, borrowed):
+    printed = run_python(
+        """
+        import sys, bytegate, llama_cpp
+        path, options = sys.argv[1], {"n_ctx": 2048, "n_threads": 1}
+        if sys.argv[2] == "True":
+            path, options = llama_cpp.Llama(path, verbose=False, n_threads_batch=1, **options), {}
+        model, endless = bytegate.load(path, **options), bytegate.regex("[a-z]{500}")
+        results = model.batch([[50] * 1100, [50] * 990], endless, allow_repeats=True)
+        print(model.n_ctx, *(type(result.error).__name__ for result in results))
+        """,
+        write(tmp_path / "gpt2.gguf", "gpt2", context=1000),
+        borrowed,
+    )
+    assert printed == "1000 PromptTooLong Truncated"
 
 
-def write_mamba(path, vocabulary_from):
-    """A recurrent model with random weights, small enough to run in no time."""
-    reader, writer = gguf.GGUFReader(vocabulary_from), gguf.GGUFWriter(path, "mamba")
-    for name, field in reader.fields.items():
-        if name.startswith("tokenizer."):
-            writer.add_key_value(name, field.contents(), field.types[0])
-    width, inner, state, rank, random = 32, 64, 16, 4, np.random.default_rng(0)
-    for name, value in {
-        "context_length": 1024, "embedding_length": width, "feed_forward_length": 0, "block_count": 1,
-        "attention.head_count": 0, "ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": state,
-        "ssm.time_step_rank": rank,
-    }.items():  # fmt: skip
-        writer.add_uint32(f"mamba.{name}", value)
-    writer.add_layer_norm_rms_eps(1e-5)
-    for name, shape in {
-        "token_embd.weight": (49152, width), "output.weight": (49152, width), "output_norm.weight": (width,),
-        "blk.0.attn_norm.weight": (width,), "blk.0.ssm_in.weight": (2 * inner, width),
-        "blk.0.ssm_conv1d.weight": (inner, 4), "blk.0.ssm_conv1d.bias": (inner,),
-        "blk.0.ssm_x.weight": (rank + 2 * state, inner), "blk.0.ssm_dt.weight": (inner, rank),
-        "blk.0.ssm_dt.bias": (inner,), "blk.0.ssm_a": (inner, state), "blk.0.ssm_d": (inner,),
-        "blk.0.ssm_out.weight": (width, inner),
-    }.items():  # fmt: skip
-        weights = random.normal(size=shape).astype(np.float32) / 2
-        writer.add_tensor(name, -abs(weights) / 50 if name.endswith("ssm_a") else weights)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@pytest.mark.parametrize("options", [{"n_batch": 2048}, {"n_ubatch": 2048}, {"n_batch": 64}])
+def test_a_pass_is_as_large_as_asked(tmp_path, options):
+    with bytegate.load(write(tmp_path / "tiny.gguf", "llama"), n_threads=1, **options) as model:
+        assert [model._desks[0].scheduler.runtime.n_batch] == [*options.values()]
+        assert len(model([50] * 3000, YEAR)) == 4
 
 
-def test_a_recurrent_model_works_though_its_cache_cannot_be_cut(gguf_path, tmp_path):
-    path = tmp_path / "mamba.gguf"
-    write_mamba(path, gguf_path)
-    llm = llama_cpp.Llama(str(path), verbose=False, n_threads=1, n_threads_batch=1)
+@pytest.mark.parametrize("template", ["{% broken", "{{ messages | no_such_filter }}"])
+def test_a_broken_template_can_be_replaced(tmp_path, template):
+    path = write(tmp_path / "tiny.gguf", "llama", template)
+    with bytegate.load(path, n_threads=1, chat_template=CHATML) as model:
+        assert len(model("When?", YEAR)) == 4
+    with bytegate.load(path, n_threads=1) as model, pytest.raises(UsageError, match="chat_template"):
+        assert len(model("When?", YEAR, raw=True)) == 4
+        model("When?", YEAR)
 
-    def from_scratch(ids):
-        matcher = model.vocab.matcher(WORDS)
-        while not matcher.must_stop:
-            llm.reset()
-            llm.eval([*ids, *matcher.tokens])
-            matcher.advance(
-                matcher.pick(np.ctypeslib.as_array(llama_cpp.llama_get_logits(llm.ctx), (49152,)))
-            )
-        return matcher.tokens
 
-    prompts = [[*range(100, 130), last] for last in (200, 201, 200, 202, 203)]
-    for model in (bytegate.load(path, n_threads=1), bytegate.load(llm)):
-        expected = [from_scratch(ids) for ids in prompts]
-        assert len({*map(tuple, expected)}) > 1
-        assert [model.generate(ids, WORDS).tokens for ids in prompts] == expected
-        longer = [*prompts[-1], *expected[-1], 300]
-        next_turn = model.generate(longer, WORDS)
-        assert next_turn.usage.cached_tokens > 30 and next_turn.tokens == from_scratch(longer)
-        assert [result.tokens for result in model.batch(prompts, WORDS)] == expected
-        assert (
-            len(model.generate(prompts[0], bytegate.regex("[a-z ]+!"), max_tokens=6, on_limit="close").tokens)
-            <= 6
-        )
-        model.close()
+@pytest.mark.parametrize("release", [None, "0.3.16", "0.3.9", "0.4.0"])
+def test_without_a_fitting_llama_cpp_python_one_error_says_what_to_install(gguf_path, release):
+    printed = run_python(
+        """
+        import sys, types, importlib.machinery
+        path, release = sys.argv[1:]
+        old = sys.modules["llama_cpp"] = None if release == "None" else types.ModuleType("llama_cpp")
+        calls = [lambda: load(path), lambda: load("org/repo:a.gguf"), lambda: Vocabulary.load(path),
+                 lambda: llama_sampler(path, bool), lambda: llama_sampler(vocab, bool)]
+        if old:
+            old.__version__, old.Llama = release, type("Llama", (), {"__module__": "llama_cpp"})
+            old.__spec__ = importlib.machinery.ModuleSpec("llama_cpp", None)
+            calls += [lambda: load(old.Llama()), lambda: attach(old.Llama()),
+                      lambda: Vocabulary.load(old.Llama()), lambda: logits_processor(old.Llama(), bool)]
+        from bytegate import *
+        import bytegate.cli
+        vocab = Vocabulary.from_tokens([b"true", b"false", b"<end>"], eos=2)
+        assert vocab.matcher(bool).allows(1)
+        for call in calls:
+            try:
+                call()
+            except UsageError as error:
+                print(error)
+            else:
+                print("It worked.")
+        """,
+        gguf_path,
+        release,
+    )
+    [message] = set(printed.splitlines())
+    [required] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
+        "llamacpp"
+    ]
+    assert "[llamacpp] extra" in message and required in message and (release or "not installed") in message

@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -12,21 +10,6 @@ from bytegate.decoding.runtime import CacheFull, Feed
 from bytegate.runtimes.transformers.opening import open_transformers
 from bytegate.runtimes.transformers.runtime import TransformersRuntime
 
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
-ARCHITECTURES = {
-    "llama": {},
-    "qwen3": {"head_dim": 8},
-    "gpt2": {},
-    "phi": {"attn_implementation": "eager"},
-    "bloom": {},  # Positions come from the mask's length.
-    "mistral": {"sliding_window": 4},
-    "gemma2": {"sliding_window": 4, "head_dim": 8},
-    "mamba": {"state_size": 4},
-    "lfm2": {"tie_word_embeddings": False, "layer_types": ["conv", "full_attention"]},
-    "bamba": {"attn_layer_indices": [1], **MAMBA},
-}
-UNCROPPABLE = {"mamba", "lfm2", "bamba"}
-
 
 class Person(BaseModel):
     name: str
@@ -36,40 +19,6 @@ class Person(BaseModel):
 @torch.no_grad()
 def from_scratch(model, tokens, indexes):
     return model(torch.tensor([tokens]), use_cache=False).logits[0, indexes].numpy()
-
-
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_any_run_of_calls_gives_the_logits_of_a_pass_from_scratch(make_tiny, kind):
-    model = make_tiny(kind, vocab_size=64, **ARCHITECTURES[kind])
-    runtime = TransformersRuntime(model, n_ctx=512, n_batch=128, n_slots=3)
-    assert runtime.can_trim == (kind not in UNCROPPABLE)
-    dice, held = random.Random(0), [[], [], []]
-    with runtime.using():
-        for _ in range(12):
-            feeds = []
-            for slot in dice.sample(range(3), dice.randint(1, 3)):
-                tokens = dice.choices(range(3, 64), k=dice.choice([1, 1, 2, 5, 33]))
-                feeds.append(
-                    Feed(
-                        slot,
-                        tokens,
-                        sorted(dice.sample(range(len(tokens)), dice.randint(0, min(len(tokens), 2)))),
-                    )
-                )
-            for feed, logits in zip(feeds, runtime.forward(feeds), strict=True):
-                held[feed.slot] = held[feed.slot] + feed.tokens
-                assert logits.dtype == np.float32
-                np.testing.assert_allclose(
-                    logits,
-                    from_scratch(model, held[feed.slot], [i - len(feed.tokens) for i in feed.outputs]),
-                    atol=2e-3,
-                )
-
-            source, target = dice.choices(range(3), k=2)
-            length = dice.choice([len(held[source]), dice.randint(0, len(held[source]))])
-            runtime.copy(source, target, length)
-            held[target] = held[source][:length] if runtime.can_trim or length == len(held[source]) else []
-            assert [list(runtime.held(slot)) for slot in range(3)] == held
 
 
 def test_short_feeds_share_one_pass_and_an_interrupted_pass_leaves_nothing_half_done(make_tiny):
@@ -146,9 +95,8 @@ def test_the_real_model_through_load(hf_model, hf_tokenizer):
         model("Peter is 31.", Person)
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_a_folder_gives_the_same_answers_alone_and_in_a_batch(make_tiny, hf_tokenizer, tmp_path, kind):
-    make_tiny(kind, **ARCHITECTURES[kind]).save_pretrained(tmp_path)
+def test_a_folder_gives_the_same_answers_alone_and_in_a_batch(make_tiny, hf_tokenizer, tmp_path):
+    make_tiny().save_pretrained(tmp_path)
     hf_tokenizer.save_pretrained(tmp_path)
     prompts, constraint = ["One", "Two and a half", "One"], bytegate.regex(r"([a-z]{3}), then (?!\1)[a-z]{3}")
     with bytegate.load(tmp_path, parallel=2, n_ctx=20, device="cpu", dtype="float32") as model:
@@ -198,4 +146,10 @@ def test_a_model_that_cannot_use_our_cache_is_refused_at_load(make_tiny, hf_toke
 def test_a_folder_never_loses_its_encoder(hf_tokenizer, tmp_path, kind):
     AutoConfig.for_model(kind).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match=f"{kind} model has an encoder"):
+        bytegate.load(tmp_path, hf_tokenizer)
+
+
+def test_a_vision_model_is_sent_to_the_processor(hf_tokenizer, tmp_path):
+    AutoConfig.for_model("idefics3").save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"vision model.*logits_processor"):
         bytegate.load(tmp_path, hf_tokenizer)

@@ -308,3 +308,16 @@ def test_typed_dicts_may_recur_be_generic_and_stand_anywhere():
     assert not accepts(constraint, '[{"item": {}}]')
     assert as_constraint(Node).schema["$defs"]["Node"]["description"] == "A node."
     assert not any(hasattr(kind, "__get_pydantic_core_schema__") for kind in (Node, Box, Row))
+
+
+@pytest.mark.filterwarnings("ignore:Mixing V1")
+def test_a_model_of_pydantic_v1_is_refused_with_a_fix_that_works():
+    from pydantic import v1
+
+    class Old(v1.BaseModel):
+        age: int = v1.Field(ge=0)
+
+    for kind in (Old, list[Old], dataclasses.make_dataclass("Outer", [("old", Old | None)])):
+        with pytest.raises(ConstraintError, match=r"Old is from pydantic\.v1.*schema\(\)"):
+            json_schema(kind)
+    assert Old.parse_obj(json_schema(Old.schema()).parse('{"age": 3}')) == Old(age=3)

@@ -46,7 +46,10 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         # Templates that were written for llama.cpp's engine also assign to a message's fields.
         template.root_render_func.__globals__["Namespace"] = Namespace | dict
     except TemplateSyntaxError as error:
-        raise UsageError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+        raise UsageError(
+            f"The chat template is not valid Jinja, at line {error.lineno}: {error} "
+            "Pass load() another as chat_template=."
+        ) from None
     except (RecursionError, SyntaxError):
         raise UsageError("The chat template nests too deeply to be compiled.") from None
 

@@ -41,7 +41,7 @@ def serve(
       bytegate serve model.gguf
       BYTEGATE_API_KEY=secret bytegate serve model.gguf --host 0.0.0.0
     """
-    from bytegate.openai import require_extra
+    from bytegate.extras import require_extra
 
     require_extra("serve", "starlette", "uvicorn")
     import uvicorn

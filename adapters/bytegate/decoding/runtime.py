@@ -29,7 +29,7 @@ class PassCosts(NamedTuple):
 
 
 class CacheFull(Exception):
-    """A pass found no room in the cache that the slots share. Nothing has changed."""
+    """A pass found no room in the cache that the slots share. They may hold part of what it read."""
 
 
 class Checkpoints(dict[int, Any]):

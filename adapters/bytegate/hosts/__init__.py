@@ -1,22 +1,29 @@
 """Hooks for other people's loops: logits processors, and a sampler for llama.cpp."""
 
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from typing_extensions import TypeForm
+
+from bytegate.extras import require_llama_cpp
 from bytegate.hosts.processor import Processor
-from bytegate.runtimes.live_models import is_llama, vocabulary_of
-from bytegate_grammars.constraint import Constraint
+from bytegate.runtimes.live_models import is_llama, is_mlx, vocabulary_of
+from bytegate.vocabulary import Vocabulary
+from bytegate_grammars.constraint import Output
+
+if TYPE_CHECKING:
+    from bytegate.hosts.sampler import LlamaSampler
 
 T = TypeVar("T")
 
 
 @overload
-def logits_processor(
-    model: object, constraint: type[T] | Constraint[T], tokenizer: object = None
-) -> Processor[T]: ...
+def logits_processor(model: object, constraint: Output[T], tokenizer: object = None) -> Processor[T]: ...
+@overload
+def logits_processor(model: object, constraint: TypeForm[T], tokenizer: object = None) -> Processor[T]: ...
 @overload
 def logits_processor(model: object, constraint: object, tokenizer: object = None) -> Processor[Any]: ...
 def logits_processor(model: object, constraint: object, tokenizer: object = None) -> Processor[Any]:
-    """A processor for one generation by a `Llama`, or by a transformers model with its `tokenizer`.
+    """A processor for one generation by a `Llama`, or by transformers or mlx-lm with a `tokenizer`.
 
     with bytegate.logits_processor(llm, Person) as processor:
         out = llm.create_completion(prompt, logits_processor=processor, max_tokens=None)
@@ -27,7 +34,32 @@ def logits_processor(model: object, constraint: object, tokenizer: object = None
         from bytegate.hosts.llama_processor import LlamaProcessor
 
         return LlamaProcessor(model, vocab, constraint)
+    if is_mlx(model):
+        from bytegate.hosts.mlx_processor import MlxProcessor
 
+        return MlxProcessor(vocab, constraint)
     from bytegate.hosts.transformers_processor import TransformersProcessor
 
     return TransformersProcessor(model, vocab, constraint)
+
+
+@overload
+def llama_sampler(vocab: object, constraint: Output[T]) -> "LlamaSampler[T]": ...
+@overload
+def llama_sampler(vocab: object, constraint: TypeForm[T]) -> "LlamaSampler[T]": ...
+@overload
+def llama_sampler(vocab: object, constraint: object) -> "LlamaSampler[Any]": ...
+def llama_sampler(vocab: object, constraint: object) -> "LlamaSampler[Any]":
+    """A sampler for the start of a chain. `vocab` is a `Vocabulary`, or what `Vocabulary.load` takes.
+
+    with bytegate.llama_sampler(vocab, Person) as sampler:
+        llama_cpp.llama_sampler_chain_add(chain, sampler)
+        ...
+    person = sampler.parse()
+    """
+    require_llama_cpp()
+    from bytegate.hosts.sampler import LlamaSampler
+
+    if not isinstance(vocab, Vocabulary):
+        vocab = vocabulary_of(vocab) if is_llama(vocab) else Vocabulary.load(vocab)
+    return LlamaSampler(vocab, constraint)

@@ -1,4 +1,4 @@
-"""What the two logits processors share: their life cycle, and reading the host's output."""
+"""What the logits processors share: their life cycle, and reading the host's output."""
 
 import operator
 import reprlib
@@ -71,9 +71,8 @@ class Processor(Guide[T], ABC):
                     "Pass the text that was generated and nothing else, or its ids.",
                     text or self.vocab.decode(tokens),
                 )
-        # Hosts do not show us the last token. If we were asked about the one after these, that was a stop.
         hides_stop = text is not None or not self._RETURNS_STOP_TOKEN
-        ended = matcher.stopped or (hides_stop and self._was_at(matcher.text.encode()))
+        ended = matcher.stopped or (hides_stop and self._ended_at(matcher.text.encode()))
         return self._value(matcher, ended)
 
     def _spelling(self, text: str) -> list[int]:
@@ -102,6 +101,10 @@ class Processor(Guide[T], ABC):
         self._called = False
         self._error = None
         self._prompts, self._respellers, self._owed = [], {}, {}
+
+    def _ended_at(self, text: bytes) -> bool:
+        """Hosts do not show us the last token. If we were asked for the one after `text`, that was a stop."""
+        return self._was_at(text)
 
     @abstractmethod
     def _was_at(self, text: bytes) -> bool:

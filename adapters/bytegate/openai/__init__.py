@@ -1,9 +1,9 @@
 """OpenAI's APIs, offered on a `Llama`, through the `openai` SDK with no socket, and as a server."""
 
 from collections.abc import Collection
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from bytegate.extras import require_extra
 from bytegate.options import check_counts, out_of_range
 from bytegate.runtimes.live_models import is_llama
 from bytegate_grammars.errors import UsageError
@@ -73,11 +73,6 @@ def asgi_app(
     from bytegate.openai.server import Server
 
     return Server(model, api_key, hosts, max_requests, max_body_bytes).app()
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise UsageError(f"This needs {' and '.join(missing)}: install bytegate's [{extra}] extra.")
 
 
 def _check(model: Any) -> None:

@@ -58,8 +58,15 @@ def complete(llm: Llama, create: Callable[..., Any], arguments: Json, output: Co
         for token, amount in read_bias(arguments["logit_bias"], len(bias)).items():
             bias[token] = amount
         steps.append(lambda _, scores: scores + bias)
-    ours = {"logits_processor": processor.extend(steps), "logit_bias": None, "grammar": None, "stop": []}
-    echoed = arguments["prompt"] if arguments["echo"] else ""
+    ours: Json = {
+        "logits_processor": processor.extend(steps),
+        "logit_bias": None,
+        "grammar": None,
+        "stop": [],
+    }
+    if isinstance(arguments["prompt"], str):
+        ours["prompt"] = processor.vocab.table.spaced(arguments["prompt"])
+    echoed = (arguments | ours)["prompt"] if arguments["echo"] else ""
 
     def run() -> Generator[Json, None, None]:
         try:

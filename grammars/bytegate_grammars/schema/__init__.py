@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
+from typing_extensions import TypeVar
+
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
@@ -25,8 +27,10 @@ from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
 from bytegate_grammars.schema.sketch import sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
 
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
-class JsonConstraint(Constraint[Any]):
+
+class JsonConstraint(Constraint[T_co]):
     """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
 
     _formats: Sequence[Format] = ()  # Those of a Python type.
@@ -104,7 +108,7 @@ class JsonConstraint(Constraint[Any]):
     def watcher(self) -> Watcher | None:
         return JsonWatcher.of(self.plan) if self.deferred or self.plan.has_free_keys else None
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str) -> T_co:
         try:
             value = load_json(text)
             if "\\u" in text or not text.isascii():
@@ -114,7 +118,7 @@ class JsonConstraint(Constraint[Any]):
         if not self.plan.validator.accepts(self._root, value):
             reason = self.plan.validator.explain(self._root, value)
             raise GenerationError(f"The output does not satisfy the schema: {reason}.", text)
-        return value
+        return cast(T_co, value)
 
     def partial(self, text: str) -> Any:
         return partial_json(text)
@@ -186,4 +190,4 @@ class JsonConstraint(Constraint[Any]):
         return self.plan.is_bounded(path)
 
 
-from_text = lru_cache(limits.CACHED_GRAMMARS)(JsonConstraint)
+from_text: Callable[..., JsonConstraint] = lru_cache(limits.CACHED_GRAMMARS)(JsonConstraint)

@@ -3,14 +3,19 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, cast, get_origin
+from typing import Any, Literal, TypeVar, cast, get_origin, overload
 
-from bytegate_grammars.constraint import Constraint
+from typing_extensions import TypeForm
+
+from bytegate_grammars.constraint import Constraint, Output
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint, from_text
 from bytegate_grammars.schema.intake import to_text
+
+T = TypeVar("T")
+Whitespace = Literal["spaced", "compact", "flexible"]
 
 
 def as_constraint(source: Any) -> Constraint[Any]:
@@ -45,9 +50,36 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
 
+@overload
+def json_schema(
+    schema: Output[T],
+    whitespace: Whitespace = ...,
+    extra_keys: bool = ...,
+    *,
+    any_order: bool | None = ...,
+    source: str | None = ...,
+) -> JsonConstraint[T]: ...
+@overload
+def json_schema(
+    schema: TypeForm[T],
+    whitespace: Whitespace = ...,
+    extra_keys: bool = ...,
+    *,
+    any_order: bool | None = ...,
+    source: str | None = ...,
+) -> JsonConstraint[T]: ...
+@overload
 def json_schema(
     schema: object,
-    whitespace: Literal["spaced", "compact", "flexible"] = "spaced",
+    whitespace: Whitespace = ...,
+    extra_keys: bool = ...,
+    *,
+    any_order: bool | None = ...,
+    source: str | None = ...,
+) -> JsonConstraint: ...
+def json_schema(
+    schema: object,
+    whitespace: Whitespace = "spaced",
     extra_keys: bool = False,
     *,
     any_order: bool | None = None,

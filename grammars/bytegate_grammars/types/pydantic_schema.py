@@ -140,6 +140,15 @@ class WritableSchema(GenerateJsonSchema):
             result["allOf"] = [_matching(r"[\x00-\x7f]*")]
         return result
 
+    def function_plain_schema(self, schema: core.PlainValidatorFunctionSchema) -> JsonSchemaValue:
+        check: Any = schema["function"]["function"]
+        if (getattr(check, "__module__", None) or "").startswith("pydantic.v1."):
+            raise TypeError(
+                f"{getattr(check, '__self__', check).__name__} is from pydantic.v1. Port it to Pydantic 2, "
+                "or pass the model's schema() and give the value to its parse_obj()"
+            )
+        return super().function_plain_schema(schema)
+
     def chain_schema(self, schema: core.ChainSchema) -> JsonSchemaValue:
         """A pattern on a union, or after a validator, is a later step, which Pydantic leaves out."""
         result = super().chain_schema(schema)

@@ -4,15 +4,18 @@ import ctypes
 import inspect
 import os
 import weakref
+from functools import partial
 from typing import Any, cast
 
 import llama_cpp
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
-from bytegate.decoding.runtime import DEFAULT_CONTEXT
+from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
 from bytegate.options import check_counts, check_names, out_of_range
+from bytegate.runtimes.live_models import FOR_IMAGES
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent
+from bytegate.runtimes.long_rope import LongRopeRuntime
 from bytegate.vocab.readers.gguf import check_gguf
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars import limits
@@ -22,32 +25,48 @@ _DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
 _NOT_FOR_US = {  # They steer Llama's own loop, which we do not run.
     "seed": "pass it to each call",
-    **dict.fromkeys(["chat_format", "chat_handler"], "pass chat_template="),
+    "chat_format": "pass chat_template=",
+    "chat_handler": f"pass chat_template=. {FOR_IMAGES.removesuffix('.')}",
     **dict.fromkeys(
         ["draft_model", "last_n_tokens_size", "logits_all", "spm_infill", "tokenizer"], "leave it out"
     ),
 }
 
 
+class _Untemplated(Llama):
+    """`Llama` fails on a chat template that it cannot compile, and we use none of its."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "metadata":
+            value = {
+                key: text for key, text in value.items() if not key.startswith("tokenizer.chat_template")
+            }
+        super().__setattr__(name, value)
+
+
 def open_gguf(
     path: str, *, n_ctx: int | None = None, parallel: int | None = None, **options: Any
-) -> tuple[Llama, LlamaRuntime]:
+) -> tuple[Llama, Runtime]:
     """`options` are `Llama`'s."""
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & _NOT_FOR_US:
         raise UsageError(f"{name}= would have no effect in load(): {_NOT_FOR_US[name]}.")
-    check_names(options, [*inspect.signature(Llama).parameters, "parallel"])
+    check_names(options, [*list(inspect.signature(Llama).parameters)[1:-1], "parallel"])
     check_counts(0, n_ctx=n_ctx)
-    check_counts(**{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch")})
+    check_counts(
+        **{name: options.get(name) for name in ("n_threads", "n_threads_batch", "n_batch", "n_ubatch")}
+    )
     if n_ctx and n_ctx > limits.CONTEXT:
         raise out_of_range("n_ctx", n_ctx, f"at most {limits.CONTEXT:,}")
     check_gguf(path)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
-    options = {"verbose": False, "n_threads": threads, "n_threads_batch": threads, **options}
+    n_batch = options.get("n_batch", options.get("n_ubatch", 512))  # A pass is as large as the lesser.
+    sizes = {"n_threads": threads, "n_threads_batch": threads, "n_batch": n_batch, "n_ubatch": n_batch}
+    options = {"verbose": False, **sizes, **options}
     with quiet(options["verbose"]) as errors:
         try:
-            llm = Llama(path, n_ctx=options.get("n_batch", 512), **{"flash_attn": True, **options})
+            llm = _Untemplated(path, n_ctx=n_batch, **{"flash_attn": True, **options})
         except (ValueError, TypeError, RuntimeError) as error:
             raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
         llm._ctx._exit_stack.close()  # This context serves one sequence only.
@@ -55,9 +74,11 @@ def open_gguf(
     trained = llama_cpp.llama_model_n_ctx_train(llm.model)
     try:
         size = trained if n_ctx == 0 else n_ctx or min(trained, DEFAULT_CONTEXT)
-        return llm, LlamaRuntime(
-            llm, shared_context(llm, size, parallel, options.get("flash_attn")), owned=llm
-        )
+        open_context = partial(shared_context, llm, parallel=parallel, flash_attn=options.get("flash_attn"))
+        runtime: Runtime = LlamaRuntime(llm, open_context(size), owned=llm)
+        if (switch := _long_rope_switch(llm)) and switch < runtime.n_ctx:
+            runtime = LongRopeRuntime(LlamaRuntime(llm, open_context(switch)), runtime, switch)
+        return llm, runtime
     except BaseException:
         llm.close()
         raise
@@ -67,10 +88,20 @@ def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
     """A context for batches, beside the `Llama`'s own."""
     with holding(llm._ctx):
         size = max(llm.n_ctx(), min(llama_cpp.llama_model_n_ctx_train(llm.model), DEFAULT_CONTEXT))
+        if (switch := _long_rope_switch(llm)) and llm.n_ctx() <= switch:
+            size = min(size, switch)
         context = shared_context(llm, size, parallel, flash_attn=None)
         runtime = LlamaRuntime(llm, context, owned=context)
     weakref.finalize(runtime, context.close)  # The Llama would keep it for as long as it lives.
     return runtime
+
+
+def _long_rope_switch(llm: Llama) -> int | None:
+    """llama.cpp takes LongRoPE's long scale for every sequence in a context that is larger than this."""
+    scaling = llm.metadata["general.architecture"] + ".rope.scaling"
+    if llm.metadata.get(f"{scaling}.type") in ("yarn", "linear"):
+        return None
+    return int(llm.metadata.get(f"{scaling}.original_context_length", 0)) or None
 
 
 def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: bool | None) -> LlamaContext:

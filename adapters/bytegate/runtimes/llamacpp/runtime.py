@@ -20,6 +20,7 @@ from bytegate_grammars.errors import GenerationError, UsageError
 
 _stamps = itertools.count()
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # Only the state that cannot be cut.
+_LEARNED_POSITIONS = ("gpt2", "starcoder", "mpt")  # llama.cpp aborts past the last one.
 _CLOSED = "This model is closed: load it again."
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
@@ -36,6 +37,8 @@ class LlamaRuntime:
                     f"{llm.model_path} is an encoder or was opened for embeddings: it cannot generate."
                 )
             self.n_ctx = llama_cpp.llama_n_ctx(context.ctx)
+            if llm.metadata["general.architecture"] in _LEARNED_POSITIONS:
+                self.n_ctx = min(self.n_ctx, llama_cpp.llama_model_n_ctx_train(model))
             self.n_batch = llama_cpp.llama_n_batch(context.ctx)
             self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
             self.can_trim = not is_recurrent(llm)

@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bytegate.decoding.runtime import DEFAULT_CONTEXT, Feed, Runtime
-from bytegate.options import check_counts, out_of_range
-from bytegate.runtimes.live_models import vocabulary_of
+from bytegate.decoding.runtime import Feed, Runtime
+from bytegate.options import check_counts
+from bytegate.runtimes.live_models import FOR_IMAGES, vocabulary_of
+from bytegate.runtimes.long_rope import LongRopeRuntime
+from bytegate.runtimes.slots import context_size
 from bytegate.runtimes.transformers.runtime import TransformersRuntime
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
@@ -42,14 +44,23 @@ def open_transformers(
         model = source
     vocab = vocabulary_of(model, tokenizer)
     _refuse_encoder(model.config)
-    trained = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if n_ctx and trained and n_ctx > trained:
-        raise out_of_range("n_ctx", n_ctx, f"at most the model's {trained} positions")
+    config = model.config.get_text_config(decoder=True)
+    n_ctx = context_size(n_ctx, getattr(config, "max_position_embeddings", None))
     if n_threads:
         torch.set_num_threads(n_threads)
     _try_out(model, vocab)
-    n_ctx = n_ctx or min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    return TransformersRuntime(model, n_ctx, n_batch, parallel), vocab
+    runtime: Runtime = TransformersRuntime(model, n_ctx, n_batch, parallel)
+    if (switch := _long_rope_switch(config)) and switch < n_ctx:
+        # A pass takes the scale of its last position, so a long sequence has to begin with one long pass.
+        runtime = LongRopeRuntime(runtime, TransformersRuntime(model, n_ctx, n_ctx, parallel), switch)
+    return runtime, vocab
+
+
+def _long_rope_switch(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # Layers may differ.
+    longs = (kind for kind in kinds if kind.get("rope_type") == "longrope")
+    return next((int(kind["original_max_position_embeddings"]) for kind in longs), None)
 
 
 def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -72,6 +83,8 @@ def _load(name: str, tokenizer: Any, device: Any, options: dict[str, Any]) -> tu
                 f"A transformers model has no option {unknown[1]!r}: use n_ctx, n_batch, parallel, "
                 "n_threads, device (such as 'cuda'), or a keyword of from_pretrained."
             ) from None
+        if hasattr(config, "vision_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UsageError(f"{name} is a vision model. {FOR_IMAGES}") from None
         raise UsageError(f"Cannot load {name!r} with transformers: {error}") from error
     # Most CPUs read a prompt several times faster in float32 than in a checkpoint's 16 bits.
     chosen = options.keys() & {"dtype", "torch_dtype"} or getattr(model, "is_quantized", False)

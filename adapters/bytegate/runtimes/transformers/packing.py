@@ -18,12 +18,10 @@ from bytegate.decoding.runtime import Feed
 def can_pack(model: Any) -> bool:
     """Whether the model learns a token's place and neighbours only from `position_ids` and our mask."""
     config = model.config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
     return (
         model.is_backend_compatible()
         and config is model.config
         and config._attn_implementation in ("sdpa", "eager")  # Flash attention takes no mask.
-        and rope.get("rope_type") not in ("dynamic", "longrope")  # These change with the longest sequence.
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=config).layers)
     )
 

@@ -26,13 +26,13 @@ _ROLES = ["bos", "eos", "pad", "unk", "sep", "cls", "mask"]
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
-def download(repo: str) -> Path:
+def download(repo: str, **where: Any) -> Path:
     """The tokenizer and configuration files of a hub model."""
     from huggingface_hub import snapshot_download
 
     names = [name for layout in _LAYOUTS[:-1] for name in layout]
     names += [f"{name}.json" for name in _SETTINGS] + [*_TEMPLATES.values()]
-    return Path(snapshot_download(repo, allow_patterns=names, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(repo, allow_patterns=names, ignore_patterns=["*/*"], **where))
 
 
 def tokenizer_files(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bytegate.extras import require_llama_cpp
 from bytegate.vocab.readers import gguf
 from bytegate.vocab.readers.files import File, check_hash, fetch, refuse_placeholder, refusing
 from bytegate.vocab.table import Table, check_size
@@ -53,6 +54,12 @@ class Request:
         return self.hashes or [None] * len(locations)
 
 
+def take_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns those that say how to download."""
+    names = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+    return {name: options.pop(name) for name in names if name in options}
+
+
 def read(source: Any, size: int | None, eos: Any, sha256: Any, options: dict[str, Any]) -> Table:
     if size is not None:
         check_size(size, "The vocabulary asked for")
@@ -75,6 +82,14 @@ def read(source: Any, size: int | None, eos: Any, sha256: Any, options: dict[str
     return request.call(_read_object, source)
 
 
+def _from_llamacpp(reader: str, source: Any) -> Table:
+    require_llama_cpp()
+    from bytegate.vocab.readers import llamacpp
+
+    table: Table = getattr(llamacpp, reader)(source)
+    return table
+
+
 def _is_list_of_text(value: object) -> bool:
     if not isinstance(value, Collection) or isinstance(value, str):
         return False
@@ -84,16 +99,14 @@ def _is_list_of_text(value: object) -> bool:
 def _read_object(source: Any) -> Table:
     classes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(source).__mro__}
     libraries = {library for library, _ in classes}
+    if ("mlx_lm", "TokenizerWrapper") in classes:
+        return _read_object(source._tokenizer).adjusted(None, sorted(source.eos_token_ids) or None)
     if isinstance(source, Table):
         return source
     if classes & {("llama_cpp", "Llama"), ("llama_cpp", "LlamaModel")}:
-        from bytegate.vocab.readers import llamacpp
-
-        return llamacpp.read_model(getattr(source, "_model", source))
+        return _from_llamacpp("read_model", getattr(source, "_model", source))
     if type(source) is int or isinstance(source, ctypes.c_void_p):
-        from bytegate.vocab.readers import llamacpp
-
-        return llamacpp.read_pointer(source if isinstance(source, int) else source.value or 0)
+        return _from_llamacpp("read_pointer", source if isinstance(source, int) else source.value or 0)
     if ("tiktoken", "Encoding") in classes:
         from bytegate.vocab.readers import tiktoken
 
@@ -151,7 +164,11 @@ def _read_location(source: str | os.PathLike[str], request: Request) -> Table:
 
     names = ", ".join(library.list_encoding_names())
     with refusing(f"{location!r} is no file, folder or tiktoken encoding ({names}), and the hub says"):
-        path = Path(hf_hub_download(hub["repo"], hub["file"])) if hub["file"] else folders.download(location)
+        where = take_hub_options(request.options)
+        file = hub["file"]
+        path = (
+            Path(hf_hub_download(hub["repo"], file, **where)) if file else folders.download(location, **where)
+        )
     return _read_location(path, request)
 
 
@@ -171,9 +188,7 @@ def _read_files(locations: list[str], request: Request) -> Table:
                 file.seek(0)
                 check_hash(hashlib.file_digest(file, "sha256").hexdigest(), hashes[0], path)
         if is_gguf:
-            from bytegate.vocab.readers import llamacpp
-
-            return request.call(llamacpp.read_file, path)
+            return request.call(_from_llamacpp, "read_file", path)
 
     def attempt(cached: bool) -> Table:
         files = [fetch(location, sha256, cached) for location, sha256 in zip(locations, hashes, strict=True)]
@@ -194,9 +209,7 @@ def _read_files(locations: list[str], request: Request) -> Table:
 def _read_content(file: File, request: Request) -> Table:
     start = file.data[:4096].removeprefix(b"\xef\xbb\xbf")
     if start.startswith(gguf.MAGIC):
-        from bytegate.vocab.readers import llamacpp
-
-        return request.call(llamacpp.read_content, file)
+        return request.call(_from_llamacpp, "read_content", file)
     if re.match(rb"\n[\x05-\x7f]\n[\x01-\x7f][^\x15]+\x15", start):  # A first piece, and its score.
         from bytegate.vocab.readers import sentencepiece
 

@@ -1,19 +1,17 @@
-"""`llama_sampler`: a constraint as a native llama.cpp sampler, for loops on the low-level API."""
+"""A constraint as a native llama.cpp sampler, for loops on the low-level API."""
 
 import ctypes
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import llama_cpp
 import numpy as np
 
 from bytegate.hosts.guide import Guide, follow
 from bytegate.matching.matcher import Matcher
-from bytegate.runtimes.live_models import is_llama, vocabulary_of
 from bytegate.vocabulary import Vocabulary
-from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 
 T = TypeVar("T")
@@ -48,23 +46,6 @@ class LlamaSampler(Guide[T]):
         """The value of the accepted tokens. Raises `Truncated` if it is not whole."""
         self.check()
         return self._value(self.matcher, ended=False)
-
-
-@overload
-def llama_sampler(vocab: object, constraint: type[T] | Constraint[T]) -> LlamaSampler[T]: ...
-@overload
-def llama_sampler(vocab: object, constraint: object) -> LlamaSampler[Any]: ...
-def llama_sampler(vocab: object, constraint: object) -> LlamaSampler[Any]:
-    """A sampler for the start of a chain. `vocab` is a `Vocabulary`, or what `Vocabulary.load` takes.
-
-    with bytegate.llama_sampler(vocab, Person) as sampler:
-        llama_cpp.llama_sampler_chain_add(chain, sampler)
-        ...
-    person = sampler.parse()
-    """
-    if not isinstance(vocab, Vocabulary):
-        vocab = vocabulary_of(vocab) if is_llama(vocab) else Vocabulary.load(vocab)
-    return LlamaSampler(vocab, constraint)
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""mlx-lm's models, for Apple's machines."""

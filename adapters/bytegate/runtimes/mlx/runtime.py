@@ -1,0 +1,107 @@
+"""An mlx-lm model as a runtime. Sequences share a pass as the rows of a batch."""
+
+import copy
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import ConcatenateKVCache, KVCache, make_prompt_cache
+
+from bytegate.decoding.runtime import Feed, Logits
+from bytegate.runtimes.slots import LONGEST_SHARED, SlotRuntime
+
+
+class _Row(NamedTuple):
+    """A slot's cache while it is in a batch. Joining caches copies them, so a batch is kept while it fits."""
+
+    batch: list[Any]
+    place: int
+    size: int
+
+
+class MlxRuntime(SlotRuntime):
+    wants_even_passes = True
+    _TRAINING = "_training"
+
+    def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
+        super().__init__(model, n_ctx, n_batch, n_slots)
+        self._width = logits_width(model)
+        self._joins = all(
+            hasattr(x, "merge") and not getattr(x, "keep", 0) for x in _layers(self._new_cache())
+        )
+
+    def _new_cache(self) -> Any:
+        return make_prompt_cache(self._model)
+
+    def _can_cut(self, cache: Any) -> bool:
+        return all(type(layer) in (KVCache, ConcatenateKVCache) for layer in _layers(cache))
+
+    def _clone(self, cache: Any, cut: int) -> Any:
+        twin = _apart(cache) if isinstance(cache, _Row) else copy.deepcopy(cache)  # Arrays copy on write.
+        for layer in twin if cut else ():
+            layer.trim(cut)
+        _compute(twin)
+        return twin
+
+    def _shares(self, feed: Feed) -> bool:
+        return self._joins and bool(self._held[feed.slot])
+
+    def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:
+        batch = self._join(caches)
+        sizes = [len(feed.tokens) for feed in feeds]
+        padding = [max(sizes) - size for size in sizes]
+        tokens = mx.array([[*feed.tokens, *[0] * pad] for feed, pad in zip(feeds, padding, strict=True)])
+        padded = batch if any(padding) else ()
+        for layer in padded:
+            layer.prepare(lengths=sizes, right_padding=padding)
+        wanted = [(row, index) for row, feed in enumerate(feeds) for index in feed.outputs]
+        # A model makes logits for all that it reads, unless nobody looks at them.
+        first = min((index for _, index in wanted), default=tokens.shape[1])
+        first = first if first > LONGEST_SHARED or not wanted else 0
+        if first:
+            self._model(tokens[:, :first], cache=batch)
+        logits = mx.zeros((0, self._width))
+        if wanted:
+            rows, indexes = mx.array(wanted).T
+            logits = self._model(tokens[:, first:], cache=batch)[rows, indexes - first].astype(mx.float32)
+        for layer in padded:
+            layer.finalize()
+        _compute(batch, logits)
+        caches[:] = (
+            [batch] if len(feeds) == 1 else [_Row(batch, place, len(feeds)) for place in range(len(feeds))]
+        )
+        return np.array(logits)
+
+    def _join(self, caches: list[Any]) -> Any:
+        rows = [cache for cache in caches if isinstance(cache, _Row)]
+        if len({id(row.batch) for row in rows}) == 1 and len(rows) == len(caches) == rows[0].size:
+            return rows[0].batch
+        for slot, cache in enumerate(self._caches):
+            if isinstance(cache, _Row) and len(caches) > 1:  # An idle one would keep its whole batch alive.
+                self._caches[slot] = self._clone(cache, 0)
+        apart = [_apart(cache) if isinstance(cache, _Row) else cache for cache in caches]
+        if len(apart) == 1:
+            return apart[0]
+        return [layers[0].merge(layers) for layers in zip(*apart, strict=True)]
+
+
+def logits_width(model: Any) -> int:
+    """No setting has this under one name, and a shape needs no computing."""
+    return int(model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1])
+
+
+def _layers(cache: Any) -> list[Any]:
+    return [inner for layer in cache for inner in getattr(layer, "caches", [layer])]
+
+
+def _apart(row: _Row) -> Any:
+    return [layer.extract(row.place) for layer in row.batch]
+
+
+def _compute(cache: Any, *more: Any) -> None:
+    """MLX is lazy, and what one thread left undone no other can finish."""
+    mx.eval(
+        *more,
+        [part for _, part in tree_flatten([layer.state for layer in cache]) if isinstance(part, mx.array)],
+    )
