@@ -1,10 +1,11 @@
 """What Lark and GBNF constraints share: grammar text with gaps for the ids of the tokens that it names."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Markers
@@ -35,10 +36,12 @@ class Grammar(Constraint[str]):
     def __init__(self, pieces: Pieces, remake: Remake) -> None:
         self._pieces = pieces
         self._remake = remake
-        self._stand_ins = stand_ins(pieces)
+        tokens = dict.fromkeys(piece.token for piece in pieces if isinstance(piece, Marker))
+        self._stand_ins = ids = {token: number for number, token in enumerate(tokens, FIRST_MARKER)}
         self._fixed = None if self._stand_ins else "".join([HEADER, *map(str, pieces)])
         spellings = [re.escape(t.encode()) if isinstance(t, str) else _ANY_MARKER for t in self._stand_ins]
-        self._recognizer = Recognizer("".join(with_stand_ins(pieces)), "the grammar", spellings)
+        text = "".join(piece if isinstance(piece, str) else f"<[{ids[piece.token]}]>" for piece in pieces)
+        self._recognizer = Recognizer(text, "the grammar", spellings)
 
     def grammar_for(self, vocab: Markers) -> str:
         return self._fixed or HEADER + "".join(
@@ -57,22 +60,16 @@ class Grammar(Constraint[str]):
         return f"{make.__name__}({excerpt(arguments[0])})"
 
 
-def stand_ins(pieces: Pieces) -> dict[str | int, int]:
-    """The id that each token has for a `Recognizer`."""
-    tokens = dict.fromkeys(piece.token for piece in pieces if isinstance(piece, Marker))
-    return {token: number for number, token in enumerate(tokens, FIRST_MARKER)}
-
-
-def with_stand_ins(pieces: Pieces) -> list[str]:
-    ids = stand_ins(pieces)
-    return [piece if isinstance(piece, str) else f"<[{ids[piece.token]}]>" for piece in pieces]
+def refuse(syntax: str, text: str, offset: int, message: str, fix: str) -> NoReturn:
+    problem = Problem(place(text, offset), syntax, message, fix)
+    raise ConstraintError("The grammar cannot be used.", [problem]) from None
 
 
 def source_text(source: object, kind: str) -> str:
     """The text of a grammar that is given as text or as a path."""
     if isinstance(source, os.PathLike):
         try:
-            source = Path(source).read_text(encoding="utf-8-sig")
+            source = Path(source).read_text(encoding=json.detect_encoding(Path(source).read_bytes()))
         except (OSError, UnicodeDecodeError) as error:
             raise ConstraintError(
                 f"Cannot read a {kind} grammar from {os.fspath(source)!r}: {error}."

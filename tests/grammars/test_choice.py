@@ -16,7 +16,9 @@ AWKWARD = st.text(
 
 @given(st.lists(AWKWARD, min_size=1, max_size=5), AWKWARD)
 def test_any_text_stays_text(options, other):
-    for constraint in bytegate.choice(options), bytegate.lark("start: " + " | ".join(map(literal, options))):
+    # To lark, JSON's \b is two characters.
+    strings = (' "\\x08" '.join(map(literal, option.split("\b"))) for option in options)
+    for constraint in bytegate.choice(options), bytegate.lark("start: " + " | ".join(strings)):
         for text in [*options, other, options[0] + other, options[0][:-1]]:
             assert accepts(constraint, text) == (text in options)
 

@@ -11,7 +11,7 @@ import pytest
 import bytegate
 from bytegate import ConstraintError
 from bytegate.vocab.readers.llamacpp_log import quiet
-from bytegate_grammars.gbnf import lexemes
+from bytegate_grammars.rules import lexemes
 from support import accepts, byte_vocab
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
@@ -259,7 +259,7 @@ def test_garbage_is_read_or_refused():
 
 
 def test_a_path_another_root_and_pickling(tmp_path):
-    (tmp_path / "g.gbnf").write_text('answer ::= "größe"', encoding="utf-8")
+    (tmp_path / "g.gbnf").write_text('answer ::= "größe"', encoding="utf-16")
     assert (
         pickle.loads(pickle.dumps(bytegate.gbnf(tmp_path / "g.gbnf", root="answer"))).parse("größe")
         == "größe"

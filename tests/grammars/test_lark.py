@@ -70,6 +70,7 @@ def test_a_spelling_in_finished_text_may_be_the_token_or_text():
 
 def test_a_named_stop_token_ends_the_grammar(model):
     assert model("Say yes.", bytegate.lark('start: "yes" <|im_end|>')) == "yes"
+    assert accepts(bytegate.lark('start: "yes" <stop>\n%ignore " "'), "yes ")
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,41 @@ def test_negation_lets_no_control_token_in(marked, grammar):
     for _ in range(2):
         assert not matcher.mask()[257:].any() and not matcher.mask()[0x80]
         matcher.advance(ord("z"))
+
+
+CALLS = """
+    start: call* TEXT
+    TEXT: /(.|\\n)*/
+    head[lazy]: TEXT "<call"
+    call: head ">" %json {"type": "integer"} "</call>"
+"""
+ORDERS = """
+    start: order::0x0
+    order::_: "" %if is_ones([0:2])
+        | "a" order::set_bit(0) %if bit_clear(0)
+        | "ab" order::set_bit(1) %if and(bit_clear(1), true)
+    %ignore " "
+"""
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (CALLS, ["Hi <call>1</call> there", "<cal"], ["Hi <call>x", "<call"]),
+        ('start: a "!"\na[capture="x", suffix="b"]: /.*/', ["ab!"], ["abb!"]),
+        (ORDERS, ["aab", "aba", " a ab "], ["a", "aa"]),
+        ('start: T "s" | "(" start ")"\nT: /[a-z]+/ & ~"if"', ["(cats)"], ["ifs"]),
+        ('start: S "."\nS: %regex {"substring_words": "a b c"}', ["a b.", "."], ["a c."]),
+        ('start: "<" %lark {\nstart: a+\na: "a"\n%ignore " "\n} a\na: ">"', ["<a a>"], ["<>"]),
+        ('%llguidance {"ignore_once": true}\nstart: "a" "b"\n%ignore / {1,2}/', ["a  b"], ["a   b"]),
+        ('start: my-rule{2,} "b"{,1} "c"{2}\nmy-rule: "a"', ["aacc", "aaabcc"], ["acc"]),
+        (r"start: /^[[:alpha:]]\p{Greek}[a-z&&[^b]]\x{21}$/ /(?i-u:s\w)/", ["aαc!Sa"], ["aαb!sa", "aαc!ſa"]),
+        ('start: /a{2}{2}/ /x|xy/ "\\ud83c\\udf27"', ["aaaaxy🌧"], ["aax🌧"]),
+        ('start: W (", " W)* ", and " %json {"const": 1}\nW: /[a-z]+/', ["a, ant, and 1"], ["a, 1"]),
+    ],
+)
+def test_llguidances_additions(grammar, good, bad):
+    assert [text for text in good + bad if accepts(bytegate.lark(grammar), text)] == good
 
 
 def test_negation_keeps_its_meaning():
@@ -142,7 +178,24 @@ def test_a_model_is_steered_away_from_a_repeated_key(model):
         ('start: %json {"type": "null"} <think> ~"a"\n\nx: "é" : "b"', "line 3, column 8"),
         ('start: ("a"', "column 8.*never closed"),
         ('start: "a")', "column 11.*closes nothing"),
-        ("start: /(?=a)/", "column 8.*look-around"),
+        (r"start: /(a|b)\1/", "column 8.*back-reference.*list the cases"),
+        ("start: /a(/", "column 8.*unterminated"),
+        ("start: 'a'", "column 8.*double quotes"),
+        ('start ::= "a"', "column 7.*GBNF"),
+        ('start: "b".."a"', "column 8.*no range"),
+        ('start: "a"~3..2', "column 11.*out of order"),
+        ('start: "a"\nstart: "b"', "line 2, column 1.*defined twice"),
+        ('start: T\nT: "a" T?', "line 2, column 8.*part of itself"),
+        ('start: T\nT: a\na: "a"', "line 2, column 4.*lower case"),
+        ("start: _INDENT\n%declare _INDENT", "column 8.*only declared"),
+        ("start: A\n%import .other.A", "line 2, column 9.*cannot be imported.*paste"),
+        ('start: t{"a"}\nt{x, y}: x y', "column 8.*takes 2 arguments"),
+        ('start: t{"a"}\nt{x}: x | t{t{x}}', "line 2.*without end"),
+        ('start: "(" /.+/ %json {"type": "object"} ")"', "column 12.*takes in"),
+        ('start: /a(?!\\{")/ %json {"type": "object"}', "column 8.*look-arounds"),
+        ("start: /[a-z]{1,20}.*?;/", "column 8.*lazy.*with a class"),
+        ('start: p::0\np::_: "a" %if odd(_)', "odd.*parametric"),
+        ('start: %regex {"substring": 1}', "column 8.*substring"),
         ('main: "a"', "no rule 'start'"),
         ('start: %json {"type": }', "column 23.*not JSON"),
         ('start: %json {"type": "string", "pattern": "("}', "schema at line 1, column 8"),

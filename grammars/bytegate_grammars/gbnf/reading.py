@@ -5,9 +5,7 @@ from functools import lru_cache
 from typing import NoReturn
 
 from bytegate_grammars import limits
-from bytegate_grammars.errors import ConstraintError, Problem
-from bytegate_grammars.gbnf.rules import TOP, Rule, Token
-from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.tree import (
     ANY,
@@ -19,7 +17,8 @@ from bytegate_grammars.regexes.tree import (
     repeat,
     sequence,
 )
-from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker
+from bytegate_grammars.rules.tree import TOP, Rule, Token
+from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 
 _WORD = re.compile(
     r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)
@@ -58,8 +57,7 @@ class _GbnfParser:
         self.open: list[tuple[int, list[list[Node]]]] = []
 
     def fail(self, offset: int, message: str, fix: str) -> NoReturn:
-        problem = Problem(place(self.text, offset), "GBNF", message, fix)
-        raise ConstraintError("The grammar cannot be used.", [problem])
+        refuse("GBNF", self.text, offset, message, fix)
 
     def read(self, root: str) -> dict[str, Node]:
         line_ended = heads = 0

@@ -1,4 +1,7 @@
-"""Grammars in the engine's own dialect of Lark, with named tokens and with schemas read by our front end."""
+"""Lark grammars, with the `lark` package's meaning and llguidance's additions.
+
+The text goes through `reading`, `meaning`, `lookaround` and `lexemes`, and is written again for the engine.
+"""
 
 import os
 from functools import lru_cache
@@ -9,8 +12,16 @@ from llguidance import LLMatcher
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.lark.lexemes import Endless, split_terminals
+from bytegate_grammars.lark.lookaround import without_lookaround
+from bytegate_grammars.lark.meaning import Meaning
 from bytegate_grammars.lark.reading import Embedded, LarkParser
-from bytegate_grammars.user_grammar import Grammar, Remake, source_text
+from bytegate_grammars.lark.terminals import complaint
+from bytegate_grammars.regexes.lookaround import TooComplex
+from bytegate_grammars.regexes.tree import AHEAD, BEHIND, walk
+from bytegate_grammars.rules.tree import Terminal
+from bytegate_grammars.rules.writing import as_lark
+from bytegate_grammars.user_grammar import Grammar, source_text
 
 
 def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
@@ -19,12 +30,27 @@ def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
 
 
 class Lark(Grammar):
-    def __init__(self, text: str, remake: Remake) -> None:
+    def __init__(self, text: str) -> None:
         parser = LarkParser(text)
+        rules = Meaning(parser, parser.read(), {}).rules
         try:
-            super().__init__(parser.pieces, remake)
+            super().__init__(as_lark(split_terminals(without_lookaround(rules))), (lark, (text,)))
+        except (TooComplex, RecursionError):
+            terminals = (part for part in walk(rules.values()) if isinstance(part, Terminal))
+            first = min(terminals, key=lambda t: (not t.features & (AHEAD | BEHIND), t.ignored, t.offset))
+            message = "the grammar's look-arounds are too complex for a mask, or see into %json, lazy, & or ~"
+            parser.fail(first.offset, message, "say what may not occur with a class, such as [^a-z]")
+        except Endless as error:
+            message = "this terminal takes in the %json, lazy rule, & or ~ that should end it"
+            parser.fail(error.args[0].offset, message, "leave that one's first character out, as in /[^{]*/")
         except ConstraintError as error:
-            parser.explain(error)
+            if "does not compile" not in str(error):
+                raise
+            if "fuel" in str(error) or "too big" in str(error):
+                parser.fail(
+                    0, "it is too large for the engine", "lower its counts, or make terminals into rules"
+                )
+            parser.fail(0, complaint(error), "correct the parametric rule that this names")
         self._schemas = parser.schemas
         self.deferred = tuple(
             Deferred(f"{place}: {check.pointer}", check.keyword)
@@ -105,6 +131,4 @@ def _fault_offset(embedded: Embedded, value: bytes) -> int:
     return 0
 
 
-@lru_cache(maxsize=limits.CACHED_GRAMMARS)
-def _lark(text: str) -> Lark:
-    return Lark(text, (lark, (text,)))
+_lark = lru_cache(maxsize=limits.CACHED_GRAMMARS)(Lark)

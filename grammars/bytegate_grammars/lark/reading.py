@@ -1,34 +1,76 @@
-"""A user's Lark as Lark that is safe to compile. This reads only words; the engine checks the syntax."""
+"""Lark text as a tree for each definition. It takes the `lark` package's syntax, and llguidance's."""
 
 import json
 import re
-from bisect import bisect_right
-from itertools import accumulate
+from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
-from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.json_text import load_json_at
+from bytegate_grammars.lark import terminals
 from bytegate_grammars.quoting import excerpt, place
-from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, with_stand_ins
+from bytegate_grammars.regexes.tree import (
+    ANYTHING,
+    EMPTY,
+    Branch,
+    Either,
+    Node,
+    repeat,
+    sequence,
+)
+from bytegate_grammars.rules.tree import IRREGULAR, Guarded, Opaque, Sealed, Terminal, Token
+from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 
 if TYPE_CHECKING:
     from bytegate_grammars.schema import JsonConstraint
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_WORD = re.compile(
-    rf"""(?P<blank>[ \t\r]+|(?:\#|//)[^\n]*) | (?P<string>{_STRING}i?(?:[ \t]*\.\.[ \t]*{_STRING})?)
-    | <(?P<quoted>{_STRING})> | (?P<bracketed>\[/?[A-Z][A-Z0-9_]*\]) | (?P<regex>/(?:[^/\\]|\\.)++/[imslux]*)
-    | (?P<token><[^<>\s]+>) | (?P<directive>%\w+) | (?P<name>_?[A-Za-z][\w-]*)
-    | (?P<number>[0-9]+) | ::|(?s:.)""",
-    re.VERBOSE,
-)
-_REFUSED_ATTRIBUTES = {
+_BLANKS = r"(?:[ \t\r]|\\[ \r]*\n|(?:#|//)[^\n]*)*+"
+_LINES = r"(?:\s|(?:#|//)[^\n]*)*+"
+_NAME = r"_*[A-Za-z](?:\w|-(?!>))*"
+_STRING = r'"((?:[^"\\\n]|\\.)*+)"'
+_ENDS_A_SEQUENCE = r"(?=[\n|&)\]}]|->|%if|\Z)"
+_COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_REFUSED_OPTIONS = {
     "stop": ("would take text back from the model", "use suffix= or lazy"),
     "max_tokens": ("cannot be checked on text", "bound the length, as in /.{1,200}/"),
     "temperature": ("would be ignored", "pass temperature= when generating"),
 }
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+
+@dataclass(eq=False)
+class Use(Branch):
+    """A name where it is used, with the arguments of a template as its items."""
+
+    name: str
+    offset: int
+    argument: str = ""  # Of a parametric rule.
+    is_bracketed: bool = False  # `[NAME]` is a token, unless there is such a terminal.
+    own_features = IRREGULAR
+
+
+class Definition(NamedTuple):
+    body: Node | None  # None if it is only declared.
+    offset: int
+    parameters: tuple[str, ...] = ()
+    is_lazy: bool = False
+
+
+@dataclass(eq=False)
+class Scope:
+    """A whole grammar, or one inside `%lark {...}`."""
+
+    offset: int
+    definitions: dict[str, Definition] = field(default_factory=dict)
+    ignored: list[Terminal] = field(default_factory=list)
+    ignores_once: bool = False
+
+
+@dataclass(eq=False)
+class Nested(Node):
+    scope: Scope
+    own_features = IRREGULAR
 
 
 class Embedded(NamedTuple):
@@ -39,112 +81,224 @@ class Embedded(NamedTuple):
 class LarkParser:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.pieces: list[str | Marker] = []
         self.schemas: dict[str, Embedded] = {}  # By the name under which the engine captures their values.
-        self._origins: list[int] = []
-        self._open: list[tuple[str, int]] = []  # Brackets, and each ~ that still lacks its operand.
-        self._definitions = self._repeats = self._options = 0
-        imports = " ".join(re.findall(r"^[ \t]*%import.*", text, re.MULTILINE))
-        defined = re.findall(r"(?:^|\{)[ \t]*([\w-]+)(?:\.-?\d+)?[ \t]*:", text, re.MULTILINE)
-        self._names = {*defined, *re.findall(r"[\w-]+", imports)}
-        offset = 0
-        while word := _WORD.match(text, offset):
-            offset = self._read(word)
-        for mark, start in self._open:
-            self.fail(
-                start, f"this {mark} is never closed" if mark != "~" else "~ negates nothing", "finish it"
-            )
-        self._emit("\n", len(text))
+        self.at = self._words = self._definitions = self._repeats = self._depth = 0
 
     def fail(self, offset: int, message: str, fix: str) -> NoReturn:
-        problem = Problem(place(self.text, offset), "Lark", message, fix)
-        raise ConstraintError("The grammar cannot be used.", [problem]) from None
+        refuse("Lark", self.text, offset, message, fix)
 
-    def explain(self, error: ConstraintError) -> NoReturn:
-        """Raises the engine's complaint with its place in the user's text."""
-        found = re.search(r"(\d+)\((\d+)\): (.*?)(?:\n +\d+ \||\Z)", str(error), re.DOTALL)
-        if "no start rule" in str(error):
-            self.fail(0, "there is no rule 'start'", "define it, as in `start: ...`")
-        if not found:
-            raise error from None
-        pieces = [piece.encode() for piece in with_stand_ins(self.pieces)]
-        lines = b"".join(pieces).split(b"\n")[: int(found[1]) - 1]
-        position = sum(map(len, lines)) + len(lines) + int(found[2]) - 1
-        index = min(bisect_right([*accumulate(map(len, pieces))], position), len(pieces) - 1)
-        offset = self._origins[index]
-        if unknown := re.search(r'unknown name: "([\w-]+)"', found[3]):
-            if use := re.compile(rf"(?<![\w\"-]){unknown[1]}(?![\w\"-])").search(self.text, offset):
-                offset = use.start()
-            self.fail(
-                offset, f"there is no rule or terminal {unknown[1]!r}", "define it, or quote it as text"
-            )
-        if "fuel" in found[3] or "too big" in found[3]:
-            self.fail(
-                offset, "this is too large for the engine", "lower its counts, or make terminals into rules"
-            )
-        message = "".join(filter(str.isprintable, " ".join(found[3].split())))[:300]
-        self.fail(offset, message, "correct the syntax; terminals are UPPERCASE and text is in double quotes")
+    def read(self) -> Scope:
+        scope = self._scope(0)
+        if self.at < len(self.text):
+            self._expected("a rule or a terminal")
+        return scope
 
-    def _emit(self, piece: str | Marker, origin: int) -> None:
-        self.pieces.append(piece)
-        self._origins.append(origin)
+    def _take(self, syntax: str) -> re.Match[str] | None:
+        """Reads what comes next, if it fits, and the blanks after it."""
+        if not (found := _compiled(syntax).match(self.text, self.at)):
+            return None
+        self.at = _compiled(_BLANKS).match(self.text, found.end()).end()  # type: ignore[union-attr]
+        self._words += bool(found[0])
+        if self._words > MOST_ITEMS:
+            self.fail(found.start(), f"there are over {MOST_ITEMS:,} words", "shorten the grammar")
+        return found
 
-    def _read(self, word: re.Match[str]) -> int:
-        """Emits one word, and says where the next begins."""
-        kind, text, start, end = word.lastgroup, word[0], word.start(), word.end()
-        piece: str | Marker = text
-        if kind == "bracketed" and text[1:-1] not in self._names:  # Else it is an optional terminal.
-            piece = Marker(text, self.text, start)
-        elif kind in ("quoted", "token"):
-            piece = Marker(self._token(word), self.text, start)
-        elif kind == "regex":
-            self._check_regex(word)
-        elif text in ("%json", "%llguidance", "%regex"):
-            value, end = self._json(end)
-            piece = self._directive(text, value, start) or self.text[start:end]
-        elif text in _REFUSED_ATTRIBUTES and self.text[end : end + 99].lstrip(" \t").startswith("="):
-            message, fix = _REFUSED_ATTRIBUTES[text]
-            self.fail(start, f"{text}= {message}", fix)
-        elif text in ('"', "/"):
-            self.fail(start, f"this {text} is never closed", f"add a {text}")
-        elif text == "~" and not re.match(r"[ \t]*[0-9]", self.text[end : end + 99]):
-            # A bare negation matches any bytes, and so any control token. This one matches only UTF-8.
-            piece = "~(~/(?s:.*)/ | "
-            self._push(text, start)
-        elif text in _CLOSERS:
-            self._push(text, start)
-        elif text in _CLOSERS.values() and not (self._open and _CLOSERS.get(self._open.pop()[0]) == text):
-            self.fail(start, f"this {text} closes nothing", "remove it")
-        self._count(text, start)
-        self._emit(piece, start)
-        if kind != "blank" and text not in ("~", *_CLOSERS):
-            while self._open and self._open[-1][0] == "~":
-                self._emit(")", self._open.pop()[1])
-        return end
+    def _need(self, syntax: str, what: str) -> re.Match[str]:
+        return self._take(syntax) or self._expected(what)
 
-    def _count(self, text: str, start: int) -> None:
-        if text == ":":
-            self._definitions += 1
-            self._repeats = self._options = 0
-            if self._definitions > limits.LARK_RULES:
-                self.fail(start, f"there are over {limits.LARK_RULES:,} rules and terminals", "merge some")
-        self._repeats += text in ("?", "*", "[", "{")
-        self._options += text == "|"
+    def _expected(self, what: str) -> NoReturn:
+        mark, rest = self.text[self.at : self.at + 1], self.text[self.at :].partition("\n")[0]
+        if mark in (")", "]", "}"):
+            self.fail(self.at, f"this {mark} closes nothing", "remove it")
+        if mark in ('"', "/") and mark not in rest[1:]:
+            self.fail(self.at, f"this {mark} is never closed", f"add a {mark}")
+        found = excerpt(rest, 20) if rest else "the end of the line"
+        fix = {
+            "'": "put text in double quotes",
+            ":": "write `name: ...`, and start each on a line of its own",
+        }
+        self.fail(self.at, f"{what} should stand here, not {found}", fix.get(mark, "correct the syntax"))
+
+    def _scope(self, start: int) -> Scope:
+        scope, changes = Scope(start), []
+        while self._take(_LINES) and not self._take(r"(?=\}|\Z)"):
+            start, self._repeats = self.at, 0
+            match directive := (self._take(r"%\w+") or [""])[0]:
+                case "":
+                    self._define(scope, *self._definition())
+                case "%override" | "%extend":
+                    changes.append((directive, *self._definition()))
+                case "%ignore":
+                    scope.ignored.append(Terminal(self._options(), start))
+                case "%import":
+                    self._import(scope)
+                case "%declare":
+                    while name := self._take(_NAME):
+                        self._define(scope, name[0], Definition(None, name.start()))
+                case "%llguidance":
+                    self._configure(scope, self._json(), start)
+                case _:
+                    self.fail(start, f"{directive} starts no statement", "put it in a rule, or remove it")
+            self._need(r"(?=\n|\}|\Z)", "the end of the line")
+        for directive, changed, new in changes:
+            if not (old := scope.definitions.get(changed)):
+                self.fail(new.offset, f"there is no {changed!r} to {directive[1:]}", f"remove {directive}")
+            if directive == "%extend" and old.body and new.body:
+                new = old._replace(body=Either((new.body, old.body)))
+            scope.definitions[changed] = new
+        return scope
+
+    def _define(self, scope: Scope, name: str, definition: Definition) -> None:
+        if scope.definitions.setdefault(name, definition).body != definition.body:
+            self.fail(definition.offset, f"{name!r} is defined twice", "rename one, or put %override first")
+        self._definitions += 1
+        if self._definitions > limits.LARK_RULES:
+            self.fail(self.at, f"there are over {limits.LARK_RULES:,} rules and terminals", "merge some")
+
+    def _definition(self) -> tuple[str, Definition]:
+        """Priorities, aliases, captures and the marks before a name shape only a parse tree."""
+        head = self._need(rf"[!?]*({_NAME})(?:[ \t]*::[ \t]*_)?", "a rule or a terminal")
+        listed = self._take(rf"\{{\s*{_NAME}(?:\s*,\s*{_NAME})*\s*\}}")
+        self._take(r"\.[ \t]*[+-]?[0-9]+")
+        is_lazy, suffix = False, EMPTY
+        if self._take(r"\["):
+            while option := self._take(r"(\w+)[ \t]*(=?)"):
+                if option[1] not in ("capture", "stop_capture", "lazy", "suffix"):
+                    message, fix = _REFUSED_OPTIONS.get(option[1], ("is no option of a rule", "remove it"))
+                    self.fail(option.start(), f"{option[1]}{option[2]} {message}", fix)
+                value = self._atom() if option[2] else EMPTY
+                is_lazy |= option[1] in ("lazy", "suffix")
+                suffix = value if option[1] == "suffix" else suffix
+                self._take(",")
+            self._need(r"\]", "a ]")
+        if self._take("(?=::=)"):
+            self.fail(self.at, "::= is not Lark's", "write a colon, or read this grammar as GBNF")
+        self._need(":", "a colon")
+        parameters = tuple(re.findall(_NAME, listed[0])) if listed else ()
+        return head[1], Definition(sequence(self._options(), suffix), head.start(), parameters, is_lazy)
+
+    def _import(self, scope: Scope) -> None:
+        path = self._need(rf"\.?{_NAME}(?:\.{_NAME})*", "a name such as common.INT")
+        if listed := self._take(rf"\(\s*{_NAME}(?:\s*,\s*{_NAME})*\s*\)"):
+            library, names = path[0], {name: name for name in re.findall(_NAME, listed[0])}
+        else:
+            library, _, name = path[0].rpartition(".")
+            names = {self._need(_NAME, "a name")[0] if self._take("->") else name: name}
+        for alias, name in names.items():
+            if not (pattern := terminals.LIBRARIES.get(library, {}).get(name)):
+                message = f"{library}.{name} cannot be imported, as it is not in lark's common or unicode"
+                self.fail(path.start(), message, "paste its definition here")
+            self._define(scope, alias, Definition(terminals.pattern(pattern, ""), path.start()))
+
+    def _configure(self, scope: Scope, options: Any, start: int) -> None:
+        if not isinstance(options, dict):
+            self.fail(start, "%llguidance takes an object", "write %llguidance {}")
+        for option in options.keys() - {"ignore_once", "allow_initial_skip"}:
+            if options[option]:
+                self.fail(start, f"the option {excerpt(option)} is not supported", "remove it")
+        scope.ignores_once = bool(options.get("ignore_once", scope.ignores_once))
+
+    def _options(self) -> Node:
+        options = [self._option()]
+        while self._take(rf"{_LINES}\|"):
+            options.append(self._option())
+            if len(options) > limits.OPTIONS:
+                self.fail(self.at, f"this has over {limits.OPTIONS:,} options", "write them as one /a|b|c/")
+        return Either(tuple(options)) if options[1:] else options[0]
+
+    def _option(self) -> Node:
+        parts = [self._sequence()]
+        while self._take("&"):
+            parts.append(self._sequence())
+        if self._take("->"):
+            self._need(_NAME, "a name")
+        tree = Opaque(tuple(parts), ("", *[" & "] * len(parts[1:]), ""), ANYTHING) if parts[1:] else parts[0]
+        return Guarded(tree, self._formula()) if self._take("%if") else tree
+
+    def _sequence(self) -> Node:
+        items = []
+        while not self._take(_ENDS_A_SEQUENCE):
+            items.append(self._repeated(self._atom()))
+        return sequence(*items)
+
+    def _repeated(self, body: Node) -> Node:
+        if found := self._take("[*+?]"):
+            least, most = _COUNTS[found[0]]
+        elif found := self._take(r"~[ \t]*([0-9]+)(?:[ \t]*\.\.[ \t]*([0-9]+))?") or self._take(
+            r"\{(?!\s*\})\s*([0-9]*)\s*(?:,\s*([0-9]*)\s*)?\}"
+        ):
+            last = found[1] if found[2] is None else found[2]
+            least, most = int(found[1][:11] or 0), int(last[:11]) if last else None
+            if not least <= (limits.LENGTH if most is None else most) <= limits.LENGTH:
+                message = f"the counts are out of order, or over {limits.LENGTH:,}"
+                self.fail(found.start(), message, "put the smaller first, or use *")
+        else:
+            return body
+        self._repeats += 1
         if self._repeats > MOST_REPEATS:
-            self.fail(start, f"this rule has over {MOST_REPEATS:,} repeats", "use a count such as {0,100}")
-        if self._options >= limits.OPTIONS:
-            self.fail(start, f"this rule has over {limits.OPTIONS:,} options", "write them as one /a|b|c/")
-        if len(self.pieces) > MOST_ITEMS:
-            self.fail(start, f"there are over {MOST_ITEMS:,} words and blanks", "shorten the grammar")
+            self.fail(found.start(), f"this rule has over {MOST_REPEATS:,} repeats", "use a count: {0,100}")
+        return repeat(body, least, most)
 
-    def _push(self, mark: str, start: int) -> None:
-        self._open.append((mark, start))
-        if len(self._open) > limits.LARK_NESTING:
+    def _atom(self) -> Node:
+        start = self.at
+        if found := self._take(_NAME):
+            arguments: list[Node] = []
+            if self._take(r"\{(?=\s*[^\s0-9,])"):
+                while not arguments or self._take(","):
+                    arguments.append(self._inner(start, self._atom))
+                self._need(r"\}", "a }")
+            return Use(tuple(arguments), found[0], start, "::" + self._formula() if self._take("::") else "")
+        if found := self._take(rf"{_STRING}[ \t]*\.\.[ \t]*{_STRING}"):
+            return self._literal(start, terminals.span, found[1], found[2])
+        if found := self._take(rf"{_STRING}(i?)"):
+            return self._literal(start, terminals.string, found[1], found[2])
+        if found := self._take(r"(?s)/((?:[^/\\]|\\.)++)/([imslux]*)"):
+            return self._literal(start, terminals.pattern, found[1], found[2])
+        if found := self._take(r"\[(/?[A-Z][A-Z0-9_]*)\]"):
+            return Use((), found[1], start, is_bracketed=True)
+        if found := self._take(rf"<{_STRING}>|<[^<>\s]+>"):
+            return Token(Marker(self._token(found), self.text, start))
+        if self._take("~"):
+            # A bare negation matches any bytes, and so any control token. This one matches only UTF-8.
+            return Opaque((self._inner(start, self._atom),), ("/(?s:.*)/ & ~", ""), ANYTHING)
+        if self._take("%json"):
+            return self._schema(self._json(), start)
+        if self._take("%regex"):
+            return self._literal(start, terminals.unread, f"%regex {json.dumps(self._json())}")
+        opening = self._need(r"[(\[]|%lark[ \t]*\{", "a name, a string or a pattern")[0][-1]
+        closing = {"(": ")", "[": "]", "{": "}"}[opening]
+        tree = self._inner(start, (lambda: Nested(self._scope(start))) if opening == "{" else self._options)
+        if not self._take(rf"{_LINES}\{closing}"):
+            self.fail(start, f"this {opening} is never closed", f"add a {closing} before the line ends")
+        return repeat(tree, 0, 1) if opening == "[" else tree
+
+    def _inner(self, start: int, read: Any) -> Node:
+        self._depth += 1
+        if self._depth > limits.LARK_NESTING:
             self.fail(start, f"groups nest over {limits.LARK_NESTING} deep", "move the inner ones to a rule")
+        tree: Node = read()
+        self._depth -= 1
+        return tree
+
+    def _literal(self, start: int, read: Any, *words: str) -> Node:
+        try:
+            tree = read(*words)
+        except ConstraintError as error:
+            self.fail(start, *error.problems[0][2:])
+        return tree if tree is EMPTY else Terminal(tree, start)
+
+    def _formula(self) -> str:
+        """The argument or the condition of a parametric rule. The engine checks it."""
+        formula = self._need(r"\w+", "a condition or a value")[0]
+        while found := self._take(
+            r"[\w:,\[\]()]" if formula.count("(") > formula.count(")") else r"(?<=\w)\("
+        ):
+            formula += found[0]
+        return formula
 
     def _token(self, word: re.Match[str]) -> str | int:
-        if word["quoted"]:
-            return str(self._json(word.start("quoted"))[0])
+        if word[1] is not None:
+            return terminals.unescaped(word[1])
         if number := re.fullmatch(r"<\[([0-9]{1,9})\]>", word[0]):
             return int(number[1])
         if re.fullmatch(r"<\[[0-9^*,-]+\]>", word[0]):
@@ -152,30 +306,17 @@ class LarkParser:
             self.fail(word.start(), message, "name each token, or write /(?s:.*)/ for any text")
         return word[0][1:-1] if word[0].startswith("<[") else word[0]
 
-    def _check_regex(self, word: re.Match[str]) -> None:
-        if len(word[0]) > limits.PATTERN_LENGTH and re.search(r"[?*+{]", word[0].replace("(?", "")):
-            message = f"this pattern has repeats and over {limits.PATTERN_LENGTH:,} characters"
-            self.fail(word.start(), message, "split it into terminals")
-
-    def _json(self, offset: int) -> tuple[Any, int]:
+    def _json(self) -> Any:
         try:
-            return load_json_at(self.text, offset, unique=False)
+            value, self.at = load_json_at(self.text, self.at, unique=False)
         except json.JSONDecodeError as error:
             self.fail(error.pos, f"this is not JSON ({error.msg})", "correct it")
         except ValueError:
-            self.fail(offset, "this JSON nests too deeply or has too long a number", "simplify it")
+            self.fail(self.at, "this JSON nests too deeply or has too long a number", "simplify it")
+        self._take("")
+        return value
 
-    def _directive(self, name: str, value: Any, start: int) -> str | None:
-        """What to write in its place, if it cannot stay as it is."""
-        if name == "%json":
-            return self._schema(value, start)
-        if name == "%llguidance" and isinstance(value, dict):
-            for option in value.keys() - {"ignore_once", "allow_initial_skip"}:
-                if value[option]:
-                    self.fail(start, f"the option {excerpt(option)} is not supported", "remove it")
-        return None
-
-    def _schema(self, value: Any, start: int) -> str:
+    def _schema(self, value: Any, start: int) -> Node:
         from bytegate_grammars.types import json_schema
 
         here = place(self.text, start)
@@ -192,4 +333,10 @@ class LarkParser:
                 f"In the schema at {here} of the grammar: {heading}", error.problems
             ) from None
         self.schemas[name := f"json at {start}"] = Embedded(here, schema)
-        return f'%lark {{\nstart[capture="{name}"]: %lark {{\n{schema.grammar}\n}}\n}}'
+        text = f"%lark {{\n{schema.grammar}\n}}"
+        return Sealed((), (text,), terminals.outline(schema.grammar), f'[capture="{name}"]')
+
+
+@cache
+def _compiled(syntax: str) -> re.Pattern[str]:
+    return re.compile(syntax, re.ASCII)

@@ -43,7 +43,7 @@ class Translated:
 
     def __init__(self, pattern: str, tree: Node) -> None:
         self.pattern = pattern
-        self._tree = tree
+        self.tree = tree
 
     @property
     def engine(self) -> str:
@@ -79,11 +79,11 @@ class Translated:
 
     @cached_property
     def _whole(self) -> tuple[Node, bool]:
-        return lower(self._tree)
+        return lower(self.tree)
 
     @cached_property
     def _parts(self) -> list[tuple[Node, bool]]:
-        trees = conjuncts(self._tree)
+        trees = conjuncts(self.tree)
         if len(trees) == 1:
             return [self._whole]
         parts = [*map(lower, trees)]
@@ -91,7 +91,7 @@ class Translated:
 
     @cached_property
     def _backtracking(self) -> Any:
-        return regex.compile(write(self._tree), regex.V0, cache_pattern=False)
+        return regex.compile(write(self.tree), regex.V0, cache_pattern=False)
 
 
 def without_dialect(pattern: str) -> str:
@@ -109,6 +109,11 @@ def from_schema(pattern: str) -> Translated:
     # With text allowed in front, a partial match of an anchored pattern could never fail.
     anchored = all(START in items_of(option) for option in options_of(tree))
     return Translated(pattern, sequence(EMPTY if anchored else ANYTHING, tree, ANYTHING))
+
+
+def from_rust(pattern: str) -> Translated:
+    """The strings that one of the engine's own patterns matches."""
+    return Translated(pattern, _read(RustParser(pattern)))
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS)

@@ -118,7 +118,8 @@ class EcmaParser(PatternParser):
             self.fail(f"{escape!r} names no class", r"use one such as \p{L}", self.at - len(escape))
 
     def ignoring_case(self, source: str, listed: Charset, negated: bool) -> Charset:
-        folded = listed and charsets.ignoring_case(regex, f"(?i){write_charset(listed)}", listed)
+        atom = f"(?{'a' * ('a' in self.flags)}i){write_charset(listed)}"
+        folded = listed and charsets.ignoring_case(regex, atom, listed)
         folded = charsets.union([listed, charsets.without(folded, charsets.of("İı"))])
         return charsets.inverse(folded) if negated else folded
 
@@ -153,6 +154,8 @@ class RustParser(EcmaParser):
     def named_class(self, escape: str) -> Charset:
         if len(escape) > 2:
             return super().named_class(escape)
+        if "a" in self.flags:
+            return charsets.matched_by(re, f"(?a:{escape})")
         members = charsets.matched_by(
             regex, r"\p{White_Space}" if escape in (r"\s", r"\S") else escape.lower()
         )

@@ -44,15 +44,15 @@ class TooComplex(Exception):
 
 def without_lookaround(tree: Node) -> Node:
     """A plain tree that matches the same whole strings."""
-    threader = _Threader(tree.size)
+    threader = Threader(tree.size)
     if tree.features & AHEAD:
         tree = threader.to_the_end(tree)
     if tree.features & BEHIND:
-        tree = _mirror(threader.to_the_end(_mirror(tree)))
+        tree = mirror(threader.to_the_end(mirror(tree)))
     return tree
 
 
-class _Threader:
+class Threader:
     def __init__(self, size: int) -> None:
         self.steps_left = _STEPS + size // 4
         self.largest = _GROWTH + 8 * size
@@ -61,7 +61,7 @@ class _Threader:
 
     def to_the_end(self, tree: Node) -> Node:
         paths = self.thread(tree, EMPTY)
-        return self._checked(reduce(_merge, (paths[key] for key in paths if _met_at_end(key)), NEVER))
+        return self._checked(reduce(_merge, (paths[key] for key in paths if met_at_end(key)), NEVER))
 
     def _checked(self, tree: Node) -> Node:
         self.steps_left -= 1 + len(tree.children) // 32
@@ -145,7 +145,7 @@ class _Threader:
     def _untangled(self, look: Look) -> Node:
         """The same test, with what looks the other way moved out of it: `(?!^a)` is `(?!^)|(?!a)`."""
         if not look.behind:
-            return _mirror(self._untangled(Look(_mirror(look.body), True, look.negated)))
+            return mirror(self._untangled(Look(mirror(look.body), True, look.negated)))
         paths = self.thread(look.body, EMPTY).items()
         if look.negated:
             return sequence(*(either(_look(left, True), Look(text, True, True)) for left, text in paths))
@@ -199,16 +199,16 @@ def _if_empty(tree: Node) -> Node:
     return NEVER
 
 
-def _met_at_end(tree: Node) -> bool:
+def met_at_end(tree: Node) -> bool:
     match tree:
         case Look(body, _, negated):
-            return _met_at_end(body) != negated
+            return met_at_end(body) != negated
         case Either(items):
-            return any(map(_met_at_end, items))
+            return any(map(met_at_end, items))
         case Sequence(items):
-            return all(map(_met_at_end, items))
+            return all(map(met_at_end, items))
         case Repeat(body, least):
-            return least == 0 or _met_at_end(body)
+            return least == 0 or met_at_end(body)
     return False
 
 
@@ -243,10 +243,10 @@ def _merge(one: Node, other: Node) -> Node:
     return sequence(*left[:head], middle, *left[len(left) - tail :])
 
 
-def _mirror(tree: Node) -> Node:
+def mirror(tree: Node) -> Node:
     match tree:
         case Sequence(items):
-            return sequence(*map(_mirror, reversed(items)))
+            return sequence(*map(mirror, reversed(items)))
         case Look(body, behind, negated):
-            return Look(_mirror(body), not behind, negated)
-    return rebuilt(tree, _mirror)
+            return Look(mirror(body), not behind, negated)
+    return rebuilt(tree, mirror)

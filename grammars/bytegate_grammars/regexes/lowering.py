@@ -11,6 +11,7 @@ from bytegate_grammars.regexes.tree import (
     CAPTURES,
     EMPTY,
     END,
+    NEVER,
     START,
     Atomic,
     Capture,
@@ -41,7 +42,7 @@ def lower(tree: Node) -> tuple[Node, bool]:
         with suppress(TooComplex, RecursionError):
             exact = attempt == 0 and not tree.features & CAPTURES
             groups = [part for part in walk([tree]) if isinstance(part, Capture)] if not exact else []
-            plain = without_lookaround(_without_atomic(tree) if exact else _loosened(keeps, groups, tree))
+            plain = without_lookaround(without_atomic(tree) if exact else _loosened(keeps, groups, tree))
             if plain.depth <= DEEPEST and plain.size <= 10_000 + 8 * tree.size:
                 return plain, exact
     return ANYTHING, False
@@ -98,14 +99,14 @@ def _loosened(keeps: Callable[[Look], bool], groups: list[Capture], tree: Node) 
     return rebuilt(tree, loosen) if tree.features else tree
 
 
-def _without_atomic(tree: Node) -> Node:
+def without_atomic(tree: Node) -> Node:
     if not tree.features & ATOMIC:
         return tree
     if isinstance(tree, Look) and tree.behind:
         raise TooComplex
     if isinstance(tree, Atomic):
         return _first_match(tree.body, EMPTY)
-    return rebuilt(tree, _without_atomic)
+    return rebuilt(tree, without_atomic)
 
 
 def _first_match(tree: Node, then: Node) -> Node:
@@ -114,35 +115,36 @@ def _first_match(tree: Node, then: Node) -> Node:
         raise TooComplex
     match tree:
         case Sequence(items):
-            plain = [_without_atomic(item) for item in items]
+            plain = [without_atomic(item) for item in items]
             return sequence(
                 *(_first_match(item, sequence(*plain[i + 1 :], then)) for i, item in enumerate(items))
             )
         case Either((first, *others)):
-            fails = Look(sequence(_without_atomic(first), then), negated=True)
+            fails = Look(sequence(without_atomic(first), then), negated=True)
             return either(_first_match(first, then), sequence(fails, _first_match(either(*others), then)))
+        case Repeat(Chars() as body, least, most, True):
+            again = NEVER if then is EMPTY else sequence(Look(then, negated=True), body)
+            return sequence(repeat(body, least, least), repeat(again, 0, most and most - least))
         case Repeat(body, least, most, lazy):
             if _may_be_empty(body) or (
                 (most or least) > 8 and not (isinstance(body, Chars) and then is EMPTY)
             ):
                 raise TooComplex
             rest = one_fewer(tree)
-            if isinstance(body, Chars) and then is EMPTY and most is not None and not lazy:
+            if isinstance(body, Chars) and then is EMPTY and most is not None:
                 short = sequence(repeat(body, least, most - 1), Look(body, negated=True))
                 return either(repeat(body, most, most), short) if least < most else tree
             if isinstance(body, Chars) and then is EMPTY:
-                return repeat(body, least, least) if lazy else sequence(tree, Look(body, negated=True))
-            again = _first_match(body, sequence(_without_atomic(rest), then))
+                return sequence(tree, Look(body, negated=True))
+            again = _first_match(body, sequence(without_atomic(rest), then))
             if least:
                 return sequence(again, _first_match(rest, then))
             again = sequence(Look(then, negated=True), again) if lazy else again
-            done = (
-                EMPTY if lazy else Look(sequence(_without_atomic(sequence(body, rest)), then), negated=True)
-            )
+            done = EMPTY if lazy else Look(sequence(without_atomic(sequence(body, rest)), then), negated=True)
             if most is None:
                 return sequence(repeat(again, 0, None), done)
             return either(sequence(again, _first_match(rest, then)), done)
-    return _without_atomic(tree)
+    return without_atomic(tree)
 
 
 def _may_be_empty(tree: Node) -> bool:

@@ -179,8 +179,9 @@ class PatternParser(ABC):
             return self._reference(found[1], start)
         outer_flags, group = self.flags, 0
         opening = self.take(r"\?(?:<?[=!]|>|\((?P<if>\w+)\)|P?<(?P<name>[^>]+)>)")
-        if not opening and (found := self.take(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")):
+        if not opening and (found := self.take(r"\?([aimsux]*)(?:-([imsux]+))?([:)])")):
             self.flags = (self.flags - set(found[2] or "") - set("a" * ("u" in found[1]))) | set(found[1])
+            self.flags |= set("a" * ("u" in (found[2] or "")))
             if found[3] == ")":
                 return EMPTY
         elif not opening and self.peek() in ("?", "*"):

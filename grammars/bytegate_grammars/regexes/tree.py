@@ -178,8 +178,8 @@ def rebuilt(tree: Node, change: Callable[[Node], Node]) -> Node:
             return either(*map(change, items))
         case Repeat(body, least, most, lazy):
             return repeat(change(body), least, most, lazy)
-        case Conditional(items, group):
-            return Conditional(tuple(map(change, items)), group)
+        case Branch(items):
+            return replace(tree, items=tuple(map(change, items)))
         case Wrapper(body):
             return replace(tree, body=change(body))
     return tree

@@ -1,11 +1,11 @@
-"""Grammars that ship with the package, one Lark file each."""
+"""Grammars that ship with the package. Each file suits the engine's lexer, and goes to it as it is."""
 
 from functools import cache
 from pathlib import Path
 
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.lark import Lark
+from bytegate_grammars.user_grammar import Grammar
 
 _SHAPES = {
     "arithmetic": "an arithmetic expression",
@@ -23,10 +23,10 @@ def stock(name: str) -> Constraint[str]:
     return _stock(name)
 
 
-class _Stock(Lark):
+class _Stock(Grammar):
     def __init__(self, name: str) -> None:
         text = Path(__file__).with_name(f"{name}.lark").read_text(encoding="utf-8")
-        super().__init__(text, (stock, (name,)))
+        super().__init__([text], (stock, (name,)))
         self._name, self.shape = name, _SHAPES[name]
 
     def json_start(self, output: bytes) -> int | None:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from bytegate_grammars.regexes.tree import (
+    AHEAD,
     EMPTY,
     NEVER,
+    Branch,
     Either,
     Node,
     Repeat,
@@ -17,11 +19,10 @@ from bytegate_grammars.regexes.tree import (
     rebuilt,
     repeat,
     sequence,
-    walk,
 )
 from bytegate_grammars.user_grammar import Marker
 
-NAMED, IRREGULAR = 16, 32  # More features of a tree.
+NAMED, IRREGULAR, CALLS, PARAMETRIC, OPAQUE = 16, 32, 64, 128, 256  # More features of a tree.
 TOP = ""  # The rule that a grammar starts from. No user's rule has this name.
 
 # A regular rule past either stays a rule: both the engine and this package expand terminals in place.
@@ -32,13 +33,51 @@ _LARGEST_TERMINAL = 200_000
 @dataclass(eq=False)
 class Rule(Node):
     name: str
-    own_features = IRREGULAR
+    argument: str = ""  # For a parametric rule, such as `::set_bit(3)`.
+
+    @property
+    def own_features(self) -> int:  # type: ignore[override]
+        return IRREGULAR | CALLS | AHEAD | PARAMETRIC * bool(self.argument)  # It may hold a look-ahead.
+
+
+@dataclass(eq=False)
+class Guarded(Wrapper):
+    """An option of a parametric rule."""
+
+    condition: str
+    own_features = IRREGULAR | PARAMETRIC
 
 
 @dataclass(eq=False)
 class Token(Node):
     marker: Marker
     own_features = IRREGULAR
+
+
+@dataclass(eq=False)
+class Terminal(Wrapper):
+    """Text that the grammar's author made one lexeme, `offset` characters into the grammar."""
+
+    offset: int
+    ignored: bool = False
+    own_features = IRREGULAR
+
+
+@dataclass(eq=False)
+class Opaque(Branch):
+    """Text that only the engine can read, written as `words` with `items` between them."""
+
+    words: tuple[str, ...]
+    outline: Node  # A plain tree that matches all of it, and perhaps more.
+    own_features = OPAQUE
+
+
+@dataclass(eq=False)
+class Sealed(Opaque):
+    """The same, where the engine also decides where it ends. It is a rule with these options."""
+
+    options: str = ""
+    own_features = OPAQUE | IRREGULAR
 
 
 @dataclass(eq=False)
@@ -57,6 +96,12 @@ class Lexeme(Wrapper):
     own_features = IRREGULAR
 
 
+def calls(tree: Node) -> list[Rule]:
+    if isinstance(tree, Rule):
+        return [tree]
+    return [call for child in tree.children if child.features & CALLS for call in calls(child)]
+
+
 def with_regular_rules_named(rules: Mapping[str, Node]) -> dict[str, Node]:
     """The same rules, in which a reference to a regular one holds its body."""
     named: dict[str, Node] = {}
@@ -64,13 +109,10 @@ def with_regular_rules_named(rules: Mapping[str, Node]) -> dict[str, Node]:
     def resolved(tree: Node) -> Node:
         if isinstance(tree, Rule):
             return named.get(tree.name, tree)
-        return rebuilt(tree, resolved) if tree.features else tree
+        return rebuilt(tree, resolved) if tree.features & CALLS else tree
 
     looped = {name: _as_loop(Rule(name), body) for name, body in rules.items()}
-    uses = {
-        name: {part.name for part in walk([body]) if isinstance(part, Rule)} for name, body in looped.items()
-    }
-    order = TopologicalSorter(uses)
+    order = TopologicalSorter({name: [call.name for call in calls(body)] for name, body in looped.items()})
     with suppress(CycleError):  # It still yields each rule that leads to no cycle.
         order.prepare()
     while ready := order.get_ready():
@@ -88,7 +130,7 @@ def with_regular_rules_named(rules: Mapping[str, Node]) -> dict[str, Node]:
 
 def _as_loop(rule: Rule, body: Node) -> Node:
     """`ws ::= (" " ws)?` as `" "*`, which is regular, and which costs the engine no memory as it goes on."""
-    if not body.features:
+    if not body.features & CALLS:
         return body
     before, others = _ending_in(rule, body)
     return body if before is NEVER or others is NEVER else sequence(repeat(before, 0, None), others)

@@ -1,0 +1,93 @@
+"""Rules whose leaves are lexemes, as the engine's Lark."""
+
+import re
+from functools import cache
+from itertools import groupby
+
+from bytegate_grammars.constraint import HEADER
+from bytegate_grammars.lark_writer import LarkWriter
+from bytegate_grammars.quoting import literal
+from bytegate_grammars.regexes.tree import Chars, Either, Node, Repeat, Sequence, items_of, sequence
+from bytegate_grammars.regexes.writing import write, write_count
+from bytegate_grammars.rules.tree import (
+    IRREGULAR,
+    PARAMETRIC,
+    TOP,
+    Guarded,
+    Lexeme,
+    Named,
+    Opaque,
+    Rule,
+    Sealed,
+    Terminal,
+    Token,
+    calls,
+)
+from bytegate_grammars.user_grammar import Marker, Pieces
+
+_LONGEST_UNNAMED = 60  # Of a plain lexeme.
+
+
+def as_lark(rules: dict[str, Node]) -> Pieces:
+    writer = LarkWriter()
+    names = {name: writer.reserve(_kind(name)) for name in rules}
+    markers: list[Marker] = []
+
+    @cache
+    def written(tree: Node) -> str:
+        match tree:
+            case _ if not tree.features:
+                return _plain(tree)
+            case Rule(name, argument):
+                return names[name] + argument
+            case Guarded(body, condition):
+                return f"{grouped(body) if isinstance(body, Either) else written(body)} %if {condition}"
+            case Token(marker):
+                markers.append(marker)
+                return f"\0{len(markers) - 1}\0"
+            case Opaque(items, words):
+                text = words[0] + "".join(map(str.__add__, map(grouped, items), words[1:]))
+                if isinstance(tree, Sealed):
+                    return writer.rule(text, options=tree.options)
+                return writer.rule(text, "TEXT")
+            case Terminal(body):
+                return grouped(body)
+            case Lexeme(body) if isinstance(body, Named | Opaque):
+                return written(body)
+            case Lexeme(body):
+                is_short = not body.features and len(written(body)) <= _LONGEST_UNNAMED
+                return written(body) if is_short else writer.rule(written(body), "TEXT")
+            case Named(body, name):
+                return writer.rule(written(body), _kind(name).upper())
+            case Repeat(body, least, most):
+                return grouped(body) + write_count(least, most)
+            case Either(items):
+                return " | ".join(map(written, items))
+        runs = groupby(tree.children, lambda item: not item.features)
+        parts = [part for plain, run in runs for part in ([sequence(*run)] if plain else run)]
+        return " ".join(written(part) if isinstance(part, Repeat) else grouped(part) for part in parts)
+
+    def grouped(tree: Node) -> str:
+        text = written(tree)
+        if not (tree.features and isinstance(tree, Sequence | Either | Repeat | Guarded)):
+            return text
+        if tree.features & PARAMETRIC:
+            return f"({text})"
+        return writer.rule(text, "group" if tree.features & IRREGULAR else "TEXT")
+
+    parametric = {call.name for body in rules.values() for call in calls(body) if call.argument}
+    for name, body in rules.items():
+        writer.define(names[name] + "::_" * (name in parametric), written(body))
+    pieces = writer.grammar(names[TOP]).removeprefix(HEADER).split("\0")
+    return [markers[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def _kind(name: str) -> str:
+    return "_".join(re.findall("[a-z][a-z0-9]*", name.lower())) or "rule"
+
+
+def _plain(tree: Node) -> str:
+    sets = [item.charset if isinstance(item, Chars) else () for item in items_of(tree)]
+    if all(len(charset) == 2 and charset[1] - charset[0] == 1 for charset in sets):
+        return literal("".join(chr(charset[0]) for charset in sets))
+    return f"/{write(tree)}/"
