@@ -76,10 +76,14 @@ def write_number(domain: Number) -> Terminal | None:
 
 def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str | None:
     """Only the engine's own JSON compiler can say "divisible by"."""
-    numbers = {"minimum": low, "maximum": high, "multipleOf": step}
-    schema = {key: int(number) if number % 1 == 0 else float(number) for key, number in numbers.items()}
     options = {"type": "integer" if whole else "number", "x-guidance": {"whitespace_flexible": False}}
-    text = f"%json {json.dumps(schema | options)}"
+    texts = []
+    # Before llguidance 1.8 that takes no minus sign, so the second way writes it apart.
+    for sign, least, most in ("", low, high), ('"-" ', max(-high, step), -low):
+        numbers = {"minimum": least, "maximum": most, "multipleOf": step}
+        schema = {key: int(number) if number % 1 == 0 else float(number) for key, number in numbers.items()}
+        texts += [f"{sign}%json {json.dumps(schema | options)}"] * (least <= most)
+    text = " | ".join(texts)
     try:
         if step % 1 or step > 1_000:  # It refuses some steps, such as 0.07.
             compile_grammar(f"{HEADER}start: {text}\n")
