@@ -1,6 +1,7 @@
 """Installs the wheel, the sdist and a git URL, each in a clean environment, and uses each of them there.
 
 `make package` runs this. The wheel and the sdist are built from the working tree; git installs HEAD.
+The wheel also runs without llama.cpp, and with every dependency at its lowest version.
 """
 
 import json
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -29,7 +31,7 @@ import bytegate, bytegate_grammars
 
 for package in (bytegate, bytegate_grammars):
     assert package.__file__.startswith(sys.prefix), package.__file__
-for extra in ("torch", "transformers", "openai", "ray"):
+for extra in ("torch", "transformers", "openai", "ray", "mlx"):
     assert find_spec(extra) is None, f"{extra} was installed"
 for name in bytegate.__all__:
     getattr(bytegate, name)
@@ -45,6 +47,24 @@ with bytegate.load(sys.argv[1], n_threads=1) as model:
     compile(expression.strip(), "the output", "eval")
 for name in sys.argv[2:]:
     model.vocab.matcher(bytegate.stock(name))
+"""
+
+CORE_JOB = """
+import datetime, sys
+from importlib.util import find_spec
+from bytegate import *
+
+assert find_spec("llama_cpp") is None, "llama-cpp-python was installed"
+vocab = Vocabulary.load("openai-community/gpt2")
+vocab.save_tiktoken("gpt2.tiktoken")
+ranks = Vocabulary.load("gpt2.tiktoken", special_tokens=["<|end|>"], eos="<|end|>")
+for table in (vocab, ranks):
+    for text, count in (('{"a": "2024-02-29"}', 12), ('{"a": "2023-02-29"}', 9)):
+        assert table.matcher(dict[str, datetime.date]).count_allowed([*table.encode(text), 50256]) == count
+try:
+    load(sys.argv[1])
+except UsageError as error:
+    print(error)
 """
 
 
@@ -65,9 +85,9 @@ def new_environment(folder):
     return folder / "bin"
 
 
-def install(programs, requirement):
+def install(programs, *requirements):
     pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
-    run(*pip, "install", "--no-compile", requirement, folder=programs)
+    run(*pip, "install", "--no-compile", *requirements, folder=programs)
 
 
 def build(scratch):
@@ -97,16 +117,24 @@ def check_contents(wheel, sdist):
     require(not stray, f"the sdist holds files that git ignores: {sorted(stray)[:10]}")
 
 
-def check_install(requirement, folder, model):
+def lowest_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [each.partition(",")[0].replace(">=", "==") for each in project["dependencies"]]
+
+
+def check_install(url, pins, folder, model):
     programs = new_environment(folder / "venv")
-    install(programs, requirement)
+    install(programs, f"bytegate @ {url}", *pins)
+    printed = run(programs / "python", "-I", "-c", CORE_JOB, model, folder=folder)
+    require("[llamacpp] extra" in printed, f"without llama-cpp-python, load said {printed!r}")
+    run(programs / "bytegate", "check", "--stock", "csv", "--text", "a,b\n1,2\n", folder=folder)
+    install(programs, f"bytegate[llamacpp] @ {url}", *pins)
     stock = [path.stem for path in ROOT.glob("grammars/*/stock/*.lark")]
     run(programs / "python", "-I", "-c", JOB, model, *stock, folder=folder)
     (folder / "schema.json").write_text(json.dumps(SCHEMA))
     arguments = "generate", model, "Ana is 31.", "--schema", "schema.json", "--n-threads", 1
     printed = run(programs / "bytegate", *arguments, folder=folder)
     require(json.loads(printed) == {"age": 31}, f"bytegate generate wrote {printed!r}")
-    run(programs / "bytegate", "check", "--stock", "csv", "--text", "a,b\n1,2\n", folder=folder)
     run(programs / "python", "-m", "bytegate", "vocab", model, folder=folder)
 
 
@@ -116,9 +144,10 @@ def main():
         wheel, sdist = build(Path(scratch))
         check_contents(wheel, sdist)
         print(f"built: wheel {wheel.stat().st_size // 1000} kB, sdist {sdist.stat().st_size // 1000} kB")
-        for name, requirement in {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}.items():
+        urls = {"wheel": wheel.as_uri(), "lowest": wheel.as_uri(), "sdist": sdist.as_uri()}
+        for name, url in (urls | {"git": f"git+{ROOT.as_uri()}"}).items():
             start = time.perf_counter()
-            check_install(requirement, Path(scratch, name), model)
+            check_install(url, lowest_versions() * (name == "lowest"), Path(scratch, name), model)
             print(f"{name}: installed and ran in {time.perf_counter() - start:.0f} s", flush=True)
 
 

@@ -1,11 +1,12 @@
 """One error for each optional library that is missing, which says what to install."""
 
 import re
+from importlib import import_module
 from importlib.util import find_spec
 
 from bytegate_grammars.errors import UsageError
 
-LLAMA_CPP_RELEASES = ">=0.3.35,<0.4"
+RELEASES = {"llamacpp": ">=0.3.35,<0.4", "transformers": ">=5.24,<6"}  # As in pyproject.toml.
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -14,17 +15,21 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 def require_llama_cpp() -> None:
-    found = "it is not installed"
-    if find_spec("llama_cpp"):
-        from llama_cpp import __version__
+    require_release("llamacpp", "llama_cpp", "llama-cpp-python")
 
-        lowest, beyond = map(_numbers, LLAMA_CPP_RELEASES.split(","))
-        if lowest <= _numbers(__version__) < beyond:
+
+def require_release(extra: str, module: str, package: str) -> None:
+    """For a library that users install on their own, and whose insides we depend on."""
+    found = "it is not installed"
+    if find_spec(module):
+        release = import_module(module).__version__
+        lowest, beyond = map(_numbers, RELEASES[extra].split(","))
+        if lowest <= _numbers(release) < beyond:
             return
-        found = f"{__version__} is installed"
+        found = f"{release} is installed"
     raise UsageError(
-        f"GGUF files and llama.cpp need llama-cpp-python{LLAMA_CPP_RELEASES}, and {found}: "
-        "install bytegate's [llamacpp] extra, or a build of your own in that range."
+        f"This needs {package}{RELEASES[extra]}, and {found}: "
+        f"install bytegate's [{extra}] extra, or a build of your own in that range."
     )
 
 

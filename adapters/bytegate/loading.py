@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bytegate.decoding.runtime import Runtime
-from bytegate.extras import require_extra, require_llama_cpp
+from bytegate.extras import require_extra, require_llama_cpp, require_release
 from bytegate.model import Model
 from bytegate.runtimes.live_models import FOR_IMAGES, is_llama, is_mlx, vocabulary_of
 from bytegate.vocab.readers.sources import HUB_ID, take_hub_options
@@ -63,6 +63,7 @@ def _open(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
             f"{source} is no GGUF file, so it needs transformers and torch: install bytegate's "
             "[transformers] extra, or name a file, as in 'org/repo:file.gguf'."
         )
+    require_release("transformers", "transformers", "transformers")
     from bytegate.runtimes.transformers.opening import open_transformers
 
     return *open_transformers(source, tokenizer, **options), None

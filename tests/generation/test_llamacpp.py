@@ -88,7 +88,7 @@ def test_a_borrowed_llama_still_works_for_its_owner(llm):
     llm("Something else entirely", max_tokens=2)
     assert text + "".join(chunk.text for chunk in stream) == alone.text
 
-    assert [result.value for result in model.batch(["Once upon a"] * 2, WORDS, raw=True)] == [alone.text] * 2
+    assert [result.value for result in model.batch(["1997, 1998, "] * 2, YEAR, raw=True)] == ["1999"] * 2
     model.close()
     assert owner() == before
 

@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable
 from datetime import date
+from fractions import Fraction
 from functools import cache
 from typing import Any
 from zoneinfo import available_timezones
@@ -260,6 +261,8 @@ def named(name: str, is_text: bool) -> Format | None:
         return Format(
             "IANA time zone string", matching("|".join(map(re.escape, sorted(zones)))), zones.__contains__
         )
+    elif name == "fraction":  # Before Pydantic 2.14.
+        return of_fraction(pydantic.TypeAdapter(Fraction).core_schema)
     elif name == "bytesize":
         unit = "[kKmMgGtTpPeE](?:[iI]?[bB](?:it)?)?|[bB](?:it)?"
         pattern = rf"(?:[0-9]{{1,20}}|[0-9]{{0,20}}\.[0-9]{{1,20}})(?: ?(?:{unit}))?"
