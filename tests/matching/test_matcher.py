@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLParserLimits
 
 import bytegate
 from bytegate import GenerationError, TokenRejected, UsageError, Vocabulary
@@ -131,8 +132,6 @@ def test_a_dead_end_raises_and_is_no_end_of_text():
 
 
 def test_a_worn_out_lexer_is_replaced_unseen(monkeypatch):
-    from llguidance import LLParserLimits
-
     monkeypatch.setattr("bytegate_grammars.engine._LIMITS", LLParserLimits(max_lexer_states=1500))
     vocab = Vocabulary.from_tokens([b"a", b"b", b"<stop>"], eos=2)
     pattern, dice, grammars = bytegate.regex("[ab]*a[ab]{30}"), random.Random(0), set()
@@ -190,3 +189,18 @@ def test_threads_share_a_compiled_grammar(vocab):
     for thread in threads:
         thread.join()
     assert seen == [masks()] * 4
+
+
+@pytest.mark.parametrize("whitespace", ["spaced", "compact", "flexible"])
+def test_sliced_masks_in_open_keys_and_searched_strings_are_exact(gguf_path, whitespace):
+    vocab = Vocabulary.load(gguf_path)
+    grammar = vocab.matcher(int).grammar
+    grammar.cache.note_slow_mask(10.0, grammar)
+    listed = {"name": {"type": "string", "pattern": "ab+c"}, "age": {"type": "null"}}
+    constraint = bytegate.json_schema({"properties": listed}, extra_keys=True, whitespace=whitespace)
+    matcher = vocab.matcher(constraint)
+    plain = LLMatcher(vocab.to_llguidance([]), constraint.grammar)
+    for token in vocab.encode(constraint.write({"name": 'a "ab" abbc.', "names": 1, "ag": 2})):
+        assert matcher.bitmask().tobytes() == plain.compute_bitmask()[: len(vocab) // 8]
+        matcher.advance(token)
+        assert plain.consume_token(token)

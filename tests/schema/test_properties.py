@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -105,3 +106,24 @@ def test_a_sample_of_real_schemas(corpus):
     assert [outcome.accepted for outcome in outcomes if outcome.accepted] == []
     assert sum(outcome.passes for outcome in outcomes) >= 0.98 * len(cases)
     assert sum(outcome.passes and not outcome.deferred for outcome in outcomes) >= 0.93 * len(cases)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["ab", "a+b$", "^ab", "^a|b", ".*a", '^[^"]*a', "(?<!.)a", r"\ba", "a(?!b)"]
+)
+@pytest.mark.parametrize("lengths", [{}, {"minLength": 3}, {"maxLength": 3}], ids=str)
+def test_a_pattern_is_searched_for_after_quotes_too(pattern, lengths):
+    schema = {"type": "string", "pattern": pattern} | lengths
+    is_valid, constraint = jsonschema.Draft202012Validator(schema).is_valid, json_schema(schema)
+    for value in ("".join(each) for size in range(5) for each in product('ab"\\', repeat=size)):
+        assert accepts(constraint, json.dumps(value)) == is_valid(value), value
+
+
+@pytest.mark.parametrize("whitespace", ["spaced", "compact", "flexible"])
+def test_an_unlisted_key_is_any_but_a_listed_one(whitespace):
+    listed = ["a", "ab", 'a": ', r'"\u0022"']
+    schema = {"properties": {key: {"type": "null"} for key in listed}, "patternProperties": {"^x": False}}
+    constraint = json_schema(schema, whitespace=whitespace)
+    for key in (*listed, "x", "xa", "", "b", "abc", 'a"', 'a":', '"""', "ax"):
+        assert accepts(constraint, constraint.write({key: None})) == (key not in ("x", "xa"))
+        assert accepts(constraint, constraint.write({key: 1})) == (key not in (*listed, "x", "xa"))

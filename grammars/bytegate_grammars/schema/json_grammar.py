@@ -8,9 +8,9 @@ from itertools import combinations
 from typing import NamedTuple
 
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, Term
+from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, String, Term
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
-from bytegate_grammars.schema.strings import ANY_KEY
+from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, may_start_anyhow
 
 _BLANKS = r"[ \t\r\n]{0,40}"
 
@@ -71,7 +71,13 @@ class JsonGrammar:
         if isinstance(form.domain, Array):
             return f"{self.brackets[0]} {self.items(form, form.domain)} {self.brackets[1]}"
         kind = "multiple" if form.text[0] == "%" else type(form.domain).__name__.upper()
-        return self.writer.rule(form.text, kind)
+        name = self.writer.rule(form.text, kind)
+        if isinstance(form.domain, String) and may_start_anyhow(form.domain):
+            # The engine cannot tell that any token may come here, and would try each. This terminal shows it,
+            # and adds no string: the backslash makes text of the other's opening quote.
+            later = self.writer.rule(rf'"\"" {self.writer.rule(ANY_TEXT, "TEXT")} "\\" {name}', kind)
+            return self.writer.either([name, later], "scalar")
+        return name
 
     def several(self, item: str, least: int, most: int) -> str:
         """From `least`, but at least one, to `most` items."""
@@ -114,12 +120,16 @@ class JsonGrammar:
 
     def key(self, key: str) -> str:
         if self.colon[0] == "/":
-            return self.writer.rule(f"{write_text(key)} {self.colon}", "KEY")
+            return f"{write_text(key)} {self.writer.rule(self.colon, 'MARK')}"
         return write_text(key)[:-1] + self.colon[1:]
 
     def other_key(self, text: str) -> str:
-        if ANY_KEY in text:  # The engine is slow to read a pattern, so it reads this one once.
-            text = text.replace(ANY_KEY, self.writer.rule(ANY_KEY, "TEXT"))
+        if ANY_TEXT in text:  # The engine is slow to read a pattern, so it reads this one once.
+            text = text.replace(ANY_TEXT, self.writer.rule(ANY_TEXT, "TEXT"))
+        if self.colon[0] == "/":
+            return f"{self.writer.rule(text, 'KEY')} {self.writer.rule(self.colon, 'MARK')}"
+        if LAST_QUOTE in text:
+            return self.writer.rule(text.replace(LAST_QUOTE, f"{LAST_QUOTE} {self.colon}"), "KEY")
         return self.writer.rule(f"{text} {self.colon}", "KEY")
 
     def members(self, form: Form, domain: Object) -> str:

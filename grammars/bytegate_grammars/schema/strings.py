@@ -34,10 +34,11 @@ _ANY_SPELLING = (
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _WIDE = rf"(?:0(?:0[89a-fA-F]|[1-9a-fA-F]{_HEX})|[1-9a-cefA-CEF]{_HEX}{{2}}|[dD][0-7]{_HEX}){_HEX}|{_PAIR}"
 _FREE_CHARACTER = rf"(?:{_CHARACTER}|\\u(?:{_WIDE}))"
-ANY_KEY = f"/{_FREE_CHARACTER}*/"  # The terminals for unlisted keys all have this part.
+ANY_TEXT = f"/{_FREE_CHARACTER}*/"  # The terminals for unlisted keys all have this part.
 _NO_CHARACTER = r"[^\x00-\U0010FFFF]"
 _COUNTED_GROUP = re.compile(r"[*+].*\)\{[0-9]+,[0-9]{2,}\}")
 _QUOTE = r'"\""'
+LAST_QUOTE = r'"\u0022"'  # Marks where a key's colon goes. No user's text is spelled so.
 
 
 class Spelling(NamedTuple):
@@ -81,26 +82,38 @@ def write_string(domain: String, spelling: Spelling = JSON) -> Terminal | None:
         if is_wanted:
             wanted += parts
         elif exact:
-            unwanted.append(f"~({' & '.join(parts)})")
+            unwanted.append(" & ".join(parts))
     terminals = (
         RAW_QUOTED if each.terminal == QUOTED and not quote else each.terminal for each in domain.formats
     )
     wanted += [f"({terminal})" for terminal in terminals if terminal]
     deferred += [("format", each) for each in domain.formats if each.is_deferred]
-    if domain.banned:
-        unwanted.append(f"~({' | '.join(map(_unquoted if quote else literal, domain.banned))})")
+    unwanted += map(_unquoted if quote else literal, domain.banned)
     if not wanted and not unwanted:
         return Terminal(f"/{quote}{spelling.free}{count}{quote}/", tuple(deferred))
     if count != "*" or not wanted:
         wanted.append(f"/{character}{count}/")
-    body = " & ".join(wanted + unwanted)
+    body, others = " & ".join(wanted), " | ".join(unwanted)
     text = f"{_QUOTE} ({body}) {_QUOTE}"
+    if unwanted:  # The engine's slices see through one exclusion, if nothing stands after it.
+        text = f"{_QUOTE} (({body}) {LAST_QUOTE} & ~(({others}) {LAST_QUOTE}))"
+        body += f" & ~({others})"
     if _may_be_empty(domain, text):
         try:
             compile_grammar(f"{HEADER}start: STRING\nSTRING: {text}\n")
         except ConstraintError as error:
             return None if "NoExtensionBias" in str(error) else _simpler(domain, spelling)
     return Terminal(text if quote else body, tuple(deferred))
+
+
+def may_start_anyhow(domain: String) -> bool:
+    """Whether it has patterns, and any text may be put before a string that its terminal matches."""
+    if not domain.patterns or domain.formats or domain.banned or domain.most < UNBOUNDED:
+        return False
+    return all(
+        wanted and all(part.startswith(ANY_TEXT[:-1]) for part in _pattern(pattern, _spell_freely)[0])
+        for pattern, wanted in domain.patterns
+    )
 
 
 def _unquoted(text: str) -> str:
