@@ -3,6 +3,7 @@ import pytest
 
 import bytegate
 from bytegate import GenerationError, UsageError
+from bytegate.matching import masks
 from support import byte_vocab
 
 
@@ -72,3 +73,13 @@ def test_bitmasks_fill_a_wider_buffer():
     assert out.tolist() == [[0, 2, 2, *[0] * 9], [-1] * 12]
     with pytest.raises(UsageError, match=r"at least \(1, 9\)"):
         bytegate.bitmasks([byte_vocab().matcher(int)], out[:, :4])
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.99])
+@pytest.mark.parametrize("width", [1, 63, 64, 999, 1000, 1024, 1025, 1100])
+def test_a_mask_fits_a_row_of_any_width(share, width):
+    mask = np.random.default_rng(0).random(1000) < share
+    logits = np.arange(width, dtype=np.float32)
+    wanted = np.where(np.append(mask, [False] * 100)[:width], logits, -np.inf)
+    assert masks.apply(np.packbits(mask, bitorder="little").tobytes(), logits) == wanted.max()
+    assert (logits == wanted).all()

@@ -3,6 +3,7 @@
 This is the care of the engine, which fails quietly, keeps stale masks and mishandles stop tokens.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -16,7 +17,6 @@ from numpy.typing import NDArray
 from bytegate.matching import masks
 from bytegate.matching.compiled import CompiledGrammar
 from bytegate.vocab.llguidance import is_stuck, refuse_unspellable
-from bytegate.vocab.table import TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher
 from bytegate_grammars.engine import failure
@@ -52,6 +52,7 @@ class Cursor:
         self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
         self._size = len(self.table.pieces)
         self._stops = self.table.eos_ids
+        self._last_bits = b""  # A string's tokens all have one mask, and the same object is hashed only once.
 
     @property
     def watched(self) -> bool:
@@ -233,7 +234,7 @@ class Cursor:
         return self._again(LLMatcher.validate_tokens, tokens) if self._engine.is_error() else 0
 
     def _watch(self, watcher: Watcher, token: int) -> Watcher:
-        return watcher.after(self.table.pieces[token], self.table.kinds[token] != TokenKind.TEXT.value)
+        return watcher.after(self.table.pieces[token], bool(self.table.kinds[token]))
 
     def _may_end(self, draft: list[int], token: int) -> bool:
         """Whether `token` is a stop token that the grammar lets follow `draft`."""
@@ -254,21 +255,24 @@ class Cursor:
         return engine.consume_token(token) and engine.is_accepting()
 
     def _bits(self) -> bytes:
-        size = (self._size + 31) // 32 * 4
+        words = (ctypes.c_uint32 * ((self._size + 31) // 32))()
+        address, size = ctypes.addressof(words), ctypes.sizeof(words)
         if self.stopped:
             return sum(1 << token for token in self._stops).to_bytes(size, "little")
         start = thread_time()
-        bits = self._engine.compute_bitmask()
+        self._engine.unsafe_compute_mask_ptr(address, size)  # `compute_bitmask` spends 5 µs on copying.
         seconds = self._seconds_since(start)
         if self._engine.is_error():
-            bits = self._again(LLMatcher.compute_bitmask)
+            self._again(LLMatcher.unsafe_compute_mask_ptr, address, size)
         elif seconds > _SLOW_MASK_SECONDS and self.grammar.cache.note_slow_mask(seconds, self.grammar):
             self._recompile()
         if self.grammar.names_stop:
             for token in self._stops:
-                if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
-                    bits = (int.from_bytes(bits, "little") ^ 1 << token).to_bytes(len(bits), "little")
-        return bits[:size]
+                if words[token >> 5] >> (token & 31) & 1 and not self._may_end([], token):
+                    words[token >> 5] ^= 1 << (token & 31)
+        if (bits := bytes(words)) != self._last_bits:
+            self._last_bits = bits
+        return self._last_bits
 
     def _seconds_since(self, start: float) -> float:
         """An ambiguous grammar gets slower with every token, and the engine's own limits never fire."""

@@ -1,6 +1,6 @@
 """Writing a packed mask over logits. Bit `i % 8` of byte `i // 8` is set where token `i` is allowed."""
 
-import threading
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,60 +13,56 @@ Ids = NDArray[np.intp]
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BYTE_BITS, np.nan, -np.inf).astype(np.float32)
 _FEW = 16  # Listing tokens beats a sweep over all when they are under one in this many.
-_KEPT = 32
 
 
 class Prepared(NamedTuple):
-    """A mask in the form that is quickest to apply. One field is set."""
+    """The tokens on one side of a mask, if either side has few."""
 
     allowed: Ids | None = None
     banned: Ids | None = None
-    ceilings: NDArray[np.float32] | None = None
-
-
-class _Recent(threading.local):
-    """Every token of a string has the same mask. Comparing masks is far quicker than hashing them."""
-
-    def __init__(self) -> None:
-        self.masks: list[tuple[bytes, int, Prepared]] = []
-
-
-_recent = _Recent()
 
 
 def unpack(bits: bytes, size: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(np.bool_)
 
 
+@lru_cache(256)
 def prepare(bits: bytes, width: int) -> Prepared:
-    masks = _recent.masks
-    for index, (known_bits, known_width, known) in enumerate(masks):
-        if known_bits == bits and known_width == width:
-            masks.insert(0, masks.pop(index))
-            return known
-    mask = unpack(bits, width)
-    count = np.count_nonzero(mask)
+    words = _words(bits, width)
+    count = int(np.bitwise_count(words).sum())
     if count <= width // _FEW:
-        made = Prepared(allowed=mask.nonzero()[0])
-    elif width - count <= width // _FEW:
-        made = Prepared(banned=(~mask).nonzero()[0])
-    else:
-        padded = np.frombuffer(bits.ljust((width + 7) // 8, b"\0"), np.uint8)
-        made = Prepared(ceilings=_CEILINGS.take(padded, axis=0).reshape(-1)[:width])
-    masks[:] = [(bits, width, made), *masks[: _KEPT - 1]]
-    return made
+        return Prepared(allowed=_ids(words, width))
+    return Prepared(banned=_ids(~words, width)) if width - count <= width // _FEW else Prepared()
 
 
 def apply(bits: bytes, logits: Logits) -> float:
     """Sets each banned logit of a row to -inf. Returns the highest one left, or NaN if one is NaN."""
-    allowed, banned, ceilings = prepare(bits, len(logits))
+    allowed, banned = prepare(bits, len(logits))
     left = logits
     if allowed is not None:
         left = logits[allowed]
         logits.fill(-np.inf)
         logits[allowed] = left
-    elif ceilings is not None:
-        np.fmin(logits, ceilings, out=logits)
-    else:
+    elif banned is not None:
         logits[banned] = -np.inf
-    return float(left[left.argmax()]) if len(left) else -np.inf  # argmax finds a NaN, and beats max.
+    else:
+        np.fmin(logits, _ceilings(bits, len(logits)), out=logits)
+    return left.item(left.argmax()) if len(left) else -np.inf  # argmax finds a NaN, and beats max.
+
+
+def _words(bits: bytes, width: int) -> NDArray[np.uint64]:
+    count = (width + 63) // 64
+    return np.frombuffer(bits.ljust(8 * count, b"\0"), np.uint64, count)
+
+
+def _ids(words: NDArray[np.uint64], width: int) -> Ids:
+    """Where bits are set. Only the words that have any are unpacked."""
+    used = (words != 0).nonzero()[0]
+    found = np.unpackbits(words[used].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
+    ids: Ids = used[found >> 6] << 6 | found & 63
+    return ids[: ids.searchsorted(width)]
+
+
+@lru_cache(16)  # Each is as large as a row of logits.
+def _ceilings(bits: bytes, width: int) -> NDArray[np.float32]:
+    return _CEILINGS.take(_words(bits, width).view(np.uint8), axis=0).reshape(-1)[:width]
