@@ -1,6 +1,9 @@
 """The cost of one token in a loop of your own, beside llguidance's helpers, xgrammar and glrmask."""
 
+import gc
+import json
 import time
+from functools import partial
 from statistics import median
 
 import glrmask
@@ -11,22 +14,25 @@ import torch
 import xgrammar
 
 import bytegate
+from conformance import load
 from contenders import SEPARATORS
 from convert_model import cached_gguf
 from timing import print_table, ratio, spread
 from vocabularies import llama3_gguf, widened_gguf
-from workloads import large_tasks, small_tasks, unseen_tasks
+from workloads import CORPUS, large_tasks, small_tasks, unseen_tasks
+from workloads import record as object_of
 
 ROUNDS = 5
+SCHEMAS = 1_000
 
 
-def with_bytegate(vocab):
+def with_bytegate(vocab, **options):
     def step(matcher, logits, token):
         matcher.apply(logits)
         matcher.advance(token)
 
     def compile_schema(schema):
-        return vocab.matcher(schema).fork
+        return vocab.matcher(bytegate.json_schema(schema, **options)).fork
 
     return compile_schema, step
 
@@ -41,7 +47,7 @@ def with_llguidance(vocab):
 
     def compile_schema(schema):
         grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, SEPARATORS)
-        return llguidance.LLMatcher(tokenizer, grammar).deep_copy
+        return llguidance.LLMatcher(tokenizer, grammar, log_level=0).deep_copy
 
     return compile_schema, step
 
@@ -84,9 +90,9 @@ def seconds_per_token(start, step, rows, tokens):
     matcher, seconds = start(), 0.0
     for row, token in zip(rows, tokens, strict=False):
         logits = row.copy()  # As fresh from the model.
-        before = time.perf_counter()
+        before = time.thread_time()
         step(matcher, logits, token)
-        seconds += time.perf_counter() - before
+        seconds += time.thread_time() - before
     return seconds / len(tokens)
 
 
@@ -113,6 +119,55 @@ def compare_masks(label, vocab, outputs):
     ]
     print_table(
         f"Mask, apply and advance, {label}", ["Library", "Compile", "New grammar", "Reused grammar"], rows
+    )
+
+
+def total_times(label, vocab, cases, **options):
+    """Each case is a schema and its values. A value counts if both libraries accept it."""
+    libraries = [with_bytegate(vocab, **options), with_llguidance(vocab)]
+    row = np.random.default_rng(0).normal(size=len(vocab)).astype(np.float32)
+    times = {"new": [], "reused": [], "other": []}  # Each library's seconds for an output, and its length.
+    for schema, values in cases:
+        outputs = [vocab.encode(json.dumps(value, ensure_ascii=False)) for value in values[:2]]
+        try:
+            runs = [partial(seconds_per_token, compile(schema), step) for compile, step in libraries]
+            for key, tokens in zip(times, outputs[:1] + outputs, strict=False):
+                seconds = [run([row] * len(tokens), tokens) * len(tokens) for run in runs]
+                times[key].append([*seconds, len(tokens)])
+        except (bytegate.ConstraintError, bytegate.TokenRejected, AssertionError):
+            continue
+    totals = [np.sum(each, axis=0) for each in times.values()]
+    cells = [f"{1e6 * a / count:.0f} µs, {1e6 * b / count:.0f} µs, {b / a:.2f}x" for a, b, count in totals]
+    return [label, len(times["new"]), f"{totals[0][2]:,.0f}", *cells]
+
+
+def as_dict(value, path=""):
+    """The leaves of a value, by their paths."""
+    if not isinstance(value, dict | list):
+        return {path.strip(): value}
+    members = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: leaf for name, item in members for key, leaf in as_dict(item, f"{path} {name}").items()}
+
+
+def compare_totals(vocab):
+    sample = load(CORPUS, SCHEMAS)
+    cases = [(case["schema"], [test["data"] for test in case["tests"] if test["valid"]]) for case in sample]
+    gc.freeze()
+    total_times("Warming", vocab, cases[-50:])  # A vocabulary builds its slices once masks have been slow.
+    rows = [total_times("`extra_keys=True`", vocab, cases, extra_keys=True)]
+    for label, kind, convert in ("str", "string", str), ("int", "integer", lambda leaf: len(str(leaf))):
+        items = {"type": "object", "additionalProperties": {"type": kind}}
+        dicts = []
+        for index, (_, values) in enumerate(cases[: SCHEMAS // 5]):
+            name = f"field{index}"  # So that each grammar is a new one.
+            values = [{name: {key: convert(leaf) for key, leaf in as_dict(each).items()}} for each in values]
+            dicts.append((object_of(**{name: items}), values))
+        rows.append(total_times(f"`dict[str, {label}]`", vocab, dicts))
+    rows.append(total_times("Default options", vocab, cases))
+    print_table(
+        "MaskBench at 128k, mean CPU time for a token: bytegate, llguidance, ratio",
+        ["Objects", "Schemas", "Tokens", "New grammar", "Reused, same output", "Reused, another output"],
+        rows,
     )
 
 
@@ -157,7 +212,9 @@ def main():
     narrow = list(record(cached_gguf(quantization="Q4_0"), tasks))
     outputs = [(schema, vocab.decode(tokens)) for vocab, schema, _, tokens in narrow]
     compare_masks("SmolLM2, 49k", bytegate.Vocabulary.load(cached_gguf()), outputs)
-    compare_masks("Llama 3, 128k", bytegate.Vocabulary.load(llama3_gguf()), outputs)
+    wide = bytegate.Vocabulary.load(llama3_gguf())
+    compare_masks("Llama 3, 128k", wide, outputs)
+    compare_totals(wide)
     rows = [compare_picks("49k", narrow), compare_picks("128k", list(record(widened_gguf(), tasks[:6])))]
     print_table(
         "Choose and advance, on a real model's logits",
