@@ -1,6 +1,7 @@
 """What a logits processor costs for each token, beside one made from llguidance's own helpers.
 
-No model runs. Each processor is led through the same JSON text, with the arrays that its host passes.
+No model runs. Each processor is led through the same JSON text, with the arrays that its host passes. The
+favourite among the logits is either the token that comes next, or a word that the grammar often refuses.
 Both sides get the same compiled grammar and table; the peer keeps its matcher and mask buffer.
 The peer's torch kernel is compiled at its first call, which is timed apart.
 """
@@ -57,21 +58,23 @@ def peer_processor(start, helpers, rows, size):
     return process
 
 
-def llama_steps(logits, tokens):
+def llama_steps(logits, tokens, lead):
     """llama-cpp-python passes a field of an array of 12-byte records, which it fills for each token."""
     scores = np.zeros((len(logits), 3), np.float32)[:, 1]
     ids = np.array(PROMPT + tokens, np.intc)
     for length in range(len(PROMPT), len(ids)):
         scores[:] = logits
+        scores[ids[length]] += lead
         yield ids[:length], scores
 
 
-def transformers_steps(logits, outputs):
-    scores, ids = (
-        torch.from_numpy(logits).repeat(len(outputs), 1),
-        torch.tensor([PROMPT + o for o in outputs]),
-    )
-    return [(ids[:, :length].clone(), scores) for length in range(len(PROMPT), ids.shape[1])]
+def transformers_steps(logits, outputs, lead):
+    scores, ids = np.tile(logits, (len(outputs), 1)), np.array([PROMPT + output for output in outputs])
+    for length in range(len(PROMPT), ids.shape[1]):
+        coming = range(len(ids)), ids[:, length]
+        scores[coming] += lead
+        yield torch.from_numpy(ids[:, :length].copy()), torch.from_numpy(scores)
+        scores[coming] -= lead
 
 
 def serve(make_processor, steps):
@@ -81,7 +84,7 @@ def serve(make_processor, steps):
             process(input_ids, scores)
 
 
-def compare(name, vocab):
+def compare(name, vocab, lead):
     def spell(record):
         return [*vocab.encode(json.dumps(record)), min(vocab.eos_ids)]
 
@@ -89,16 +92,25 @@ def compare(name, vocab):
     start = LLMatcher(vocab.to_llguidance(), constraint.grammar)
     tokens = spell(RECORD)
     logits = np.random.default_rng(0).normal(size=len(vocab)).astype(np.float32)
-    llm = SimpleNamespace(draft_model=None)
+    llm = SimpleNamespace(draft_model=None, _sampler=None)
     model = SimpleNamespace(generation_config=SimpleNamespace(eos_token_id=tokens[-1], pad_token_id=None))
 
     cases = [
-        ("llama-cpp-python", 1, llguidance.numpy, LlamaProcessor, llm, partial(llama_steps, logits, tokens))
+        (
+            "llama-cpp-python",
+            1,
+            llguidance.numpy,
+            LlamaProcessor,
+            llm,
+            partial(llama_steps, logits, tokens, lead),
+        )
     ]
     for rows in (1, 8):
         # Longer titles put the rows of a batch out of step with each other.
         records = [RECORD | {"title": RECORD["title"] + " again" * row} for row in range(rows)]
-        steps = transformers_steps(logits, [spell(record)[: len(tokens)] for record in records]).copy
+        steps = partial(
+            transformers_steps, logits, [spell(record)[: len(tokens)] for record in records], lead
+        )
         cases.append(("transformers", rows, llguidance.torch, TransformersProcessor, model, steps))
 
     for host, rows, helpers, kind, owner, steps in cases:
@@ -112,7 +124,15 @@ def compare(name, vocab):
         seconds = race(runs, rounds=7)
         idle = min(seconds["nothing"])
         mine, peers = ([(s - idle) / REQUESTS / len(tokens) for s in seconds[k]] for k in ("ours", "theirs"))
-        yield host, name, rows, spread(peers), spread(mine), ratio(peers, mine)
+        yield (
+            host,
+            name,
+            rows,
+            "next token" if lead else "any word",
+            spread(peers),
+            spread(mine),
+            ratio(peers, mine),
+        )
 
 
 def finite(process, steps):
@@ -129,8 +149,8 @@ def main():
         "SmolLM2, 49k": bytegate.Vocabulary.load(cached_gguf()),
         "Llama 3, 128k": bytegate.Vocabulary.load(llama_3, size=128_256, eos=128_009),
     }
-    rows = (row for name, vocab in vocabs.items() for row in compare(name, vocab))
-    header = ["Host", "Vocabulary", "Rows", "llguidance's helpers", "bytegate", "Ratio"]
+    rows = (row for name, vocab in vocabs.items() for lead in (10, 0) for row in compare(name, vocab, lead))
+    header = ["Host", "Vocabulary", "Rows", "Favourite", "llguidance's helpers", "bytegate", "Ratio"]
     print_table("A logits processor's time for each token", header, rows)
     print(f"\nNot counted: llguidance's torch helper took {first['call'][0]:.1f} s at its first call.")
 

@@ -13,10 +13,8 @@ from support import ROOT, run_python
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]
-# The converter and the Ray job have tests of their own.
-EXAMPLES = sorted(
-    {*ROOT.glob("examples/*.py")} - {ROOT / "examples/convert_model.py", ROOT / "examples/ray_extraction.py"}
-)
+TESTED_APART = ("convert_model", "image_extraction", "ray_extraction")
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem not in TESTED_APART]
 
 
 @pytest.fixture(autouse=True)

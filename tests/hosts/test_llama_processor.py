@@ -101,14 +101,14 @@ def test_a_bad_constraint_fails_before_any_token(llm):
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_an_exception_inside_stops_generation_and_reaches_the_caller(llm, monkeypatch, failure):
-    apply = bytegate.Matcher.apply
+    prepared = bytegate.Matcher.prepared
 
-    def fail_at_the_third_step(matcher, logits):
+    def fail_at_the_third_step(matcher, width):
         if len(matcher.tokens) == 2:
             raise failure
-        apply(matcher, logits)
+        return prepared(matcher, width)
 
-    monkeypatch.setattr(bytegate.Matcher, "apply", fail_at_the_third_step)
+    monkeypatch.setattr(bytegate.Matcher, "prepared", fail_at_the_third_step)
     with pytest.raises(failure), logits_processor(llm, Person) as processor:
         text = complete(llm, processor)
         json.loads(text)  # Our error wins over this one, which it caused.
@@ -272,3 +272,14 @@ def test_a_prompt_that_ends_where_the_last_answer_did_is_a_new_generation(llm):
     assert answer_twice() == (" yes", " yes")
     with pytest.raises(UsageError, match="another generation"), processor:
         answer_twice()
+
+
+def test_the_hosts_loop_keeps_apart_what_a_missing_byte_divides(gguf_path):
+    from llama_cpp import Llama
+
+    llm = bytegate.attach(Llama(str(gguf_path), n_threads=1, n_threads_batch=1, verbose=False))
+    only_the_host_has = {"typical_p": 0.9, "grammar": bytegate.regex("a"), "max_tokens": 4}
+    llm.create_completion("qty 12\x1d34", **only_the_host_has)
+    assert b"qty 12 34" in llm.detokenize(llm.input_ids[: llm.n_tokens].tolist())
+    llm.create_chat_completion([{"role": "user", "content": "qty 56\x1d78"}], **only_the_host_has)
+    assert b"qty 56 78" in llm.detokenize(llm.input_ids[: llm.n_tokens].tolist())

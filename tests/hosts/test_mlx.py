@@ -61,6 +61,15 @@ def test_a_quantized_folder_or_hub_id_goes_to_mlx_and_keeps_its_stop_tokens(tmp_
         bytegate.load(tmp_path, n_gpu_layers=1)
 
 
+def test_a_model_in_training_is_given_back_so():
+    model, seen = mlx_model().train(), []
+    norm = model.model.norm
+    loaded = bytegate.load(model, byte_tokenizer())
+    model.model.norm = lambda x: seen.append(model.layers[0].training) or norm(x)
+    loaded("Count.", DIGITS)
+    assert set(seen) == {False} and model.layers[0].training
+
+
 def test_a_missing_tokenizer_and_a_late_option_are_named(small):
     with pytest.raises(UsageError, match="needs its tokenizer"):
         bytegate.load(small[0])

@@ -2,10 +2,15 @@ import numpy as np
 import pytest
 
 import bytegate
-from bytegate.hosts.guide import steer
+from bytegate.hosts.guide import Guide
+from bytegate.matching.masks import argmax
 from support import STOP, byte_vocab
 
 FEW, HALF, MOST = "[a-c]", "[ -~]", r'[^"]+'
+
+
+def steer(matcher, logits):
+    Guide(byte_vocab(), bytegate.regex("a"))._steer(matcher, logits, logits)
 
 
 @pytest.mark.parametrize("pattern", [FEW, "[a-z ]+", MOST])
@@ -43,3 +48,18 @@ def test_an_unlikely_token_is_found_when_deferred_checks_refuse_the_rest():
     logits = np.arange(STOP + 1, dtype=np.float32)
     steer(matcher, logits)
     assert np.isfinite(logits).nonzero()[0].tolist() == [1]
+
+
+@pytest.mark.parametrize("shift", [-100, 100])
+def test_the_favourite_is_found_among_llama_cpps_records(shift):
+    records = np.random.default_rng(0).normal(size=(1000, 3)).astype(np.float32)
+    records[:, 1] += shift
+    assert argmax(records[:, 1]) == np.argmax(records[:, 1].copy())
+
+
+def test_a_prompt_may_hold_ids_of_images_that_are_in_no_vocabulary(tiny, hf_tokenizer):
+    import torch
+
+    processor, scores = bytegate.logits_processor(tiny, str, tokenizer=hf_tokenizer), torch.zeros(1, 49_152)
+    scores[0, hf_tokenizer.encode("Ana")[0]] = 9
+    assert hf_tokenizer.decode(processor(torch.tensor([[-1, 49_160, 5]]), scores).argmax()) == '"'

@@ -1,5 +1,6 @@
 import copy
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError, logits_processor
 from bytegate.runtimes.live_models import vocabulary_of
+from support import ROOT
 
 PATTERN = r"(no|id-[a-z]{2,9}-\d{1,4}\.)"
 PROMPTS = ["Hi", "id-ab-1. id-ab-1. And then, once more: id-ab", "One, two,"]
@@ -260,3 +262,8 @@ def test_one_inputs_dead_end_raises_though_another_has_the_same_prompt(generate,
 
     with pytest.raises(GenerationError, match="cannot go back"):
         generate([lead_the_first_input_astray, processor], ["Hi", "Hi"], num_beams=beams)
+
+
+def test_a_vision_model_reads_an_image_into_a_type(capsys):
+    runpy.run_path(str(ROOT / "examples/image_extraction.py"))
+    assert capsys.readouterr().out == "Sign(text='GATE 42', color='blue')\n"

@@ -1,15 +1,18 @@
 """What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
 
+import math
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from bytegate.matching import masks
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.respelling import Respeller, spell_exactly
 from bytegate.matching.sampling import top
+from bytegate.vocab.table import Table, TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
@@ -21,16 +24,6 @@ T = TypeVar("T")
 # no tighter than the default filters of llama.cpp (top-k 40, min-p 0.05) and transformers (top-k 50).
 _CHECKED_TOKENS = 50
 _CHECKED_LOGITS = 10.0
-
-
-def steer(matcher: Matcher, logits: Logits) -> None:
-    """Leaves only tokens that `matcher` would advance over. Raises if none are left."""
-    matcher.apply(logits)
-    if matcher.watched:
-        tokens = _likely_allowed(matcher, logits)
-        kept = logits[tokens]
-        logits.fill(-np.inf)
-        logits[tokens] = kept
 
 
 def force(token: int, logits: Logits) -> None:
@@ -72,6 +65,12 @@ def follow(matcher: Matcher, token: int) -> None:
         ) from None
 
 
+def _text_of(prompt: list[int], table: Table) -> bytes:
+    """Without control tokens, and an image's ids, which may be in no vocabulary."""
+    pieces, kinds, size, control = table.pieces, table.kinds, len(table), TokenKind.CONTROL.value
+    return b"".join([pieces[token] for token in prompt if 0 <= token < size and kinds[token] != control])
+
+
 def _place(tokens: list[int]) -> tuple[int, ...]:
     return len(tokens), *tokens[-16:]
 
@@ -107,16 +106,24 @@ class Guide(Generic[T]):
         if not self._called:
             raise UsageError(f"The output was not constrained: {self._NEVER_CALLED}")
 
-    def _steer(self, matcher: Matcher, logits: Logits, row: int = 0) -> None:
-        """`steer`, after giving the odds of the model's favourite to the way that JSON spells it."""
-        best = int(logits.argmax())
+    def _steer(self, matcher: Matcher, logits: Logits, out: Logits, row: int = 0) -> None:
+        """Leaves in `out` only tokens that `matcher` would advance over. Raises if none are left."""
+        mask = matcher.prepared(len(logits))
+        is_forced = mask.allowed is not None and len(mask.allowed) == 1
+        best = mask.allowed[0] if is_forced else masks.argmax(logits)  # type: ignore[index]
         if self._owes(matcher):
-            force(self._owed[_place(matcher.tokens)], logits)
-        elif ways := self._respellings(matcher, best, row):
-            tokens = max(ways, key=lambda tokens: logits[tokens[0]])
+            force(self._owed[_place(matcher.tokens)], logits := out)
+        elif not is_forced and (ways := self._respellings(matcher, best, row)):
+            # The odds of the model's favourite go to the way that JSON spells it.
+            tokens, out[:], logits = max(ways, key=lambda tokens: logits[tokens[0]]), logits, out
             logits[best], logits[tokens[0]] = -np.inf, logits[best]
             self._owed |= {_place(matcher.tokens + tokens[:i]): tokens[i] for i in range(1, len(tokens))}
-        steer(matcher, logits)
+        masks.write(mask, logits, out)
+        if not math.isfinite(out[best]):
+            matcher.check_logit(masks.highest(mask, out))
+        if matcher.watched:
+            tokens = _likely_allowed(matcher, out)
+            masks.write(masks.Prepared(allowed=np.array(tokens)), out, out)
 
     def _owes(self, matcher: Matcher) -> bool:
         return bool(self._owed) and _place(matcher.tokens) in self._owed
@@ -125,19 +132,19 @@ class Guide(Generic[T]):
         """Those that need no going back, as tokens."""
         if row not in self._respellers:
             prompt = self._prompts[row] if self._prompts else []
-            self._respellers[row] = Respeller(self.constraint, partial(self.vocab.decode_bytes, prompt))
+            self._respellers[row] = Respeller(self.constraint, partial(_text_of, prompt, matcher.table))
         respeller, table = self._respellers[row], matcher.table
         if matcher.stopped or (meant := respeller.meaning(matcher, best)) is None:
             return []
-        text = b"".join(map(table.pieces.__getitem__, matcher.tokens))
-        wholes = (
-            text[: way.start] + way.text
-            for way in respeller.respellings(matcher, text, *meant)
-            if not way.is_hidden
-        )
-        ways = (spell_exactly(matcher, whole[len(text) :]) for whole in wholes if whole.startswith(text))
-        ends = [[self._stop]] * (meant.is_refused and matcher.can_stop)
-        return [each for tokens in ways if tokens is not None for each in ([tokens] if tokens else ends)]
+        text, ways = b"".join(map(table.pieces.__getitem__, matcher.tokens)), []
+        for way in respeller.respellings(matcher, text, *meant):
+            whole = text[: way.start] + way.text
+            if not way.is_hidden and whole.startswith(text):
+                if tokens := spell_exactly(matcher, whole[len(text) :]):
+                    ways.append(tokens)
+                elif tokens is not None and meant.is_refused and matcher.can_stop:
+                    ways.append([self._stop])
+        return ways
 
     def _value(self, matcher: Matcher, ended: bool) -> T:
         """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""

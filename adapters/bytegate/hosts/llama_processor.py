@@ -103,7 +103,7 @@ class LlamaProcessor(Processor[T]):
             )
         scores[self._long] = -np.inf
         try:
-            self._steer(self._matcher, scores)
+            self._steer(self._matcher, scores, scores)
         except GenerationError:
             forced = self._matcher.forced()
             if not (forced and forced[0] in self._long and self._matcher.allows(forced[0])):

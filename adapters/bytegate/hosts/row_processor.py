@@ -66,8 +66,7 @@ class RowProcessor(Processor[T]):
                 if matcher is None:
                     force(self._stop, masked[index])
                 else:
-                    masked[index] = rows[index]  # Row by row, so that it is masked while still in cache.
-                    self._steer(matcher, masked[index], index)
+                    self._steer(matcher, rows[index], masked[index], index)
             except DeadEnd as error:
                 self._rows[index].error = error
                 masked[index] = -np.inf

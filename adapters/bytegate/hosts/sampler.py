@@ -69,7 +69,7 @@ class _State:
     def mask(self, candidates: Any) -> None:
         ids, logits, all_ids = candidates["id"], candidates["logit"], self.owner._all_ids
         if np.array_equal(ids, all_ids):
-            self.owner._steer(self.matcher, logits)
+            self.owner._steer(self.matcher, logits, logits)
             return
         # An earlier sampler has sorted or dropped candidates.
         if len(ids) and not 0 <= ids.min() <= ids.max() < len(all_ids):
@@ -79,7 +79,7 @@ class _State:
             )
         row = np.full(len(all_ids), -np.inf, np.float32)
         row[ids] = logits
-        self.owner._steer(self.matcher, row)
+        self.owner._steer(self.matcher, row, row)
         logits[:] = row[ids]
 
 

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 Logits = NDArray[np.floating[Any]]
@@ -16,10 +17,11 @@ _FEW = 16  # Listing tokens beats a sweep over all when they are under one in th
 
 
 class Prepared(NamedTuple):
-    """The tokens on one side of a mask, if either side has few."""
+    """The tokens on one side of a mask, if either side has few, or else its bits."""
 
     allowed: Ids | None = None
     banned: Ids | None = None
+    bits: bytes = b""
 
 
 def unpack(bits: bytes, size: int) -> NDArray[np.bool_]:
@@ -32,22 +34,43 @@ def prepare(bits: bytes, width: int) -> Prepared:
     count = int(np.bitwise_count(words).sum())
     if count <= width // _FEW:
         return Prepared(allowed=_ids(words, width))
-    return Prepared(banned=_ids(~words, width)) if width - count <= width // _FEW else Prepared()
+    return Prepared(banned=_ids(~words, width)) if width - count <= width // _FEW else Prepared(bits=bits)
 
 
 def apply(bits: bytes, logits: Logits) -> float:
     """Sets each banned logit of a row to -inf. Returns the highest one left, or NaN if one is NaN."""
-    allowed, banned = prepare(bits, len(logits))
-    left = logits
-    if allowed is not None:
-        left = logits[allowed]
-        logits.fill(-np.inf)
-        logits[allowed] = left
-    elif banned is not None:
-        logits[banned] = -np.inf
+    mask = prepare(bits, len(logits))
+    write(mask, logits, logits)
+    return highest(mask, logits)
+
+
+def write(mask: Prepared, logits: Logits, out: Logits) -> None:
+    """`out` may be `logits`."""
+    if mask.allowed is not None:
+        left = logits[mask.allowed]
+        out.fill(-np.inf)
+        out[mask.allowed] = left
+    elif mask.banned is not None:
+        if out is not logits:
+            out[:] = logits
+        out[mask.banned] = -np.inf
     else:
-        np.fmin(logits, _ceilings(bits, len(logits)), out=logits)
-    return left.item(left.argmax()) if len(left) else -np.inf  # argmax finds a NaN, and beats max.
+        np.fmin(logits, _ceilings(mask.bits, len(logits)), out=out)
+
+
+def highest(mask: Prepared, masked: Logits) -> float:
+    left = masked if mask.allowed is None else masked[mask.allowed]
+    return left.item(argmax(left)) if len(left) else -np.inf
+
+
+def argmax(logits: Logits) -> int:
+    """It finds a NaN, and beats `max`."""
+    if logits.strides == (12,) and logits.itemsize == 4:
+        # numpy would copy llama.cpp's logits out of their records. The fields between them seldom win.
+        index, field = divmod(int(as_strided(logits, (3 * len(logits) - 2,), (4,)).argmax()), 3)
+        if not field:
+            return index
+    return int(logits.argmax())
 
 
 def _words(bits: bytes, width: int) -> NDArray[np.uint64]:

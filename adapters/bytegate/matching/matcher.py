@@ -31,7 +31,10 @@ class Matcher(Cursor):
             raise UsageError(f"apply() needs a writable numpy array of floats, not {reprlib.repr(logits)}.")
         bits = self._bits()
         for row in [logits] if logits.ndim == 1 else map(logits.__getitem__, np.ndindex(logits.shape[:-1])):
-            self._check(masks.apply(bits, row))
+            self.check_logit(masks.apply(bits, row))
+
+    def prepared(self, width: int) -> masks.Prepared:
+        return masks.prepare(self._bits(), width)
 
     def pick(self, logits: Logits, *, seed: int | np.random.Generator | None = None, **options: Any) -> int:
         """The best allowed id, or with `temperature` and other `Sampling` options, a drawn one.
@@ -45,7 +48,7 @@ class Matcher(Cursor):
         if forced := self.forced():
             if not self.allows(forced[0]):
                 raise self.dead_end()
-            self._check(row[forced[0]] if forced[0] < len(row) else -math.inf)
+            self.check_logit(row[forced[0]] if forced[0] < len(row) else -math.inf)
             return forced[0]
         if not (seed is None or isinstance(seed, np.random.Generator)):
             check_counts(0, seed=seed)
@@ -62,10 +65,10 @@ class Matcher(Cursor):
         ids = masks.prepare(bits, len(logits)).allowed
         if ids is None:
             row = logits.copy()
-            self._check(masks.apply(bits, row))
+            self.check_logit(masks.apply(bits, row))
         else:
             row = logits[ids]
-            self._check(row.max(initial=-np.inf))
+            self.check_logit(row.max(initial=-np.inf))
         # Only deferred checks can refuse a draw now. Each time they do, weed out more.
         for weeded in (16, 256, 4096, len(row), 0):
             token = sampling.draw(row, random)
@@ -102,7 +105,8 @@ class Matcher(Cursor):
             not ((kinds[token] or may_start(pieces[token][:1])) and self.allows(token)) for token in tokens
         ]
 
-    def _check(self, highest: float) -> None:
+    def check_logit(self, highest: float) -> None:
+        """Raises unless a token can be drawn, given the highest logit that is allowed."""
         if math.isfinite(highest):
             return
         if highest != -math.inf:

@@ -90,7 +90,7 @@ class AttachedLlama(Llama):
         if not self.chat_handler:  # A handler may give markers a meaning, such as the place of an image.
             host_loop.refuse_markers(self, arguments["messages"], lacking)
         original = super().create_chat_completion
-        return original(**arguments) if plain else host_loop.chat(original, arguments, lacking)
+        return original(**arguments) if plain else host_loop.chat(self, original, arguments, lacking)
 
     @wraps(Llama.create_completion)
     def create_completion(self, *args: Any, **keywords: Any) -> Any:

@@ -14,6 +14,7 @@ from bytegate.openai.parameters import invalid, read_bias, read_output, read_too
 from bytegate.openai.variants import as_llama_chat
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.llamacpp.internals import release_callbacks, sampler_of
+from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.tools import Tool, as_tools
@@ -21,7 +22,7 @@ from bytegate_grammars.toolcalls.tools import Tool, as_tools
 Check = Callable[[str], object]
 
 
-def chat(create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any:
+def chat(llm: Llama, create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any:
     """Runs the original `create_chat_completion`, whose handler writes the prompt and passes `grammar` on."""
     output, tool = read_output(arguments["response_format"], arguments["grammar"]), None
     options = read_tools(arguments)
@@ -35,6 +36,7 @@ def chat(create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any
         return create(**arguments)
 
     unset = dict.fromkeys(["response_format", "tool_choice", "function_call"])
+    arguments = arguments | {"messages": _spaced(arguments["messages"], vocabulary_of(llm).table)}
     reply = create(**arguments | unset | {"grammar": output})
     # A user's own handler may drop the grammar, so its reply is checked.
     if arguments["stream"]:
@@ -99,6 +101,16 @@ def refuse_markers(llm: Llama, messages: Any, lacking: list[str]) -> None:
         if controls := [token for token in sorted(read - literal) if not llm.detokenize([token])]:
             spelling = llm.detokenize(controls[:1], special=True).decode(errors="replace")
             raise conflict(f"Keeping {spelling!r} in messages[{index}] as text", lacking)
+
+
+def _spaced(value: Any, table: Table) -> Any:
+    if isinstance(value, Mapping):
+        return {
+            key: _spaced(item, table) if key in ("content", "text") else item for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_spaced(item, table) for item in value]
+    return table.spaced(value) if isinstance(value, str) else value
 
 
 def _all_text(value: Any) -> str:

@@ -1,4 +1,7 @@
-"""An mlx-lm model as a runtime. Sequences share a pass as the rows of a batch."""
+"""An mlx-lm model as a runtime. Sequences share a pass as the rows of a batch.
+
+It gives no `costs`, and so does not guess: on a CPU, a further token costs up to a whole pass.
+"""
 
 import copy
 from typing import Any, NamedTuple

@@ -7,10 +7,12 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bytegate.decoding.runtime import Feed, Logits
+from bytegate.decoding.runtime import Feed, Logits, PassCosts
 from bytegate.runtimes.slots import SlotRuntime
 from bytegate.runtimes.transformers.packing import can_pack, forward_packed
 from bytegate_grammars.errors import UsageError
+
+_COSTS = PassCosts(0.6, 1.2, 0.12)  # Of float32 on a CPU. 16 bits and accelerators charge less.
 
 
 class TransformersRuntime(SlotRuntime):
@@ -19,6 +21,7 @@ class TransformersRuntime(SlotRuntime):
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         super().__init__(model, n_ctx, n_batch, n_slots)
         self._packs = can_pack(model)
+        self.costs = _COSTS if self._packs else None  # Costs are those of one pass for all.
         # transformers' Mamba 1 layers forget their state when given several tokens. So only a first pass may.
         self._steps = not self.can_trim and any("dt_proj" in name for name, _ in model.named_parameters())
         if self._steps:
