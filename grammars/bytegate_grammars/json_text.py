@@ -72,7 +72,7 @@ def _finite(spelling: str) -> float:
     return number
 
 
-def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_members(members: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(members)) < len(members):
         [(key, _)] = Counter(key for key, _ in members).most_common(1)
         raise ValueError(f"the key {excerpt(key)} is repeated")
@@ -84,7 +84,7 @@ _DECODERS = {
         parse_float=number, parse_constant=number, object_pairs_hook=members
     )
     for number in (_finite, None)
-    for members in (_unique, None)
+    for members in (unique_members, None)
 }
 
 

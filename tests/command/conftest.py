@@ -72,6 +72,8 @@ def spawn():
 
     def start(*arguments, **options):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        if "generate" in arguments and "Go" in arguments:  # It would wait for text to add to the prompt.
+            streams["stdin"] = subprocess.DEVNULL
         # Tests that run as a background job inherit an ignored Ctrl-C.
         options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         started.append(subprocess.Popen([*COMMAND, *map(str, arguments)], **streams | options))

@@ -28,7 +28,14 @@ def test_a_good_schema_compiles_and_lists_what_is_deferred(run):
     ("name", "content", "said"),
     [
         ("a.json", {"properties": {"a": {"$ref": "#/absent"}}}, "/properties/a"),
-        ("a.json", '{\n  "type": "string",\n}', "line 3, column 1"),
+        ("a.json", '{\n  "é": "string",\n,}', "line 3, column 1"),
+        ("a.json", '{"type": "string", "type": "null"}', "the key 'type' is repeated"),
+        ("a.json", '{"maximum": NaN}', "/maximum"),
+        ("a.json", "[" * 100_000, "nests too deeply"),
+        ("a.json", "type: string", ".yaml"),
+        ("a.yaml", "type: string\n  format: date", "line 2, column 9"),
+        ("a.yaml", "type: string\ntype: 'null'", "duplicate key"),
+        ("a.yaml", "const: !!python/name:os.getcwd", "not plain YAML"),
         ("a.json", {"name": "Ana", "age": 31}, "constrains nothing"),
         ("a.json", {"propertys": {"a": {"type": "string"}}}, "'propertys'"),
         ("a.json", [{"name": "f"}, {"name": "f", "description": "Other"}], "another tool has this name"),
@@ -187,3 +194,24 @@ def test_the_slips_in_a_list_of_tools_are_listed(run):
     assert status == 0
     assert 'Add Numbers#/properties/a: type "int" is read as {"type": "integer"}' in out
     assert "Add Numbers#: required null is ignored" in out
+
+
+def test_keys_that_are_no_keywords_are_named(run):
+    name = {"type": "string", "maxlength": 5, "x-order": 1, "default": {"requried": 1}}
+    schema = {"$comment": "", "properties": {"requried": name}, "requried": ["a"], "widget": "list"}
+    status, out, _ = run("check", save("a.json", schema))
+    assert (status, out.splitlines()[1:-1]) == (
+        0,
+        [
+            "3 unknown keywords, ignored:",
+            "  'requried' at the root: did you mean 'required'?",
+            "  'widget' at the root",
+            "  'maxlength' at /properties/requried: did you mean 'maxLength'?",
+        ],
+    )
+    assert (
+        "'maxlength' at f#/properties/"
+        in run("check", save("b.json", [{"name": "f", "parameters": schema}])).out
+    )
+    err = run("generate", "absent.gguf", "Go", "--schema", "a.json").err
+    assert "did you mean 'maxLength'?" in err and "widget" not in err

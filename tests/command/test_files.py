@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bytegate.cli.files import read_rows
+from bytegate.cli.rows import read_examples, read_rows
 from bytegate_grammars.errors import UsageError
 
 SAVED = {
     "plain": lambda text: text,
     "byte-order mark": lambda text: "\ufeff" + text,
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \t\n"),
@@ -28,13 +30,15 @@ def save(name, text):
     ("name", "text"),
     [
         ("a.json", '{\n"const": "é"\n}\n'),
+        ("a", '// A letter.\n{"enum": ["é",], /* and no other */\n}\n'),
+        ("a.yml", "# A letter.\nenum:\n- é\n"),
         ("a.lark", '// A letter.\nstart: quote "é" quote\nquote: "\\""\n'),
         ("a.gbnf", '# A letter.\nroot ::= quote "é" quote\nquote ::= "\\""\n'),
         ("a", '# A letter.\nroot ::= quote "é" quote\nquote ::= "\\""\n'),
     ],
 )
 def test_constraints_are_read_as_people_save_them(run, saved, name, text):
-    save(name, saved(text))
+    save(name, saved(text) if (name, saved) != ("a.yml", SAVED["blank lines"]) else text)  # YAML has no tabs.
     assert run("check", name, "--text", '"é"').status == 0
     assert run("check", name, "--text", '"e"').status == 1
 
@@ -47,15 +51,14 @@ def test_prompts_are_read_as_people_save_them(saved):
 
 def test_lines_are_numbered_as_an_editor_shows_them_in_joined_files():
     rows = read_rows(save("a.jsonl", '\ufeff"a"\r\n\r\n\ufeff"b"\r\n'), None)
-    assert [(row.prompt, row.labels) for row in rows] == [("a", {"line": 1}), ("b", {"line": 3})]
+    assert [(row.prompt, row.labels["line"]) for row in rows] == [("a", 1), ("b", 3)]
 
 
 @pytest.mark.parametrize(
     ("line", "said"),
     [
         (b'{"prompt": "a",}', "line 3, column 16: this is not JSON"),
-        (b'{"prompt": "a", "id": NaN}', "line 3, column 23: this is not JSON"),
-        (b'{"prompt": "a", "id": 1e999}', "line 3, column 23: this is not JSON"),
+        (b'{"prompt": "a"\n"b"\n', "line 3, column 15: this is not JSON"),
         (b'{"prompt": "a", "prompt": "b"}', "the key 'prompt' is repeated"),
         (b'"caf\xe9"', "line 3: the byte 0xe9 is not UTF-8"),
         (
@@ -82,10 +85,76 @@ def test_a_file_without_end_is_refused(run):
     assert "past the limit" in err
 
 
-def test_utf16_is_refused_with_the_fix(run):
-    status, _, err = run("check", save("a.json", '{"type": "null"}'.encode("utf-16")))
-    assert status == 2
-    assert "Save the file as UTF-8" in err
+def test_words_and_dates_in_yaml_stay_strings(run):
+    save("a.yaml", "enum: [no, 2024-01-31, =, 12:30]")
+    assert [
+        run("check", "a.yaml", "--text", f'"{x}"').status for x in ("no", "2024-01-31", "=", "12:30")
+    ] == [0] * 4
+
+
+RECORDS = [{"id": "x", "prompt": 'é, "a"\nb', "value": "1"}, {"id": "y", "prompt": "c;", "value": "z"}]
+FORMS = {
+    "a.jsonl": ("\n".join(map(json.dumps, RECORDS)), [1, 2]),
+    "lines.json": ("\n".join(map(json.dumps, RECORDS)), [1, 2]),
+    "list.json": (json.dumps(RECORDS), [1, 2]),
+    "indented.json": (json.dumps(RECORDS, indent=1), [1, 2]),
+    "jq": ("\n".join(json.dumps(record, indent=1) for record in RECORDS), [1, 6]),
+    "a.yaml": ('- {id: x, prompt: "é, \\"a\\"\\nb", value: "1"}\n- id: y\n  prompt: c;\n  value: z', [1, 2]),
+    "a.csv": ('ID,Prompt,Value\nx, "é, ""a""\nb",1\n,,\ny,c;,z\n', [2, 5]),
+    "semicolons.CSV": ('\nid; prompt;value;;\nx;"é, ""a""\nb";1;;\ny;"c;";z', [3, 5]),
+    "a.tsv": ('id\tprompt\tvalue\nx\t"é, ""a""\nb"\t1\ny\tc;\tz', [2, 4]),
+}
+
+
+@pytest.mark.parametrize("saved", ["plain", "UTF-16"])
+@pytest.mark.parametrize("name", FORMS)
+def test_prompts_and_examples_come_in_the_same_forms(name, saved):
+    text, lines = FORMS[name]
+    rows = list(read_rows(save(name, SAVED[saved](text)), None))
+    assert [(row.labels["id"], row.prompt) for row in rows] == [(r["id"], r["prompt"]) for r in RECORDS]
+    assert [row.labels["line"] for row in rows] == lines
+    assert read_examples(name, None, are_json=False) == [(r["prompt"], r["value"]) for r in RECORDS]
+
+
+def test_a_cell_holds_an_examples_json():
+    save("a.csv", 'text,value\na,"{""n"": 1}"\nb,word')
+    assert read_examples("a.csv", "text", are_json=True) == [("a", {"n": 1}), ("b", "word")]
+
+
+def test_a_list_of_records_with_roles_is_not_one_conversation():
+    def prompts(roles, field=None, lines=1):
+        text = json.dumps([{"role": role, "content": role[0]} for role in roles])
+        return [row.prompt for row in read_rows(save("a.json", f"{text}\n" * lines), field)]
+
+    assert prompts(["user", "assistant"], "content") == ["u", "a"]
+    assert [*map(len, prompts(["system", "user"]))] == [2]
+    assert [*map(len, prompts(["user", "user"], lines=2))] == [2, 2]
+    for roles in ["user"] * 3, ["nurse", "cook"]:
+        with pytest.raises(UsageError, match=r"item 1 has no 'prompt'.*--field.*\"messages\""):
+            prompts(roles)
+
+
+def test_nan_is_a_missing_value():
+    text = '{"prompt": "a", "id": NaN, "x": -Infinity, "y": [1e999]}\n{"prompt": NaN}'
+    first, second = read_rows(save("a.jsonl", text), None, ["y"])
+    assert (first.prompt, first.labels["id"], first.labels["y"], second.prompt) == ("a", None, [None], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.csv", "prompt\nHello, you", "line 2: it has 2 cells"),
+        ("a.csv", 'prompt\na\n"b\nc', "line 3: unexpected end"),
+        ("a.csv", "prompt,prompt\na,b", "same name"),
+        ("a.csv", "Text\na", "keys ['Text'] with --field"),
+        ("a.json", '[\n"a",\n"b"\n"c"]', "line 4, column 1"),
+        ("a.json", '["a", 3]', "item 2 has the prompt 3"),
+        ("a.json", '"a"\n'.encode("utf-16")[:-1], "not utf-16"),
+    ],
+)
+def test_a_bad_list_or_table_is_refused_with_its_place(run, name, text, said):
+    status, _, err = run("generate", "absent.gguf", "--input", save(name, text))
+    assert status == 2 and said in err
 
 
 VALUES = st.recursive(
@@ -102,7 +171,7 @@ def test_any_line_gives_a_prompt_or_a_clear_error(content):
     try:
         rows = list(read_rows(save("a.jsonl", content), None))
     except UsageError as error:
-        assert str(error).startswith("a.jsonl, ")
+        assert str(error).startswith("a.jsonl")
     else:
         assert all(isinstance(row.prompt, str | list | None) for row in rows)
-        json.dumps(rows, allow_nan=False)
+        json.dumps([row.labels for row in rows], allow_nan=False)

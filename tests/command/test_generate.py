@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,6 +182,8 @@ def test_what_would_fail_every_row_is_said_once(generate_with):
         (["Go", "--raw", "--system", "Hi"], "--raw and --system"),
         (["--choice", "yes", "no"], "'yes' is the only choice"),
         (["Go", "--field", "text"], "--field does nothing without --input"),
+        (["Go", "--output", "a"], "--output does nothing without --input"),
+        (["--input", "a", "--resume"], "--resume does nothing without --output"),
         (["Go", "--extra-keys"], "without --schema"),
         (["Go", "--top-p", "3"], "--top-p 3.0 is out of range"),
         (["Go", "--max-tokens", "0"], "--max-tokens"),
@@ -231,3 +234,52 @@ def test_an_overruled_field_is_named_on_stderr(generate_with):
 def test_a_choice_has_its_probabilities(generate_with):
     record = json.loads(generate_with(saying("b"), "Go", "--choice", "a", "--choice", "b", "--json").out)
     assert [each["value"] for each in record["probabilities"]] == ["b", "a"]
+
+
+MODELS = """
+from __future__ import annotations
+import datetime, enum, pydantic
+from neighbour import Code
+print("Loading")
+
+class Kind(enum.Enum):
+    BILL = "bill"
+    NOTE = "note"
+
+class Invoice(pydantic.BaseModel):
+    code: Code
+    day: datetime.date = pydantic.Field(alias="on")
+    kind: Kind = Kind.BILL
+"""
+
+
+def test_a_python_type_gives_its_value_as_json(generate_with, run, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("shop").mkdir()
+    Path("shop/types.py").write_text(MODELS)
+    Path("shop/neighbour.py").write_text(
+        "import pydantic, typing\nCode = typing.Annotated[str, pydantic.AfterValidator(str.upper)]"
+    )
+    wanted, value = '{"code": "a", "on": "2024-01-31"}', {"code": "A", "on": "2024-01-31", "kind": "bill"}
+    schema = "--schema", "shop/types.py:Invoice"
+    assert generate_with(saying(wanted), "Go", *schema) == (0, json.dumps(value) + "\n", "Loading\n")
+    assert generate_with(saying(wanted), *schema, *write_lines("Go")).records[0]["value"] == value
+    [record] = generate_with(saying('"note"'), "Go", "--schema", "shop.types:Kind", "--json").records
+    assert [record["value"], *(each["value"] for each in record["probabilities"])] == ["note", "note", "bill"]
+    assert run("check", "shop/types.py:Invoice", "--text", wanted).status == 0
+    for name, said in (
+        ("shop/types.py:Bill", "Bill"),
+        ("shop/types.py", ":Invoice"),
+        ("no.py:A", "No such file"),
+    ):
+        status, _, err = run("check", name)
+        assert status == 2 and said in err
+
+
+def test_kept_keys_come_through_and_hide_no_key_of_the_result(generate_with):
+    rows = write_lines({"text": "Go", "shop": [1], "other": 2}, {"text": "Go"})
+    arguments = "--regex", "a", *rows, "--field", "text", "--keep", "shop", "--keep", "text"
+    first, second = generate_with(saying("a"), *arguments).records
+    assert (first["shop"], first["input_text"], second["input_text"]) == ([1], "Go", "Go")
+    assert not {"other", "text"} & first.keys() and "shop" not in second
+    assert "has the key 'shpo'" in generate_with(saying("a"), *arguments, "--keep", "shpo").err

@@ -34,7 +34,7 @@ def test_the_prompt_comes_from_stdin_and_the_output_is_utf8_in_any_locale(spawn,
 
 
 def test_text_streams_and_a_closed_pipe_ends_quietly(spawn, gguf_path):
-    process = spawn("generate", gguf_path, *SMALL, "Count.", "--regex", "[0-9]{400}")
+    process = spawn("generate", gguf_path, *SMALL, "Go", "--regex", "[0-9]{400}")
     assert process.stdout.read(1).isdigit()
     process.stdout.close()
     assert (process.wait(60), process.stderr.read()) == (141, b"")
@@ -110,3 +110,34 @@ def test_messages_and_reports_escape_what_files_hold(run):
     for _, out, err in outcomes:
         assert r"\u001b[2J" in out + err
         assert (out + err).replace("\n", "").isprintable()
+
+
+def test_piped_text_is_added_to_the_prompt_and_is_what_quotes_come_from(spawn, gguf_path):
+    name = {"type": "string", "format": "quote"}
+    Path("name.json").write_text(
+        json.dumps({"type": "object", "properties": {"name": name}, "required": ["name"]})
+    )
+    process = spawn("generate", gguf_path, *SMALL, "Extract the name.", "--schema", "name.json", "--json")
+    record = json.loads(process.communicate(b"Her name is Ana.\n", timeout=60)[0])
+    assert record["value"]["name"] == "Her name is Ana."[slice(*record["fields"]["/name"]["span"])]
+    assert "Ana" in record["value"]["name"]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("--version >&-", 2, "bytegate: Cannot write the output: Bad file descriptor.\n"),
+        ("--help >&-", 2, "bytegate: Cannot write the output: Bad file descriptor.\n"),
+        ("generate --help > /dev/full", 2, "bytegate: Cannot write the output: No space left on device.\n"),
+        ("check absent 2>&-", 2, ""),
+        ("check - <&-", 2, "bytegate: standard input: The grammar cannot be used"),
+    ],
+)
+def test_a_closed_or_full_stream_gives_no_traceback(line, status, said):
+    if "full" in line and not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    done = subprocess.run(
+        ["sh", "-c", f'"$0" -m bytegate {line}', sys.executable], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (status, "") and done.stderr.startswith(said)
+    assert "Traceback" not in done.stderr and "Exception" not in done.stderr

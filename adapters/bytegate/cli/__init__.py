@@ -1,5 +1,6 @@
 """The `bytegate` command. Each subcommand imports the library only when it runs, so that help is quick."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -44,12 +45,16 @@ def _bytegate(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    terminal.use_utf8()
+    terminal.prepare_streams()
     try:
         return int(app(arguments or ["--help"], prog_name="bytegate", standalone_mode=False) or Status.OK)
     except typer.TyperException as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "bytegate")
         terminal.complain(f"{error.format_message()} See '{path} --help'.")
+        return Status.BAD_INPUT
+    except OSError as error:  # Typer writes the help itself.
+        terminal.complain(f"{error.filename or 'Cannot write the output'}: {error.strerror or error}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes again as it exits.
         return Status.BAD_INPUT
     except BytegateError as error:
         terminal.complain(terminal.explain(error))

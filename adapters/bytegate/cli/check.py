@@ -8,7 +8,7 @@ from typer import Argument, Option
 import bytegate
 from bytegate.cli import constraints
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
-from bytegate.cli.files import name_of, parse_json, read_text
+from bytegate.cli.files import name_of, parse_document, read_text
 from bytegate.cli.terminal import Status, count, report, say, write
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
@@ -17,7 +17,7 @@ from bytegate_grammars.errors import UsageError
 def check(
     file: Annotated[
         str | None,
-        Argument(metavar="FILE", help="A JSON Schema, a Lark or GBNF grammar, or a list of tools."),
+        Argument(metavar="FILE", help="A JSON Schema, models.py:Type, a grammar, or a list of tools."),
     ] = None,
     regex: Regex = None,
     choice: Choice = None,
@@ -45,14 +45,14 @@ def check(
     at_most_one(sample=sample, text=text, **{"print-grammar": print_grammar or None})
     constraints.one_stdin(file, sample)
     name, kind, parts, slips = _read(file, constraints.inline(regex, choice, stock), extra_keys)
-    if extra_keys and kind != "JSON Schema":
+    if extra_keys and kind not in ("JSON Schema", "Python type"):
         raise UsageError(f"--extra-keys is for a JSON Schema, and {name} is a {kind}: leave it out.")
     vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
     for label, constraint in parts.items():
         with constraints.naming(f"{name} {label}".strip()):
             samples.start(constraint, vocabulary)
     deferred = [
-        f"  {keyword} at {label + '#' if label else ''}{pointer or 'the root'}"
+        f"  {keyword} at {constraints.located(label, pointer)}"
         for label, constraint in parts.items()
         for pointer, keyword in constraint.deferred
     ]
@@ -66,6 +66,10 @@ def check(
         report(f"{count(len(parts), 'tool')}: {', '.join(parts)}")
     if slips:
         report(f"{count(len(slips), 'slip')} read by the evident meaning:", *slips)
+    if kind != "Python type" and (
+        unknown := [line for label, part in parts.items() for line in constraints.unknown_keys(part, label)]
+    ):
+        report(f"{count(len(unknown), 'unknown keyword')}, ignored:", *unknown)
     if deferred:
         report(f"{count(len(deferred), 'check')} deferred, to run as the output is written:", *deferred)
     else:
@@ -76,7 +80,7 @@ def check(
     if "" in parts:
         fault = samples.mismatch(parts[""], given, saved=sample is not None)
     else:
-        fault = _wrong_call(parts, parse_json(given, source))
+        fault = _wrong_call(parts, parse_document(given, source))
     report(*([f"{source} does not match. {fault[0]}", *fault[1:]] if fault else [f"{source} matches."]))
     return Status.FAILED if fault else Status.OK
 
@@ -89,6 +93,8 @@ def _read(
         if inline is None:
             raise UsageError("There is nothing to check: give FILE, --regex, --choice or --stock.")
         return repr(inline), "constraint", {"": inline}, []
+    if constraints.is_python(file):
+        return file, "Python type", {"": constraints.python_type(file, extra_keys=extra_keys)}, []
     text = read_text(file)
     kind = constraints.kind_of(file, text)
     if kind == "tool list":

@@ -1,14 +1,18 @@
 """From the command's options and files to a constraint or a list of tools."""
 
+import os
+import pkgutil
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 import bytegate
-from bytegate.cli.files import STDIN, name_of, parse_json, read_text
+from bytegate.cli.files import STDIN, YAML, name_of, parse_document, read_text
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, UsageError
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
     from bytegate_grammars.toolcalls.tools import Tool
 
 Kind = Literal["JSON Schema", "tool list", "Lark grammar", "GBNF grammar"]
+_OPENS_JSON = re.compile(r"(?:\s|//.*)*+(?:[{\[]|/\*)")
 
 Regex = Annotated[str | None, Option(metavar="PATTERN", help="A regular expression, in Python's syntax.")]
 Choice = Annotated[list[str] | None, Option(metavar="TEXT", help="One possible answer; repeat it for each.")]
@@ -49,15 +54,40 @@ def inline(regex: str | None, choice: list[str] | None, stock: str | None) -> Co
 
 def kind_of(path: str, text: str) -> Kind:
     """By the file's ending, or else by its content."""
-    ending = path.rpartition(".")[2].lower()
-    if ending not in ("lark", "gbnf") and (ending == "json" or text.lstrip().startswith(("{", "["))):
-        return "tool list" if _tools_in(parse_json(text, path)) is not None else "JSON Schema"
-    is_gbnf = ending == "gbnf" or (ending != "lark" and re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text))
+    if (ending := os.path.splitext(path)[1].lower()) == ".py":
+        return "JSON Schema"
+    if ending in (".json", *YAML) or (ending not in (".lark", ".gbnf") and _OPENS_JSON.match(text)):
+        return "tool list" if _tools_in(parse_document(text, path)) is not None else "JSON Schema"
+    is_gbnf = ending == ".gbnf" or (ending != ".lark" and re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text))
     return "GBNF grammar" if is_gbnf else "Lark grammar"
 
 
+def is_python(path: str) -> bool:
+    return not os.path.exists(path) and bool(re.fullmatch(r"(?s)(.+\.py|[\w.]{2,}):[\w.]+", path))
+
+
+def python_type(path: str, **options: Any) -> Constraint[Any]:
+    """`models.py:Invoice` or `shop.models:Invoice`. The module runs, and sees its neighbours."""
+    source, _, name = path.rpartition(":")
+    is_file = source.endswith(".py")
+    sys.path.insert(0, os.path.abspath(os.path.dirname(source)))
+    try:
+        with redirect_stdout(sys.stderr):
+            if is_file and (spec := spec_from_file_location("__schema__", source)) and spec.loader:
+                sys.modules[spec.name] = module = module_from_spec(spec)  # Annotations are looked up there.
+                spec.loader.exec_module(module)
+            found = pkgutil.resolve_name(f"{'__schema__' if is_file else source}:{name}")
+    except (Exception, SystemExit) as error:
+        reason = f"{type(error).__name__}: {error}".replace("__schema__", source)
+        raise UsageError(f"Cannot load {path} ({reason}). Give FILE.py:NAME or MODULE:NAME.") from None
+    with naming(path):
+        return bytegate.json_schema(found, **options)
+
+
 def schema(path: str, text: str, **options: Any) -> Constraint[Any]:
-    given = parse_json(text, path)
+    if path.endswith(".py"):
+        raise UsageError(f"Name the type in {path}, as in {path}:Invoice.")
+    given = parse_document(text, path)
     if _tools_in(given) is not None:
         raise UsageError(f"{name_of(path)} is a list of tools, not a JSON Schema: give it to --tools.")
     if isinstance(given, str):  # The library would read it as JSON a second time.
@@ -91,11 +121,24 @@ def grammar(path: str, text: str) -> Constraint[str]:
 def tools(path: str, text: str | None = None) -> tuple["Tool", ...]:
     from bytegate_grammars.toolcalls.tools import as_tools
 
-    listed = _tools_in(parse_json(read_text(path) if text is None else text, path))
+    listed = _tools_in(parse_document(read_text(path) if text is None else text, path))
     if not listed:
         raise UsageError(f"{name_of(path)} holds no tools: give a JSON list of OpenAI or MCP tools.")
     with naming(path):
         return as_tools(listed)
+
+
+def unknown_keys(constraint: Constraint[Any], label: str = "") -> list[str]:
+    """A line for each key of a schema that is ignored. JSON Schema allows any, so a slip goes unnoticed."""
+    from bytegate_grammars.schema import JsonConstraint
+    from bytegate_grammars.schema.document import unknown_keywords
+
+    found = unknown_keywords(constraint.schema) if isinstance(constraint, JsonConstraint) else []
+    return [f"  {key!r} at {located(label, pointer)}{hint}" for pointer, key, hint in found]
+
+
+def located(label: str, pointer: str) -> str:
+    return f"{label}#{pointer}" if label else pointer or "the root"
 
 
 @contextmanager

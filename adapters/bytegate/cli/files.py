@@ -1,25 +1,20 @@
-"""Reading the user's files as editors save them. The name `-` is standard input."""
+"""Reading the user's files as editors and shells save them. The name `-` is standard input."""
 
+import io
 import json
-import os
-import reprlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
-from bytegate_grammars.json_text import load_json
+from bytegate_grammars.json_text import unique_members
+from bytegate_grammars.quoting import excerpt, place
 
 STDIN = "-"
-_MOST_CHARACTERS = 4 * limits.SCHEMA_BYTES  # Room for the indentation of the largest schema.
-
-
-class Row(NamedTuple):
-    """One line of a prompt file. `labels` go into its result, to tell the two belong together."""
-
-    prompt: str | list[Any] | None  # None if it is null or blank, as an export leaves a missing value.
-    labels: dict[str, Any]
+YAML = (".yaml", ".yml")
+MOST_CHARACTERS = 4 * limits.SCHEMA_BYTES  # Room for the indentation of the largest schema.
 
 
 def name_of(path: str) -> str:
@@ -28,96 +23,85 @@ def name_of(path: str) -> str:
 
 def read_text(path: str, newline: str | None = None) -> str:
     with _open(path, newline) as file:
-        return _checked(file.read(_MOST_CHARACTERS + 1), path)
+        return _checked(file.read(MOST_CHARACTERS + 1), path, 1)
 
 
-def parse_json(text: str, path: str, line: int = 1, fix: str = "Correct or remove it") -> Any:
-    """`line` is where in its file the text begins."""
+def read_lines(path: str) -> Iterator[str]:
+    """As they are asked for."""
+    with _open(path, None) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+            yield _checked(line, path, number).lstrip("\ufeff")  # `cat` keeps each file's mark.
+
+
+def parse_document(text: str, path: str) -> Any:
+    """YAML if the name says so, and else JSON, with comments and trailing commas."""
     if not text.strip():
         raise UsageError(f"{name_of(path)} is empty, and should hold JSON.")
     try:
-        return load_json(text)
-    except json.JSONDecodeError as error:
-        found = repr(text[error.pos :][:20]) if text[error.pos :] else "the end"
-        raise UsageError(
-            f"{name_of(path)}, line {line + error.lineno - 1}, column {error.colno}: "
-            f"this is not JSON ({error.msg.removesuffix(' at')}), at {found}. {fix}."
-        ) from None
-    except ValueError as error:
-        raise UsageError(f"{name_of(path)}, from line {line}: {error}. {fix}.") from None
+        return _parse_yaml(text, path) if path.lower().endswith(YAML) else _parse_json(text, path)
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:
+        reason = error if isinstance(error, ValueError) else "it nests too deeply"
+        raise UsageError(f"{name_of(path)}: {reason}. Correct it.") from None
 
 
-def read_rows(path: str, field: str | None) -> Iterator[Row]:
-    """The prompts of a JSON Lines file, read as they are asked for."""
-    with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(_MOST_CHARACTERS + 1), ""), 1):
-            if (
-                line := _checked(line, path, number).lstrip("\ufeff").rstrip()
-            ):  # `cat` keeps each file's mark.
-                yield _row(
-                    parse_json(line, path, number, "Put one whole JSON value on each line"),
-                    field,
-                    path,
-                    number,
-                )
+def refuse_json(path: str, where: str, reason: str, rest: str, fix: str) -> NoReturn:
+    found = excerpt(rest, 20) if rest.strip() else "the end"
+    raise UsageError(f"{name_of(path)}, {where}: this is not JSON ({reason}), at {found}. {fix}.") from None
 
 
-def read_examples(path: str) -> list[tuple[str, Any]]:
-    examples = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        match line.strip() and parse_json(line, path, number, "Put one whole JSON value on each line"):
-            case {"prompt": str(prompt), "value": value}:
-                examples.append((prompt, value))
-            case _ if line.strip():
-                raise UsageError(f'{name_of(path)}, line {number}: write {{"prompt": "...", "value": ...}}.')
-    return examples
+def _parse_json(text: str, path: str) -> Any:
+    import rapidjson
 
+    class Decoder(rapidjson.Decoder):
+        start_object = list[Any]  # Of pairs, so that a repeated key shows.
+        end_object = staticmethod(unique_members)
 
-def count_rows(path: str, field: str | None) -> int | None:
-    """Also checks them, so that a bad line stops a job before it starts. None for a pipe."""
-    if path == STDIN or (os.path.exists(path) and not os.path.isfile(path)):
-        return None
-    return sum(1 for _ in read_rows(path, field))
-
-
-def _row(given: Any, field: str | None, path: str, number: int) -> Row:
-    place = f"{name_of(path)}, line {number}"
-    prompt, labels = given, {"line": number}
-    if isinstance(given, dict):
-        names = [field] if field else ["prompt", "messages"]
-        found = [name for name in names if name in given]
-        found = [name for name in found if given[name] is not None] or found[:1]
-        if len(found) != 1:
-            fault = "both 'prompt' and 'messages'" if found else f"no {' or '.join(map(repr, names))}"
-            raise UsageError(
-                f"{place} has {fault}: name one of its keys {reprlib.repr(list(given))} with --field."
-            )
-        prompt = given[found[0]]
-        labels |= {"id": given["id"]} if "id" in given else {}
-    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
-        return Row(None, labels)
-    is_messages = isinstance(prompt, list) and all(isinstance(m, dict) and "role" in m for m in prompt)
-    if not isinstance(prompt, str) and not (prompt and is_messages):
-        raise UsageError(
-            f"{place} has the prompt {reprlib.repr(prompt)}: "
-            "give a string or a list of messages, one prompt on each line."
+    lenient = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+    try:
+        return Decoder(parse_mode=lenient)(text)
+    except rapidjson.JSONDecodeError as error:
+        offset, reason = re.findall(r"(\d+): (.*?)\.?$", str(error))[0]
+        at = len(text.encode()[: int(offset)].decode(errors="ignore"))
+        refuse_json(
+            path, place(text, at), reason, text[at:], "Correct it, or end a YAML file's name in .yaml"
         )
-    return Row(prompt, labels)
+
+
+def _parse_yaml(text: str, path: str) -> Any:
+    from ruamel import yaml  # Version 1.2, in which `no` is a word.
+    from ruamel.yaml.constructor import SafeConstructor
+    from ruamel.yaml.error import YAMLError
+
+    class Constructor(SafeConstructor): ...
+
+    for kind in "timestamp", "value":  # To JSON, `2024-01-31` and `=` are strings.
+        Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", Constructor.construct_yaml_str)
+    reader = yaml.YAML(typ="safe", pure=True)
+    reader.Constructor = Constructor
+    try:
+        return reader.load(text)
+    except YAMLError as error:
+        mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        where = f", {place(text, mark.index)}" if mark else ""
+        raise UsageError(f"{name_of(path)}{where}: this is not plain YAML ({reason}). Correct it.") from None
 
 
 @contextmanager
-def _open(path: str, newline: str | None = None) -> Iterator[IO[str]]:
-    source = 0 if path == STDIN else path
+def _open(path: str, newline: str | None) -> Iterator[IO[str]]:
     try:
-        with open(
-            source, encoding="utf-8-sig", errors="surrogateescape", newline=newline, closefd=source != 0
-        ) as file:
-            yield file
+        with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as file:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape", newline)
     except OSError as error:
         raise UsageError(f"Cannot read {name_of(path)}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{name_of(path)} is not {error.encoding} throughout: save it as UTF-8 text."
+        ) from None
 
 
-def _checked(text: str, path: str, line: int = 1) -> str:
+def _checked(text: str, path: str, line: int) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -126,8 +110,8 @@ def _checked(text: str, path: str, line: int = 1) -> str:
             f"{name_of(path)}, line {line}: the byte 0x{ord(text[error.start]) & 0xFF:02x} is not UTF-8. "
             "Save the file as UTF-8 text."
         ) from None
-    if len(text) > _MOST_CHARACTERS:
+    if len(text) > MOST_CHARACTERS:
         raise UsageError(
-            f"{name_of(path)}, from line {line}: this is past the limit of {_MOST_CHARACTERS:,} characters."
+            f"{name_of(path)}, from line {line}: this is past the limit of {MOST_CHARACTERS:,} characters."
         )
     return text

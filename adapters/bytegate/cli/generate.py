@@ -1,16 +1,19 @@
 """`bytegate generate`: its options, checked before the model loads."""
 
 import sys
+import threading
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import bytegate
-from bytegate.cli import constraints, files
+from bytegate.cli import constraints
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
 from bytegate.cli.files import STDIN, read_text
-from bytegate.cli.terminal import Status
+from bytegate.cli.terminal import Status, count, say
 from bytegate_grammars.errors import UsageError
+
+_PATIENCE_SECONDS = 5
 
 
 def _option(metavar: str, text: str, **more: Any) -> Any:
@@ -23,25 +26,32 @@ def generate(
         Argument(metavar="MODEL", help="A GGUF file, org/repo:file.gguf, or a transformers folder or id."),
     ],
     prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="The user's message. Without it, standard input is.")
+        str | None, Argument(metavar="PROMPT", help="The user's message. Piped text is added to it.")
     ] = None,
-    schema: Annotated[str | None, _option("FILE", "A JSON Schema.")] = None,
+    schema: Annotated[
+        str | None, _option("FILE", "A JSON Schema in JSON or YAML, or models.py:Type.")
+    ] = None,
     regex: Regex = None,
     grammar: Annotated[str | None, _option("FILE", "A Lark or GBNF grammar.")] = None,
     choice: Choice = None,
     stock: Stock = None,
-    tools: Annotated[
-        str | None, _option("FILE", "A JSON list of OpenAI or MCP tools. Implies --json.")
-    ] = None,
+    tools: Annotated[str | None, _option("FILE", "A list of OpenAI or MCP tools. Implies --json.")] = None,
     tool_choice: Annotated[str | None, _option("NAME", "auto, required, none, or a tool's name.")] = None,
-    input: Annotated[str | None, _option("FILE", "Run each prompt of a JSON Lines file; - is stdin.")] = None,
-    field: Annotated[str | None, _option("KEY", "The key of each line that holds its prompt.")] = None,
+    input: Annotated[
+        str | None, _option("FILE", "Run each row of JSON Lines, a list or a CSV; - is stdin.")
+    ] = None,
+    field: Annotated[str | None, _option("KEY", "The key of each row that holds its prompt.")] = None,
+    keep: Annotated[
+        list[str] | None, _option("KEY", "Copy this key of each row to its result; repeatable.")
+    ] = None,
+    output: Annotated[str | None, _option("FILE", "Write the results of --input to this new file.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on after the results that --output holds.")] = False,
     no_progress: Annotated[bool, Option("--no-progress", help="Show no progress bar for --input.")] = False,
     json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
     trace: Annotated[bool, Option("--trace", help="Show each token: sampled, forced or refused.")] = False,
     system: Annotated[str | None, _option("TEXT", "A system message, for every prompt.")] = None,
     examples: Annotated[
-        str | None, _option("FILE", 'JSON Lines, each with a "prompt" and its "value".')
+        str | None, _option("FILE", 'Rows as for --input, each with a "prompt" and its "value".')
     ] = None,
     source: Annotated[str | None, _option("FILE", "What quotes come from. By default, the prompt.")] = None,
     logprobs: Annotated[
@@ -82,39 +92,64 @@ def generate(
     \b
       bytegate generate model.gguf "Ana is 31." --schema person.json
       bytegate generate model.gguf --choice spam --choice ham < mail.txt
-      bytegate generate model.gguf --schema person.json --input prompts.jsonl
+      bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
     """
-    from bytegate.cli import running
+    from bytegate.cli import rows, running
+    from bytegate.cli.output import OutputFile
     from bytegate.matching.sampling import Sampling
 
     at_most_one(schema=schema, regex=regex, grammar=grammar, choice=choice or None, stock=stock)
     at_most_one(PROMPT=prompt, input=input)
     at_most_one(raw=raw or None, system=system)
-    _needs("--field", field, "--input", input)
+    for option, value in ("--field", field), ("--keep", keep), ("--output", output):
+        _needs(option, value, "--input", input)
+    _needs("--resume", resume, "--output FILE", None if output == STDIN else output)
     _needs("--tool-choice", tool_choice, "--tools", tools)
     _needs("--whitespace", whitespace != "spaced", "--schema", schema)
     _needs("--extra-keys", extra_keys, "--schema", schema)
     prompts = STDIN if input is None and prompt in (None, STDIN) else input
-    constraints.one_stdin(schema, grammar, tools, examples, source, prompts)
+    constraints.one_stdin(*(paths := (schema, grammar, tools, examples, source)), prompts)
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options["repeat_penalty"] = repeat_penalty
     Sampling(**options)
     options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
     options |= {"allow_repeats": allow_repeats, "system": system, "logprobs": logprobs or show}
-    options["examples"] = None if examples is None else files.read_examples(examples)
+    if examples is not None:
+        options["examples"] = rows.read_examples(examples, field, are_json=schema is not None)
     options["source"] = None if source is None else read_text(source, newline="")
     options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
-    output = constraints.inline(regex, choice, stock)
-    if schema is not None:
-        output = constraints.schema(schema, read_text(schema), whitespace=whitespace, extra_keys=extra_keys)
+    constraint = constraints.inline(regex, choice, stock)
+    manner: dict[str, Any] = {"whitespace": whitespace, "extra_keys": extra_keys}
+    if is_typed := schema is not None and constraints.is_python(schema):
+        constraint = constraints.python_type(schema or "", **manner)
+    elif schema is not None:
+        constraint = constraints.schema(schema, read_text(schema), **manner)
+        if slips := [line for line in constraints.unknown_keys(constraint) if line.endswith("?")]:
+            say("\n".join([f"These keys of {schema} are not keywords, and are ignored:", *slips]))
     elif grammar is not None:
-        output = constraints.grammar(grammar, read_text(grammar))
+        constraint = constraints.grammar(grammar, read_text(grammar))
     if tools is not None:
         options |= {"tools": constraints.tools(tools), "tool_choice": tool_choice or "auto"}
 
-    total = None if input is None else files.count_rows(input, field)
-    text = _prompt(prompt, raw) if input is None else ""
+    file = None if output is None or output == STDIN else OutputFile(output)
+    if input is None:
+        piped = "" if STDIN in paths else _piped(prompt)
+        text = piped if prompt is None or prompt == STDIN else prompt
+        if prompts is None and piped.strip():
+            text, options["source"] = f"{text}\n\n{piped}", options["source"] or piped
+        if prompt is None and sys.stdin.isatty():
+            raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
+        if not (text.strip() or raw):
+            raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
+    else:
+        total = rows.count_rows(input, field, keep or ())
+        unread = rows.read_rows(input, field, keep or ())
+    if file:
+        unread = file.open(unread, resume)
+        if file.done:
+            unsure = f" {file.undigested:,} have no digest, and match by line and id alone."
+            say(f"{output} has {count(file.done, 'result')} already.{unsure if file.undigested else ''}")
     runtime: dict[str, Any] = {
         "n_ctx": n_ctx,
         "parallel": parallel,
@@ -123,9 +158,9 @@ def generate(
     }
     loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
     with loaded:
-        run = running.Run(loaded, output, options, show, trace)
+        run = running.Run(loaded, constraint, options, show, trace, is_typed)
         if input is not None:
-            return run.batch(files.read_rows(input, field), total, sys.stderr.isatty() and not no_progress)
+            return run.batch(unread, total, file, sys.stderr.isatty() and not no_progress)
         return run.whole(text) if json or logprobs or tools is not None else run.stream(text)
 
 
@@ -134,11 +169,15 @@ def _needs(option: str, value: object, other: str, other_value: object) -> None:
         raise UsageError(f"{option} does nothing without {other}: add that, or leave it out.")
 
 
-def _prompt(given: str | None, raw: bool) -> str:
-    if given is None and sys.stdin and sys.stdin.isatty():
-        raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
-    # Without its last newline, `echo` gives the same prompt as an argument does.
-    text = read_text(STDIN).removesuffix("\n") if given is None or given == STDIN else given
-    if not text.strip() and not raw:
-        raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
-    return text
+def _piped(prompt: str | None) -> str:
+    """Without its last newline, so that `echo` gives the same text as an argument does."""
+    if sys.stdin.isatty() and prompt != STDIN:
+        return ""
+    # A parent process may have left a pipe open that it never writes to.
+    hint = threading.Timer(_PATIENCE_SECONDS, say, ["Waiting for piped text. For none, add < /dev/null."])
+    if prompt not in (None, STDIN):
+        hint.start()
+    try:
+        return read_text(STDIN).removesuffix("\n")
+    finally:
+        hint.cancel()

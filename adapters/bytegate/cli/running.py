@@ -1,21 +1,26 @@
 """Running a loaded model for `generate`: a stream of text, one result as JSON, or a batch of them."""
 
+import json
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from itertools import islice, repeat
 from typing import Any
 
-from bytegate.cli.files import Row
+from bytegate.cli.output import OutputFile
+from bytegate.cli.rows import Row
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
 from bytegate.decoding.transcript import Step
 from bytegate.model import Model
-from bytegate.results import Chunk, Field, Result
+from bytegate.results import Chunk, Failure, Field, Result
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import UsageError
 
 _COLOURS = {"forced": "cyan", "closing": "magenta"}
+_NO_PROMPT = Failure(complete=False, error=UsageError("The prompt is empty: give it some text."))
 
 
 @dataclass
@@ -25,10 +30,11 @@ class Run:
     options: dict[str, Any]
     show: bool
     trace: bool
+    is_typed: bool  # The value is an instance of a Python type, whose validators may have changed it.
 
     def stream(self, prompt: str) -> Status:
         """The text as it comes, and then a newline if it has none. Reasoning is a message."""
-        held = self.trace  # Text and trace would run into each other.
+        held = self.trace or self.is_typed  # Text and trace would run into each other.
         texts: list[str] = []
         steps: list[Step] = []
         reasoning = False
@@ -48,6 +54,8 @@ class Run:
                 if chunk.text:
                     texts.append(chunk.text)
                     write("" if held else chunk.text)
+                if chunk.result and self.output and self.is_typed:
+                    texts = [self.output.write(chunk.result.value)]
         finally:
             if self.trace and steps:
                 say(_tally(steps))
@@ -69,31 +77,38 @@ class Run:
             raise result.error
         return Status.OK
 
-    def batch(self, rows: Iterable[Row], total: int | None, progress: bool) -> Status:
+    def batch(
+        self, rows: Iterable[Row], total: int | None, file: OutputFile | None, progress: bool
+    ) -> Status:
         """A line for each row, in order. A bad row from a pipe ends the batch after those before it."""
+        earlier, failed = (file.done, file.failed) if file else (0, 0)
+        # A row's random numbers follow from the seed and its place, which a prompt that fails at once keeps.
+        skipped = 0 if self.options["seed"] is None else earlier
         waiting: deque[Row] = deque()
 
         def prompts() -> Iterator[Any]:
+            yield from repeat(None, skipped)
             for row in rows:
                 waiting.append(row)
-                yield row.prompt or ""  # It fails, and keeps its place.
+                yield row.prompt
 
         # What would fail every row alike is raised here, once. A request that is not read never runs.
         self.model.start(".", self.output, **self.options)
-        done, failed, start = 0, 0, time.perf_counter()
+        done, start = 0, time.perf_counter()
         results: Iterator[Result[Any]] = self.model.iter_batch(prompts(), self.output, **self.options)
         try:
-            with closing(_with_bar(results, total, progress)) as shown:
+            with closing(_with_bar(islice(results, skipped, None), earlier, total, progress)) as shown:
                 for result in shown:
-                    write_json(waiting[0].labels | self._record(result))
+                    result = _NO_PROMPT if waiting[0].prompt is None else result
+                    (file.write if file else write_json)(waiting[0].labels | self._record(result))
                     self._comment(result, f"Line {waiting.popleft().labels['line']}: ")
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
             rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
-            say(f"Interrupted after {count(done, 'result')}.{rest}")
+            say(f"Interrupted after {count(done, 'result')}.{' Go on with --resume.' if file else rest}")
             raise
         if failed or progress or not done:
-            faults = f'; {failed:,} failed, and have an "error"' if failed else ""
+            faults = f'; {failed:,} failed{" in all" * bool(earlier)}, and have an "error"' if failed else ""
             say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults}.")
         return Status.FAILED if failed else Status.OK
 
@@ -114,10 +129,11 @@ class Run:
         elif self.output is None or result.tool_calls:
             record = {"text": result.text}
         else:
-            record = {"value": result.value}
+            record = {"value": self._plain(result.value)}
         if result.probabilities:
             record["probabilities"] = [
-                {"value": value, "probability": odds} for value, odds in result.probabilities.items()
+                {"value": self._plain(value), "probability": odds}
+                for value, odds in result.probabilities.items()
             ]
         if result.source or self.options["logprobs"] or _overruled(result):
             record["fields"] = {pointer: _facts(field) for pointer, field in result.fields.items()}
@@ -138,6 +154,9 @@ class Run:
                 for token, source, best, _, logprob, _ in result.steps
             ]
         return record
+
+    def _plain(self, value: Any) -> Any:
+        return json.loads(self.output.write(value)) if self.output and self.is_typed else value
 
     def _token(self, token: int) -> dict[str, Any]:
         return {"id": token, "text": self.model.vocab[token].decode(errors="backslashreplace")}
@@ -169,7 +188,9 @@ def _tally(steps: list[Step]) -> str:
     return f"{count(len(steps), 'token')}: {sources}. The model's first choice was refused {refused}."
 
 
-def _with_bar(results: Iterator[Result[Any]], total: int | None, wanted: bool) -> Generator[Result[Any]]:
+def _with_bar(
+    results: Iterator[Result[Any]], earlier: int, total: int | None, wanted: bool
+) -> Generator[Result[Any]]:
     """The results, under a bar that steps aside while each is written, as stdout may be the same screen."""
     if not wanted:
         yield from results
@@ -182,7 +203,7 @@ def _with_bar(results: Iterator[Result[Any]], total: int | None, wanted: bool) -
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
     ) as bar:
-        task = bar.add_task("", total=total)
+        task = bar.add_task("", total=total, completed=earlier)
         for result in results:
             bar.advance(task)
             if sys.stdout.isatty():

@@ -27,8 +27,12 @@ class Status(IntEnum):
     CLOSED_PIPE = 141  # As a shell reports a death by SIGPIPE.
 
 
-def use_utf8() -> None:
+def prepare_streams() -> None:
     """The output's bytes must not depend on the locale or the system's line endings."""
+    # A closed stream's number would go to the next file opened. Writing to this stdout fails, as it should.
+    for name, access in ("stdin", os.O_RDONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, access), "r" if name == "stdin" else "w"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
 
@@ -43,8 +47,12 @@ def write(text: str) -> None:
     _send(sys.stdout, escape(text) if sys.stdout.isatty() else text)
 
 
+def json_line(value: Any) -> str:
+    return escape(json.dumps(value, ensure_ascii=False)) + "\n"
+
+
 def write_json(value: Any) -> None:
-    write(escape(json.dumps(value, ensure_ascii=False)) + "\n")
+    write(json_line(value))
 
 
 def report(*lines: str) -> None:

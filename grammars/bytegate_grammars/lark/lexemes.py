@@ -23,7 +23,7 @@ from bytegate_grammars.rules.lexemes import STOP, Clash, Cutter, GivenUp, Split
 from bytegate_grammars.rules.tree import IRREGULAR, Named, Opaque, Sealed, Terminal
 
 _WIDE = 26  # First bytes of a loop. With fewer, few tokens are made of them.
-_EFFORT = 15
+_EFFORT = 15  # Times the usual steps, since giving up loses texts here, and not just speed.
 _LONG = 8  # Rounds of a loop.
 
 
@@ -32,6 +32,7 @@ class Endless(Exception):
 
 
 def split_terminals(rules: dict[str, Node]) -> dict[str, Node]:
+    """Exact and fast if cutting or joining can make it so, and else with the harmless clashes left."""
     sparing = _Sparing(rules)
     try:
         split = sparing.run()

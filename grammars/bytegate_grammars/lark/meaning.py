@@ -54,7 +54,8 @@ class Meaning:
             assert definition.body
             if definition.is_lazy:
                 text = self._alone(self._text(definition.body, definition.offset), definition.offset)
-                rules[name] = sequence(self._gap, Sealed((text,), ("", ""), text, "[lazy]"))
+                lazy = sequence(self._gap, Sealed((text,), ("", ""), text, "[lazy]"))
+                rules[name] = EMPTY if met_at_end(text) else lazy  # It ends at its first match.
             else:
                 rules[name] = self._rule(definition.body, arguments)
 

@@ -3,6 +3,8 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from bytegate_grammars import limits
@@ -53,6 +55,21 @@ class _Malformed(Exception):
 def read(root: Any, pointer: str = "", formats: Sequence[Format] = ()) -> Schema:
     """The subschema at `pointer`. Raises `ConstraintError` with every problem in all that it reaches."""
     return _SchemaParser(root, formats).read(pointer)
+
+
+def unknown_keywords(root: Any) -> list[tuple[str, str, str]]:
+    """Each key that is no keyword and no `x-` extension, after its pointer and before a hint."""
+    parser = _SchemaParser(root, ())
+    with suppress(ConstraintError):
+        parser.read("")
+    known = {name.lower(): name for name in (*_PARSERS, *_ANNOTATIONS, *_DOLLARS)}
+    return [
+        (pointer, key, "".join(f": did you mean {known[name]!r}?" for name in close))
+        for pointer, schema in sorted(parser.schemas.items())
+        for key in (schema.raw if isinstance(schema.raw, dict) else ())
+        if not (key.startswith("x-") or key == known.get(key.lower()))
+        for close in [get_close_matches(key.lower(), known, 1, 0.75)]
+    ]
 
 
 class _SchemaParser:
@@ -278,6 +295,16 @@ _ANNOTATIONS = {
     *("title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
     *("id", "definitions", "contentEncoding", "contentMediaType", "contentSchema"),
 }
+_DOLLARS = (
+    "$schema",
+    "$id",
+    "$defs",
+    "$comment",
+    "$vocabulary",
+    "$anchor",
+    "$dynamicAnchor",
+    "$recursiveAnchor",
+)
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 _DIALECTAL = {
     *("format", "items", "additionalItems", "exclusiveMinimum", "exclusiveMaximum", "nullable"),
