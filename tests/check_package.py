@@ -69,7 +69,14 @@ except UsageError as error:
 
 
 def run(*command, folder):
-    done = subprocess.run([*map(str, command)], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run(
+        [*map(str, command)],
+        stdin=subprocess.DEVNULL,
+        cwd=folder,
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
     require(done.returncode == 0, f"{command[0]} ended in:\n{done.stdout}{done.stderr}")
     return done.stdout
 
