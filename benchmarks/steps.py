@@ -214,7 +214,8 @@ def main():
     compare_masks("SmolLM2, 49k", bytegate.Vocabulary.load(cached_gguf()), outputs)
     wide = bytegate.Vocabulary.load(llama3_gguf())
     compare_masks("Llama 3, 128k", wide, outputs)
-    compare_totals(wide)
+    if CORPUS.exists():
+        compare_totals(wide)
     rows = [compare_picks("49k", narrow), compare_picks("128k", list(record(widened_gguf(), tasks[:6])))]
     print_table(
         "Choose and advance, on a real model's logits",
