@@ -1,7 +1,7 @@
 """Writing a plan as Lark.
 
 The engine's lexer is greedy and never backs up, so every rule cuts text at the same places: a bracket, a
-comma, a key with its colon, a scalar.
+comma, a key, a scalar. A key takes its colon along, unless blanks may surround that.
 """
 
 from itertools import combinations
