@@ -18,6 +18,7 @@ ALL = [
     "text_constraints",
     "tools",
     "wire",
+    "serving",
 ]
 LIBRARIES = ["llama-cpp-python", "llguidance", "outlines", "xgrammar", "glrmask", "numpy"]
 

@@ -1,42 +1,26 @@
-"""LangChain on a local model: structured output and a tool call. Needs `pip install langchain-openai`."""
+"""A LangChain agent on `bytegate serve`. Needs the [serve] extra, langchain and langchain-openai."""
 
 import os
+import subprocess
+import sys
 
-from langchain_core.tools import tool
+from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
-from pydantic import BaseModel
 
-import bytegate
 from convert_model import cached_gguf
 
-model = bytegate.load(os.environ.get("MODEL") or cached_gguf())
-client, async_client = bytegate.openai_client(model), bytegate.async_openai_client(model)
 
-# Give it all four: for any that is missing, LangChain makes a client of its own, which talks to OpenAI.
-chat = ChatOpenAI(
-    model="local",
-    api_key="unused",
-    root_client=client,
-    client=client.chat.completions,
-    root_async_client=async_client,
-    async_client=async_client.chat.completions,
-)
+def order_status(order_id: int) -> str:
+    """Gets the status of an order."""
+    return "shipped"
 
 
-class Person(BaseModel):
-    name: str
-    age: int
-
-
-print(repr(chat.with_structured_output(Person).invoke("Ana is 31.")))
-
-
-@tool
-def multiply(a: int, b: int) -> int:
-    """Multiply two numbers."""
-    return a * b
-
-
-reply = chat.bind_tools([multiply], tool_choice="multiply").invoke("What is 12 times 7?")
-for call in reply.tool_calls:
-    print(call["name"], call["args"], "=", multiply.invoke(call).content)
+path = os.environ.get("MODEL") or cached_gguf("HuggingFaceTB/SmolLM2-360M-Instruct")
+command = [sys.executable, "-m", "bytegate", "serve", path, "--port", "0"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        url = server.stderr.readline().split()[-1]  # "Serving MODEL at URL"
+        agent = create_agent(ChatOpenAI(model="local", base_url=url, api_key="unused"), [order_status])
+        print(agent.invoke({"messages": ["What is the status of order 42?"]})["messages"][-1].content)
+    finally:
+        server.terminate()

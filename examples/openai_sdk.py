@@ -1,7 +1,6 @@
-"""The openai SDK on a local model, with no server: a parsed answer, and a tool loop of four turns."""
+"""The openai SDK on a local model, with no server: a parsed answer, and a tool loop."""
 
 import os
-from typing import Literal
 
 import openai
 from pydantic import BaseModel
@@ -9,7 +8,7 @@ from pydantic import BaseModel
 import bytegate
 from convert_model import cached_gguf
 
-model = bytegate.load(os.environ.get("MODEL") or cached_gguf())
+model = bytegate.load(os.environ.get("MODEL") or cached_gguf("HuggingFaceTB/SmolLM2-360M-Instruct"))
 client = bytegate.openai_client(model)
 
 
@@ -18,39 +17,24 @@ class Person(BaseModel):
     age: int
 
 
-messages = [{"role": "user", "content": "Ana is 31."}]
-completion = client.chat.completions.parse(model="local", messages=messages, response_format=Person)
-print(repr(completion.choices[0].message.parsed))
+print(repr(client.responses.parse(model="local", input="Ana is 31.", text_format=Person).output_parsed))
 
 
-class Weather(BaseModel):
-    """Get the temperature in a city."""
+class Order(BaseModel):
+    """Gets the status of an order."""
 
-    city: Literal["Oslo", "Lima"]
-
-
-class Report(BaseModel):
-    degrees: int
+    order_id: int
 
 
-TEMPERATURES = {"Oslo": "4 degrees", "Lima": "22 degrees"}
-request = {"model": "local", "tools": [openai.pydantic_function_tool(Weather)], "parallel_tool_calls": False}
-
-messages = []
-for question in ["How warm is it in Oslo?", "How warm is it in Lima?"]:
-    print(f"\n> {question}")
-    messages.append({"role": "user", "content": question})
-
-    # A model this small must be told when to call and when to answer. A larger one can choose: "auto".
-    completion = client.chat.completions.parse(messages=messages, tool_choice="required", **request)
-    messages.append(completion.choices[0].message)
-    for call in completion.choices[0].message.tool_calls:
-        weather = call.function.parsed_arguments  # Its city is always one of the two.
-        print(repr(weather))
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": TEMPERATURES[weather.city]})
-
-    completion = client.chat.completions.parse(
-        messages=messages, tool_choice="none", response_format=Report, **request
-    )
-    messages.append({"role": "assistant", "content": completion.choices[0].message.content})
-    print(repr(completion.choices[0].message.parsed))
+STATES = {42: "shipped"}
+tools = [openai.pydantic_function_tool(Order, name="order_status")]
+messages = [{"role": "user", "content": "What is the status of order 42?"}]
+for _ in range(5):
+    reply = client.chat.completions.parse(model="local", messages=messages, tools=tools).choices[0].message
+    if not reply.tool_calls:
+        break
+    messages.append(reply)
+    for call in reply.tool_calls:
+        state = STATES.get(call.function.parsed_arguments.order_id, "unknown")
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": state})
+print(reply.content)

@@ -15,6 +15,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+# No framework may report what the tests do.
+os.environ |= {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
@@ -38,6 +44,22 @@ def model(gguf_path):
     import bytegate
 
     with bytegate.load(gguf_path, n_ctx=4096, n_threads=1) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def agent_path():
+    """SmolLM2-360M-Instruct as Q8_0, the smallest that chooses to call a tool and then answers."""
+    from convert_model import cached_gguf
+
+    return cached_gguf("HuggingFaceTB/SmolLM2-360M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def agent_model(agent_path):
+    import bytegate
+
+    with bytegate.load(agent_path, n_ctx=4096, n_threads=1) as model:
         yield model
 
 

@@ -34,7 +34,10 @@ def _beside_a_model(gguf_path, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_python_runs(page):
+def test_a_pages_python_runs(page, request):
+    if page.name == "agents.md":
+        os.unlink("model.gguf")
+        os.symlink(request.getfixturevalue("agent_path"), "model.gguf")
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for block in re.finditer(r"(?ms)^```python\n(.*?)^```", text):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), namespace)

@@ -151,6 +151,7 @@ class Request:
             seed=None if seed is None else [seed, index],
             close=options.get("on_limit") == "close",
             heals=heals,
+            doubts=turn.doubts,
             top_logprobs=options.get("top_logprobs") or (0 if options.get("logprobs") else None),
             habits=self._desk.habits(grammar) if self._desk.scheduler.speculates else None,
             allow_repeats=options.get("allow_repeats", False),

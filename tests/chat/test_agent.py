@@ -12,18 +12,27 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-def test_a_tool_loop_of_several_turns(model):
-    messages = [{"role": "user", "content": "Add 2 and 3."}]
-    reply = model.chat(messages, tools=[add], tool_choice="add", max_tokens=60)
-    (call,) = reply.tool_calls
-    assert (call.name, reply.format) == ("add", "fallback")
-    messages += [reply, call.run()]
-    assert messages[-1]["content"] == str(call.arguments["a"] + call.arguments["b"])
-    final = model.chat(
-        messages, tools=[add], tool_choice="none", output=bytegate.regex(r"\d{1,3}"), describe=False
-    )
-    assert final.value.isdigit() and not final.tool_calls
-    assert final.usage.cached_tokens > reply.usage.prompt_tokens + reply.usage.completion_tokens // 2
+def multiply(a: int, b: int) -> int:
+    """Multiplies two numbers."""
+    return a * b
+
+
+def order_status(order_id: int) -> str:
+    """Gets the status of an order."""
+    return "shipped"
+
+
+def test_a_tool_loop_ends_in_plain_words(agent_model):
+    result = agent_model.run("What is the status of order 42?", tools=[order_status], max_tokens=60)
+    assert [message["role"] for message in result.messages] == ["user", "assistant", "tool", "assistant"]
+    assert "shipped" in result.text and "<" not in result.text and result.format == "fallback"
+    first = agent_model.chat_format.render(result.messages[:1], tools=[order_status])
+    assert result.usage.cached_tokens > len(first)
+
+
+def test_a_tool_loop_ends_in_a_value(agent_model):
+    result = agent_model.run("Multiply 61 and 83.", tools=[multiply], tool_choice="multiply", output=int)
+    assert (result.value, len(result.messages)) == (5063, 4)
 
 
 def test_a_call_that_the_limit_cuts_off_is_not_returned(model):

@@ -357,4 +357,4 @@ def test_a_template_without_tools_falls_back(markers):
         special=True,
     )
     assert prompt.index('"name": "add"') < prompt.index("Hi") < prompt.index(reply.tool_calls[0].json)
-    assert "<|im_start|>user\n<tool_response>\n5\n</tool_response>" in prompt
+    assert "<|im_start|>user\nYou called add, and it returned: 5\n\nI asked: Hi\n" in prompt

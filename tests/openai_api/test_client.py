@@ -235,6 +235,14 @@ def test_sampling_parameters_reach_the_sampler():
     assert len({*both(endless(), temperature=1, seed=1, max_tokens=30, extra_body={"top_k": 2})[0]}) == 2
 
 
+def test_a_system_message_examples_and_a_source_reach_the_model():
+    here, there, quote = speaker('"fig"'), speaker('"fig"'), {"type": "string", "format": "quote"}
+    options = {"system": "Find the fruit.", "examples": [["a plum", "plum"]], "source": "the fig"}
+    response = create(here, response_format=schema_format(quote), extra_body=options)
+    assert response.choices[0].message.content == there.generate(ASK, quote, **options).text == '"fig"'
+    assert prompt_of(here) == prompt_of(there) and "plum" in prompt_of(here)
+
+
 def test_parameters_that_ask_for_nothing_are_accepted():
     idle = {"user": "u", "metadata": {"a": "b"}, "store": False, "logprobs": False, "n": 1, "seed": None}
     assert both(speaker("ok"), **idle, modalities=["text"], tools=[], stop=None)[0] == "ok"

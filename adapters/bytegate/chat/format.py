@@ -4,18 +4,17 @@ import json
 import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
-from bytegate.chat import template_data
 from bytegate.chat.asking import with_sketch
-from bytegate.chat.derive import opened_thinking
-from bytegate.chat.messages import Message, read_messages
+from bytegate.chat.messages import read_messages
 from bytegate.chat.probe import EFFORTS, Probe, ThinkingOption, budget_of
+from bytegate.chat.prompt import Prompt, Start, settle
 from bytegate.chat.reader import Reader, SpecReader, TextReader
 from bytegate.chat.template import Template
+from bytegate.decoding.weighing import CallDoubts
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
@@ -23,15 +22,12 @@ from bytegate_grammars.errors import Option, UsageError, blaming
 from bytegate_grammars.toolcalls.marked_text import NAME
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
-from bytegate_grammars.toolcalls.syntax import Frame, ReplySpec
-from bytegate_grammars.toolcalls.tools import Tool, alias_of, as_tools, name_of, with_distinct_aliases
+from bytegate_grammars.toolcalls.syntax import ReplySpec
+from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of, with_distinct_aliases
 from bytegate_grammars.types import as_constraint
 
-Start = tuple[Frame, Literal["open", "optional", "closed"]]  # What a prompt leaves for the reply.
 Messages = str | Iterable[Any]
 Tools = Iterable[Any] | None
-
-_CUT = f"Cut{secrets.randbits(64)}"  # Where a message that is to be continued ends.
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Turn:
     constraint: Constraint[Any]
     output: Constraint[Any] | None  # What the answer alone must satisfy.
     reader: Callable[[], Reader]
+    doubts: CallDoubts | None = None  # For our own loop.
 
 
 def plain_turn(vocab: Vocabulary, token_ids: Sequence[int], output: object = None) -> Turn:
@@ -100,16 +97,22 @@ class ChatFormat:
         conversation, answer = read_messages(messages), _as_output(output)
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
         conversation = with_sketch(conversation, answer, n_ctx) if answer and describe else conversation
-        prompt, start = _prompt(probe, conversation, listed, thinking, continue_final_message)
+        asked = Prompt(
+            probe, conversation, listed, thinking, not answer, tool_choice != "none", continue_final_message
+        )
+        prompt, start = asked.tokens()
         spec = _spec(probe, start, listed, tool_choice, answer, thinking, parallel_tool_calls)
+        if asked.has_calls and not (listed or answer or probe.native):
+            spec = replace(spec, calls=probe.calls)  # It would copy our tags from the history.
         if continue_final_message and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
             spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
         if spec.is_plain:
             return plain_turn(self.vocab, prompt, answer)
         taken = {call.id for message in conversation for call in message.calls}
-        return Turn(
-            prompt, self._constraint(spec), answer, partial(SpecReader, self.vocab.table, spec, prompt, taken)
-        )
+        reader = partial(SpecReader, self.vocab.table, spec, prompt, taken)
+        is_free = not (spec.required or continue_final_message or (answer and not spec.tools))
+        doubts = asked.doubts() if is_free and spec.calls and spec.calls.is_ours else None
+        return Turn(prompt, self._constraint(spec), answer, reader, doubts)
 
     def render(
         self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
@@ -117,9 +120,8 @@ class ChatFormat:
         """The prompt's token ids. With `output`, the prompt tells the model its shape."""
         conversation, answer = read_messages(messages), _as_output(output)
         probe, listed = self._for_tools(tools, thinking)
-        return _prompt(
-            probe, with_sketch(conversation, answer, None) if answer else conversation, listed, thinking
-        )[0]
+        conversation = with_sketch(conversation, answer, None) if answer else conversation
+        return Prompt(probe, conversation, listed, thinking, not answer).tokens()[0]
 
     def constraint(
         self,
@@ -175,74 +177,13 @@ class ChatFormat:
         self, tools: Tools, tool_choice: Any, output: object, thinking: ThinkingOption, parallel: bool
     ) -> ReplySpec:
         probe, listed = self._for_tools(tools, thinking)
-        start = _settle(probe, probe.ending(thinking), thinking)[1]
+        start = settle(probe, probe.ending(thinking), thinking)[1]
         return _spec(probe, start, listed, tool_choice, _as_output(output), thinking, parallel)
 
 
 @blaming("chat_template")
 def _new_probe(vocab: Vocabulary, template: str | None, variables: str) -> Probe:
     return Probe(Template(template, vocab), json.loads(variables))
-
-
-@blaming("messages")
-def _prompt(
-    probe: Probe,
-    messages: list[Message],
-    tools: tuple[Tool, ...],
-    thinking: ThinkingOption,
-    goes_on: bool = False,
-) -> tuple[list[int], Start]:
-    if goes_on:
-        if messages[-1].role != "assistant" or messages[-1].calls:
-            raise UsageError(
-                [Option("continue_final_message"), " needs the assistant's text last: add that."]
-            )
-        messages = [*messages[:-1], messages[-1]._replace(text=messages[-1].text + _CUT)]
-    native = probe.native if tools or any(message.calls for message in messages) else None
-    aliases = {tool.name: tool.alias for tool in tools}
-    messages = template_data.renamed(messages, lambda name: aliases.get(name) or alias_of(name))
-
-    def render(functions: list[dict[str, Any]]) -> str:
-        data = template_data.write(messages, native.style if native else None, probe.template.guard)
-        if tools and not functions:
-            about = template_data.about_tools(tools, probe.calls, probe.template.guard)
-            data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
-        if any(message["role"] == "system" for message in data):
-            data = template_data.fold_system(data, *probe.takes_system)
-        return probe.render(data, functions, probe.switches(thinking), ask=not goes_on)
-
-    text = None
-    if tools and native and native.shows_tools:  # Even so, some can print only the simplest schemas.
-        for form in ("declared", "in_full"):
-            with suppress(UsageError):
-                text = text or render([getattr(tool, form) for tool in tools])
-    text = text or render([])
-    if not goes_on:
-        text, start = _settle(probe, text, thinking)
-        return probe.template.tokenize(text), start
-    if _CUT not in text:
-        raise UsageError(
-            ["The template drops the last message: leave out ", Option("continue_final_message"), "."]
-        )
-    return probe.template.tokenize(text.partition(_CUT)[0]), (Frame(suffix=probe.frame.suffix), "closed")
-
-
-def _settle(probe: Probe, prompt: str, option: ThinkingOption) -> tuple[str, Start]:
-    """Where the prompt leaves the reasoning, once a block that is not wanted has been closed."""
-    frame, end, is_off = probe.frame, prompt[-200:].rstrip(), option is not None and not option
-    if not (
-        frame.thinking and end.endswith(frame.thinking.open.strip())
-    ):  # Each effort may have its own tag.
-        frame = frame._replace(thinking=opened_thinking(end, probe.template.vocab) or frame.thinking)
-    thinking = frame.thinking
-    # A close that ends in the reply's header, as on a channel, also ends every prompt.
-    if thinking is None or (end.endswith(thinking.close.strip()) and not probe.close_is_header):
-        return prompt, (frame, "closed")
-    if not end.endswith(thinking.open.strip()):
-        return prompt, (frame, "closed" if is_off else "optional")
-    return (
-        (prompt + thinking.close + thinking.gap, (frame, "closed")) if is_off else (prompt, (frame, "open"))
-    )
 
 
 def _spec(

@@ -99,7 +99,7 @@ class Probe:
     def _habits(self) -> _Habits:
         def renders(habits: _Habits, *messages: Message) -> bool:
             with suppress(UsageError):
-                data = template_data.write(list(messages), None, self.template.guard)
+                data = template_data.write(list(messages), CallStyle(), self.template.guard)
                 return QUESTION in self._render(data, [], habits, {"functions": ""})
             return False
 
@@ -255,7 +255,7 @@ class Probe:
         """The rendered conversation, or nothing if the template refuses it."""
         try:
             return self.render(
-                template_data.write(messages, style, self.template.guard),
+                template_data.write(messages, style or CallStyle(), self.template.guard),
                 [tool.declared for tool in _probe_tools()] if tools else (),
                 self.switches(True) if switches is None else switches,
                 ask,

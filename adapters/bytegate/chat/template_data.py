@@ -1,14 +1,11 @@
-"""What a template is given: the conversation in a form that it renders whole, and our instructions."""
+"""What a template is given: the conversation in a form that it renders whole."""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bytegate.chat.messages import Call, Message
-from bytegate_grammars.toolcalls import marked_text
-from bytegate_grammars.toolcalls.syntax import FALLBACK, Calls
-from bytegate_grammars.toolcalls.tools import Tool
 
 Guard = Callable[[Any], Any]
 
@@ -25,16 +22,14 @@ class CallStyle(NamedTuple):
     with_text: bool = True  # Whether the message's own text comes before its calls.
 
 
-def write(messages: list[Message], style: CallStyle | None, guard: Guard) -> list[dict[str, Any]]:
-    """The template's `messages`. Without a style, calls and results become text in the fallback syntax."""
-    messages = _in_call_order(messages)
-    if style is None:
-        return _as_text(messages, guard)
+def write(messages: list[Message], style: CallStyle, guard: Guard) -> list[dict[str, Any]]:
+    """The template's `messages`."""
+    messages = in_call_order(messages)
     ids: dict[str, str] = {}
     count = 0
     written: list[dict[str, Any]] = []
     for message in messages if style.parallel else _one_call_each(messages):
-        data = _plain(message, guard)
+        data = plain(message, guard)
         if message.calls:
             ids |= {call.id: _id(call, style, count + index) for index, call in enumerate(message.calls)}
             count += len(message.calls)
@@ -69,12 +64,12 @@ def fold_system(data: list[dict[str, Any]], first: bool, later: bool) -> list[di
     for index in reversed(range(len(folded))):
         if folded[index]["role"] == "system" and not (later if index else first):
             folded[index]["role"] = "user"
-            _join_users(folded, index + 1)
-            _join_users(folded, index)
+            join_users(folded, index + 1)
+            join_users(folded, index)
     return folded
 
 
-def _plain(message: Message, guard: Guard) -> dict[str, Any]:
+def plain(message: Message, guard: Guard) -> dict[str, Any]:
     data = {"role": message.role, "content": guard(message.text)}
     return data | dict.fromkeys(_REASONING_KEYS, guard(message.reasoning)) if message.reasoning else data
 
@@ -119,22 +114,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     return result
 
 
-def _as_text(messages: list[Message], guard: Guard) -> list[dict[str, Any]]:
-    written: list[dict[str, Any]] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        data = _plain(message, guard)
-        if message.calls:
-            calls = FALLBACK.write((guard(call.name), guard(call.arguments)) for call in message.calls)
-            data["content"] = f"{data['content']}\n{calls}" if message.text else calls
-        if message.answers:
-            data = {"role": "user", "content": f"<tool_response>\n{data['content']}\n</tool_response>"}
-        written.append(data)
-        if before and (message.answers or before.answers):
-            _join_users(written, len(written) - 1)
-    return written
-
-
-def _in_call_order(messages: list[Message]) -> list[Message]:
+def in_call_order(messages: list[Message]) -> list[Message]:
     """Most syntaxes pair results with calls by position alone, and parallel calls finish in any order."""
     ordered: list[Message] = []
     calls: tuple[Call, ...] = ()
@@ -149,25 +129,8 @@ def _in_call_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _join_users(data: list[dict[str, Any]], index: int) -> None:
+def join_users(data: list[dict[str, Any]], index: int) -> None:
     """Some templates insist that the user and the assistant take turns."""
     if 0 < index < len(data) and data[index - 1]["role"] == data[index]["role"] == "user":
         later = data.pop(index)
         data[index - 1]["content"] += "\n\n" + later["content"]
-
-
-def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
-    """Guarded text, in which only the example's markers are real."""
-    listed = "\n".join(json.dumps(guard(tool.declared), ensure_ascii=False) for tool in tools)
-    fields, arguments = calls.fields, '{"argument": "value"}'
-    if fields:
-        quote = "" if fields.after else fields.notation.quote
-        arguments = (
-            f"{fields.first}argument{fields.before_text}{quote}value{quote}{fields.after}{fields.last}"
-        )
-    example = (calls.heads[0] + arguments + calls.end + calls.finish).strip()
-    example = marked_text.spelled(example.replace(marked_text.NAME, "tool_name").replace(marked_text.ID, "0"))
-    return (
-        f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
-        "Its result will be sent to you. If you need no tool, just answer."
-    )

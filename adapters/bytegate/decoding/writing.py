@@ -15,6 +15,7 @@ from bytegate.decoding.repetition import LoopFinder
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Guess, Query, Task, Work
 from bytegate.decoding.transcript import Source, Step, Transcript
+from bytegate.decoding.weighing import CallDoubts, Weigher
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.sampling import Sampling
 from bytegate_grammars.constraint import Constraint
@@ -41,6 +42,7 @@ class Writing(Task):
         seed: list[int] | None = None,
         close: bool = False,
         heals: bool = False,
+        doubts: CallDoubts | None = None,
         allow_repeats: bool = False,
         top_logprobs: int | None = None,
         habits: Habits | None = None,
@@ -56,6 +58,7 @@ class Writing(Task):
         self._backtracker = Backtracker(transcript, sampling, self._random)
         self._mender = Mender(transcript, constraint, schema, self._read, sampling, self._random)
         self._claims = Claims(transcript, constraint) if schema and isinstance(constraint, Quoting) else None
+        self._weigher = Weigher(doubts, transcript, self._read) if doubts else None
         self._closer = Closer(transcript) if close else None
         self._loops = None if allow_repeats else LoopFinder(transcript)
         self._guesser = Guesser(transcript, habits) if habits and top_logprobs is None else None
@@ -116,6 +119,9 @@ class Writing(Task):
                         continue
                     logits = yield from self._read(transcript.ids)  # The mender may have read others.
                 step = self._choose(logits, doubted)
+                if self._weigher and self._weigher.doubts(step):
+                    weighed = yield from self._weigher.weigh(step, logits := logits.copy())
+                    step = step if weighed is None else self._choose(weighed, doubted)
                 if is_full and step.token not in matcher.table.eos_ids:
                     return "length"
                 if self._guesser and step.source == "sampled":

@@ -33,7 +33,8 @@ _PASSED_ON = {
     "chat_template_kwargs": _OBJECT,
     **dict.fromkeys(["top_k", "max_tokens", "top_logprobs"], _WHOLE),
     "thinking": ((bool, int), "true, false or a number of tokens"),
-    "on_limit": _TEXT,
+    **dict.fromkeys(["on_limit", "system", "source"], _TEXT),
+    "examples": _LIST,
     "stop": ((str, list, tuple), "a string or a list of strings"),
 }
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {

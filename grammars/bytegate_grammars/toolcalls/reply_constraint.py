@@ -21,6 +21,7 @@ from bytegate_grammars.toolcalls.syntax import Calls, ReplySpec, Thinking, lead_
 from bytegate_grammars.toolcalls.tools import Tool
 from bytegate_grammars.toolcalls.watcher import ReplyWatcher
 
+_WITHOUT_OUR_TAGS = f"{ANY} & ~({ANY} /<\\/?tool_(call|response)/ {ANY})"
 _JSON_LEXEME = re.compile(r'"[^"]*"(?:: ?)?|, ?|\S')
 
 
@@ -144,13 +145,15 @@ class _ReplyGrammar:
 
     def _text(self) -> str:
         calls = self.spec.calls
+        if calls and calls.is_ours:
+            return _WITHOUT_OUR_TAGS
         if not calls or self.spec.tools or self.spec.frame.prefix or marked_text.OPEN in calls.trigger:
             return ANY  # A call's trigger, where there is one, wins over this as soon as it is whole.
         return f"{ANY} & ~({ANY_SPACE if calls.bare else ANY} {literal(calls.trigger)} {ANY})"
 
     def _calls(self, calls: Calls, at_once: bool = False) -> str:
         writer, spec = self.writer, self.spec
-        before = ANY if spec.inline_trigger and not spec.required and not at_once else self.space
+        before = self._text() if spec.inline_trigger and not spec.required and not at_once else self.space
         firsts = []
         for head in calls.heads:
             if calls.bare and spec.output and not spec.required:

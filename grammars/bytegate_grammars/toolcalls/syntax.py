@@ -55,6 +55,7 @@ class Calls(NamedTuple):
     whitespace: str = "spaced"
     id_pattern: str = "[A-Za-z0-9]{9}"
     needs_finish: bool = True  # False if the template leaves it out after a single call.
+    is_ours: bool = False  # The model knows it only from our prompt.
 
     @property
     def trigger(self) -> str:
@@ -89,14 +90,17 @@ class Frame(NamedTuple):
     suffix: str = ""  # It begins with a marker, and closes the answer.
 
 
-_FALLBACK_HEAD = f'<tool_call>\n{{"name": "{NAME}", "arguments": '
-FALLBACK = Calls((_FALLBACK_HEAD,), "\n" + _FALLBACK_HEAD, "}\n</tool_call>")
+_CALL = f'{{"name": "{NAME}", "arguments": '
+FALLBACK = Calls((f"<tool_call>[{_CALL}",), f", {_CALL}", "}", "]</tool_call>", is_ours=True)
 
 
 def fallback(vocab: Markers) -> Calls:
-    """The syntax for a template that has none. A model that has tokens for its tags may well know it."""
-    head, end = (marked_text.mark_tags(text, vocab) for text in (_FALLBACK_HEAD, FALLBACK.end))
-    return Calls((head,), "\n" + head, end)
+    """The syntax for a template that has none. Small models write a second call only inside one list."""
+    if vocab.marker_id("<tool_call>") is None:
+        return FALLBACK
+    # A model that has this token has met it in the usual way, with one call inside.
+    head, end = (marked_text.mark_tags(text, vocab) for text in (f"<tool_call>\n{_CALL}", "}\n</tool_call>"))
+    return Calls((head,), "\n" + head, end, is_ours=True)
 
 
 def trigger_of(head: str) -> str:

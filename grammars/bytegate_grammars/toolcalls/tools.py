@@ -6,7 +6,7 @@ import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import count, islice
 from typing import Any
 
@@ -47,6 +47,14 @@ class Tool:
         """`declared`, with the parts that a user may leave out and some templates cannot do without."""
         parameters = {"type": "object", "properties": {}} | self.declared.get("parameters", {})
         return self.declared | {"description": self.declared.get("description", ""), "parameters": parameters}
+
+    @cached_property
+    def in_brief(self) -> dict[str, Any]:
+        """`declared`, without what frameworks add for OpenAI's sake."""
+        parameters = _readable(self.in_full["parameters"])
+        if parameters.get("additionalProperties") is False:
+            del parameters["additionalProperties"]
+        return {"name": self.alias, "description": self.in_full["description"], "parameters": parameters}
 
     def arguments(self, text: str) -> dict[str, Any]:
         """The arguments that JSON `text` spells. Raises `GenerationError` unless they are valid."""
