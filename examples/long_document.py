@@ -8,14 +8,17 @@ import os
 import bytegate
 from convert_model import cached_gguf
 
-DOCUMENT = (
-    """Ana Lopez opened the meeting at nine, and thanked everyone for coming on such a cold morning.
+DOCUMENT = """Ana Lopez opened the meeting at nine, and thanked everyone for coming on such a cold morning.
 The budget was presented by Tom Becker, who warned that the cost of heating had doubled since the autumn.
 After a short break, Priya Nair described the plans for the new library and its reading garden.
 The minutes of the last meeting were read aloud by Olga Petrova, and were accepted without any changes.
+Kenji Mori asked whether the car park could stay open in the evenings, now that the days are shorter.
+A letter from Fatima Haddad, who could not attend, offered to lend her van for the spring fair.
+There was some talk of the noise from the road, which Lucas Martin promised to raise with the council.
+The vote on the new opening hours was counted by Grace Mensah, and passed by a wide margin.
+It was agreed that Ivan Novak would write to the bank, and report back before the end of the month.
+The date of the next meeting was left to Sofia Rossi, who will send a note to all members.
 """
-    * 3
-)
 EXAMPLES = [("Yesterday Sam Okafor wrote to Lena Fischer about the roof.", ["Sam Okafor", "Lena Fischer"])]
 OUTPUT_TOKENS = 60
 

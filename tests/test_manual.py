@@ -16,6 +16,20 @@ PAGES = [
 TESTED_APART = ("convert_model", "image_extraction", "ray_extraction")
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem not in TESTED_APART]
 
+# Values where the model is sure of them, and else only their form.
+PRINTS = {
+    "demo": r".*\n\nPerson\(name='Marie Curie', birth_city='\w+', birth_year=1867, profession='physicist'\)\n\n.*\n",
+    "langchain_agent": r"Person\(name='Ana', age=31\)\nmultiply {'a': 12, 'b': 7} = 84\n",
+    "llama_processor": r"Person\(name='Maria', age=31\)\n",
+    "llama_sampler": r"Person\(name='Maria', age=31\)\n",
+    "long_document": r"0 9 Ana Lopez\n(\d+ \d+ .+\n)+",
+    "openai_sdk": r"Person\(name='Ana', age=31\)\n(\n> .*(Oslo|Lima)\?\nWeather\(city='\2'\)\nReport\(.*\)\n){2}",
+    "pydantic_ai_agent": r"(Trip\(traveler_name='Ana', city='Lima'\)\n){2}",
+    "train_tokenizer": r'(From .*{"city": "(Lisbon|São Paulo|Kraków|東京)", "raining": (true|false)}\n){2}',
+    "transformers_processor": r"Person\(name='Maria', age=31\)\nPerson\(name='Bob', age=45\)\n",
+    "unsure_tickets": r"I was charged.* billing .*\n(.* (billing|delivery|password|a person) +\(\d+%\)\n){3}",
+}
+
 
 @pytest.fixture(autouse=True)
 def _beside_a_model(gguf_path, tmp_path, monkeypatch):
@@ -44,11 +58,11 @@ def test_a_pages_python_runs(page, request):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-def test_an_example_runs(example, capsys, monkeypatch):
+def test_an_example_prints_what_it_promises(example, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(example)])
     monkeypatch.delitem(os.environ, "MODEL", raising=False)
     runpy.run_path(str(example), run_name="__main__")
-    assert capsys.readouterr().out.strip()
+    assert re.fullmatch(PRINTS[example.stem], capsys.readouterr().out)
 
 
 def test_links_lead_somewhere():
