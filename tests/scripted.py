@@ -1,12 +1,15 @@
 """Models whose logits are a function of their tokens, for cases that a small real model cannot reach."""
 
 import json
+from bisect import bisect_right
 from contextlib import nullcontext
+from itertools import accumulate
 
 import numpy as np
 
 import bytegate
 from bytegate.decoding.runtime import CacheFull, Checkpoints
+from bytegate_grammars.constraint import FREE_TEXT
 from support import byte_vocab
 
 
@@ -126,3 +129,23 @@ def meaning(text, vocab, **options):
         return logits
 
     return scripted_model(score, vocab, vocab.chat_template, **options)
+
+
+def writing(text, vocab, chat_template=None, **options):
+    """Sure of each token of `text`, markers read. It keeps its place by counting, not by searching."""
+    tokens = [*vocab.encode(text, special=True), min(vocab.eos_ids)]
+    ends = list(accumulate(len(vocab[token]) for token in tokens))
+    opening = vocab.encode("<|im_start|>assistant\n", special=True)
+
+    def score(ids):
+        start = len(ids) - ids[::-1].index(opening[0]) - 1 + len(opening)
+        at = sum(len(vocab[token]) for token in ids[start:])
+        index = min(bisect_right(ends, at), len(tokens) - 1)
+        token, rest = tokens[index], vocab[tokens[index]][at - ends[index] :]
+        if rest != vocab[token] and token not in vocab.eos_ids:  # Forced text has ended inside it.
+            token = vocab.matcher(FREE_TEXT).spell(rest)[0]
+        logits = np.zeros(len(vocab), np.float32)
+        logits[token] = 30
+        return logits
+
+    return scripted_model(score, vocab, chat_template or vocab.chat_template, **options)

@@ -3,7 +3,6 @@
 In a set of `red | blue`, after `["red", "r` the duplicate is forced: only going back can mend it.
 """
 
-from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
 
@@ -49,10 +48,12 @@ class Backtracker:
                 raise matcher.dead_end()
         return token
 
-    def go_back(self, floor: int) -> bool:
-        """Rewinds to a choice after `floor` steps: at first the refused value's first, later any."""
+    def go_back(self) -> bool:
+        """Rewinds to a choice: at first the refused value's first, later any."""
         transcript, violation = self._transcript, self._transcript.matcher.violation
-        choices = [i for i in range(floor, len(transcript)) if transcript.steps[i].source == "sampled"]
+        choices = [
+            i for i in range(transcript.floor, len(transcript)) if transcript.steps[i].source == "sampled"
+        ]
         if violation is None or not choices or self._count >= limits.RETRIES:
             return False
         self._count, self._start = self._count + 1, violation.start
@@ -70,7 +71,7 @@ class Backtracker:
         transcript = self._transcript
         if transcript.matcher.watched:
             # Keep one choice from before the open value: the mistake may be that it was begun at all.
-            length = min(length, bisect_right(transcript.ends, transcript.matcher.settled) - 1)
+            length = min(length, transcript.step_at(transcript.matcher.settled))
             while length > floor and transcript.steps[length - 1].source != "sampled":
                 length -= 1
             length -= 1

@@ -6,14 +6,14 @@ If the source has too few such mentions, the fields that it was surest of keep t
 
 import json
 import math
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from functools import cache
 
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.transcript import Step, Transcript
+from bytegate.decoding.transcript import Transcript
 from bytegate.matching.sampling import log_softmax
-from bytegate_grammars.json_text import BRACE, JsonScan, OpenValue, Rope
+from bytegate_grammars.json_text import BRACE, QUOTE, JsonScan, OpenValue, Rope
 from bytegate_grammars.quotes import Quoting
 
 _SURE = math.log(0.9)  # A field keeps a quote that is this likely, whatever the others have.
@@ -28,31 +28,37 @@ class Claims:
         self._losers: list[tuple[int, int]] = []
 
     def note(self, logits: Logits, token: int) -> None:
-        """The odds of the step that comes next."""
-        self._odds[len(self._transcript)] = float(log_softmax(logits)[token])
+        """The odds of the step that comes next, if it may be part of such a field."""
+        path = self._scan.path
+        if self._scan.inside == "key" or (path and path[-1] in self._rivals(path[:-1])):
+            self._odds[len(self._transcript)] = float(log_softmax(logits)[token])
 
     def settled(self) -> int:
         """How many steps it will never take back."""
         held = min((spans[0][0] for spans in self._quotes.values()), default=math.inf)
-        value = self._scan.open
-        if value.parent and value.parent.key in self._rivals(value.parent.path):
+        if self._has_rivals(value := self._scan.open):
             held = min(held, self._start + value.start)
-        return bisect_right(self._transcript.ends, held) - 1
+        return self._transcript.step_at(held)
 
-    def decide(self, floor: int) -> None:
+    def decide(self) -> None:
         """For the objects that have ended since the last call."""
-        transcript = self._transcript
         self._follow()
         if self._losers:
-            text, first = transcript.text, min(self._losers)[0]
-            for start, end in sorted(self._losers, reverse=True):
-                text = text[:start] + b"null" + text[end:]
-            # The model goes on from what it wrote: after one null it would write no more values.
-            transcript.replace(first, text[first:], floor, Step(0, "sampled"), transcript.ids)
-            kept = bisect_right(transcript.ends, first) - 1
-            self._odds = {index: odds for index, odds in self._odds.items() if index < kept}
+            for span in sorted(self._losers, reverse=True):
+                self._make_null(*span)
             self._follow()
             self._losers = []
+
+    def _make_null(self, start: int, end: int) -> None:
+        transcript, text = self._transcript, self._transcript.text
+        later = range(transcript.step_at(end), len(transcript))
+        overruled = [len(text) - transcript.ends[i] for i in later if transcript.steps[i].overruled]
+        # The model goes on from what it wrote: after one null it would write no more values.
+        if transcript.replace(start, b"null" + text[end:], own=transcript.ids):
+            for distance in overruled:
+                transcript.overrule(transcript.step_at(len(transcript.text) - distance))
+            kept = transcript.step_at(start)
+            self._odds = {index: odds for index, odds in self._odds.items() if index < kept}
 
     def _follow(self) -> None:
         text = self._transcript.text
@@ -61,29 +67,23 @@ class Claims:
                 return
             self._start, self._scan, self._losers = start, JsonScan(), []
             self._quotes.clear()
-        self._text, self._scan = (
-            text,
-            self._scan.after(text[self._start + self._scan.offset :], listener=self._close),
-        )
+        self._scan = self._scan.after(text[self._start + self._scan.offset :], listener=self._close)
+        self._text = text
 
     def _close(self, value: OpenValue, _: Rope, end: int) -> None:
-        if value.first == BRACE and (spans := self._quotes.pop(value.start, None)):
-            ranked, text = sorted(spans, key=self._logprob, reverse=True), self._transcript.text
-            for index, span in enumerate(ranked):
-                quote = text[slice(*span)]
-                before = sum(text[slice(*other)] == quote for other in ranked[:index])
-                if (
-                    before
-                    and self._logprob(span) < _SURE
-                    and before >= len(self._quoting.places(json.loads(quote)))
-                ):
-                    self._losers.append(span)
-        elif value.first == ord('"') and value.parent.key in self._rivals(value.parent.path):
+        if value.first == QUOTE and self._has_rivals(value):
             self._quotes[value.parent.start].append((self._start + value.start, self._start + end))
+        elif value.first == BRACE:
+            claims = Counter[str]()
+            for span in sorted(self._quotes.pop(value.start, ()), key=self._logprob, reverse=True):
+                quote = json.loads(self._transcript.text[slice(*span)])
+                claims[quote] += 1
+                if self._logprob(span) < _SURE and claims[quote] > max(len(self._quoting.places(quote)), 1):
+                    self._losers.append(span)
+
+    def _has_rivals(self, value: OpenValue) -> bool:
+        return value.parent is not None and value.parent.key in self._rivals(value.parent.path)
 
     def _logprob(self, span: tuple[int, int]) -> float:
-        ends = self._transcript.ends
-        return sum(
-            self._odds.get(index, 0)
-            for index in range(bisect_right(ends, span[0]) - 1, bisect_left(ends, span[1]))
-        )
+        steps = range(self._transcript.step_at(span[0]), bisect_left(self._transcript.ends, span[1]))
+        return sum(self._odds.get(index, 0) for index in steps)

@@ -29,22 +29,20 @@ class Closer:
         self._safe, self._ending = 0, ending  # After this many steps, this ending fits.
         self._next_search = _TOKENS_BETWEEN_SEARCHES
 
-    def settled(self, length: int) -> int:
-        """How many of the first `length` steps it will never take back."""
-        if length >= self._next_search:
-            transcript = self._transcript
-            self._has_ending(
-                transcript.matcher if length == len(transcript) else transcript.matcher_at(length)
-            )
-            # A search costs as much as the output and its ending are long, and one that fails costs more.
-            cost = max(len(self._ending) // 4, length // 64, length - self._safe)
-            self._next_search = length + max(_TOKENS_BETWEEN_SEARCHES, cost)
-        return self._safe
-
     @property
-    def floor(self) -> int:
-        """Nobody may rewind to before this."""
-        return self._safe
+    def is_due(self) -> bool:
+        return len(self._transcript) >= self._next_search
+
+    def advance(self, length: int) -> None:
+        """Keeps the first `length` steps for good, if it is time to look for an ending and one fits."""
+        if length < self._next_search:
+            return
+        transcript = self._transcript
+        self._has_ending(transcript.matcher if length == len(transcript) else transcript.matcher_at(length))
+        transcript.keep(self._safe)
+        # A search costs as much as the output and its ending are long, and one that fails costs more.
+        cost = max(len(self._ending) // 4, length // 64, length - self._safe)
+        self._next_search = length + max(_TOKENS_BETWEEN_SEARCHES, cost)
 
     def close(self, sample: Callable[[], Work[Step]] | None) -> Work[None]:
         """Goes back to where an ending fits, and from there takes the model's tokens while one still does.

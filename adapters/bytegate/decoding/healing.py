@@ -4,13 +4,11 @@ After `http` a model expects the token `://`, which a prompt that ends in `http:
 last token is chosen again, among those that start with it, and what that adds opens the output.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Work
+from bytegate.decoding.task import Oracle, Work
 from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.respelling import spell_exactly
 from bytegate.matching.sampling import Sampling
@@ -18,10 +16,7 @@ from bytegate.vocab.table import TokenKind
 
 
 def heal(
-    transcript: Transcript,
-    read: Callable[[list[int]], Work[Logits]],
-    sampling: Sampling,
-    random: np.random.Generator,
+    transcript: Transcript, oracle: Oracle, sampling: Sampling, random: np.random.Generator
 ) -> Work[None]:
     matcher, (*before, last) = transcript.matcher, transcript.ids
     pieces, kinds, spell = matcher.table.pieces, matcher.table.kinds, matcher.spell
@@ -32,7 +27,7 @@ def heal(
     ids = [last, *(t for t in longer if kinds[t] == TokenKind.TEXT and opens(pieces[t][len(tail) :][:1]))]
     if len(ids) == 1:
         return
-    row = sampling.adjust((yield from read(before)), ())[ids]
+    row = sampling.adjust((yield from oracle.after(before)), ())[ids]
     while np.isfinite(row.max()):
         index = sampling.draw(row, random)
         added = pieces[ids[index]][len(tail) :]

@@ -160,6 +160,7 @@ class Scheduler:
                         self._seat(task, query)
                         free -= 1
         for task in finished:
+            task.discard()
             del self._tasks[task]
         return free < self.runtime.n_slots
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.decoding.task import Query, Task, Work
+from bytegate.decoding.task import Oracle, Query, Task, Work
 from bytegate.decoding.transcript import Step
 from bytegate.decoding.writing import FinishReason, Writing
 from bytegate_grammars.errors import GenerationError
@@ -64,9 +64,9 @@ class OptionTree:
     def is_small(self) -> bool:
         return len(self._branches) <= _WHOLE_TREE
 
-    def score(self, prompt: list[int]) -> Work[tuple[Scores, int]]:
-        """And how much of the prompt was cached. Below a branch that is not read, options are even."""
-        scores, reused = np.zeros(self._size), len(prompt)
+    def score(self, oracle: Oracle, prompt: list[int]) -> Work[Scores]:
+        """Below a branch that is not read, options are even."""
+        scores = np.zeros(self._size)
         waiting = self._branches[: None if self.is_small else 1]
         for count in range(_MOST_ROUNDS):
             waiting.sort(key=lambda branch: -scores[branch.options[0]])
@@ -76,14 +76,14 @@ class OptionTree:
                 break
             size = _ROUND * (4 if self.is_small else 1) if count < _WIDE_ROUNDS else 1
             now, waiting = waiting[:size], waiting[size:]
-            reused = min(reused, (yield from self._read(prompt, now, scores)))
+            yield from self._read(oracle, prompt, now, scores)
             if not self.is_small:
                 waiting += [way for branch in now for way in branch.ways.values() if isinstance(way, _Branch)]
         for branch in waiting:
             scores[branch.options] -= np.log(len(branch.options))
-        return scores, reused
+        return scores
 
-    def _read(self, prompt: list[int], branches: list[_Branch], scores: Scores) -> Work[int]:
+    def _read(self, oracle: Oracle, prompt: list[int], branches: list[_Branch], scores: Scores) -> Work[None]:
         """Adds the odds at these branches. Those on one path share a sequence."""
         chains: list[list[_Branch]] = []
         for branch in sorted(branches, key=lambda branch: branch.path):
@@ -94,21 +94,17 @@ class OptionTree:
         queries = [
             Query(prompt + each[-1].path, [len(prompt) + len(b.path) for b in each]) for each in chains
         ]
-        answers = yield queries
-        for chain, answer in zip(chains, answers, strict=True):
+        for chain, answer in zip(chains, (yield from oracle.ask(queries)), strict=True):
             for branch, row in zip(chain, answer.rows, strict=True):
-                enders = (
-                    [token for token in self._enders if token not in branch.ways]
-                    if _END in branch.ways
-                    else []
-                )
                 odds = np.array(
-                    [np.logaddexp.reduce(row[enders if t == _END else [t]]) for t in branch.ways], float
+                    [np.logaddexp.reduce(row[self._tokens(branch, t)]) for t in branch.ways], float
                 )
                 odds = np.maximum(odds, -1e4)  # A runtime may ban a token outright.
                 for way, odd in zip(branch.ways.values(), odds - np.logaddexp.reduce(odds), strict=True):
                     scores[way.options if isinstance(way, _Branch) else way] += odd
-        return min(answer.reused for answer in answers)
+
+    def _tokens(self, branch: _Branch, way: int) -> list[int]:
+        return [token for token in self._enders if token not in branch.ways] if way == _END else [way]
 
 
 class Baseline(Task):
@@ -120,7 +116,7 @@ class Baseline(Task):
 
     def _measure(self, tree: OptionTree, prompts: list[list[int]]) -> Work[None]:
         for prompt in prompts:
-            self.scores = self.scores + (yield from tree.score(prompt))[0] / len(prompts)
+            self.scores = self.scores + (yield from tree.score(Oracle(), prompt)) / len(prompts)
 
 
 class Scoring(Writing):
@@ -142,8 +138,7 @@ class Scoring(Writing):
 
     def _write_freely(self) -> Work[FinishReason]:
         transcript = self._transcript
-        scores, reused = yield from self._tree.score(self._stem)
-        self.cached_tokens = min(reused, len(transcript.prompt))
+        scores = yield from self._tree.score(self._oracle, self._stem)
         if self._baseline:
             if self._baseline.error:
                 raise self._baseline.error

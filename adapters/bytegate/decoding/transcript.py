@@ -23,6 +23,9 @@ class Step(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # The likeliest ids there, allowed or not, with theirs.
 
 
+_CHOSEN = Step(0, "sampled")
+
+
 class Transcript:
     """Read its fields, and change them only through its methods."""
 
@@ -31,6 +34,7 @@ class Transcript:
         self.steps: list[Step] = []
         self.text = b""
         self.ends = [0]  # The length in bytes after each number of steps.
+        self.floor = 0  # Nothing may go back to before this many steps.
         self._n_ctx = n_ctx
         self._readings = [(0, prompt)]  # A number of steps, and what the model reads up to there.
 
@@ -48,6 +52,13 @@ class Transcript:
         ids = ids + self.matcher.tokens[length:]
         return ids if len(ids) <= self._n_ctx else self.prompt + self.matcher.tokens
 
+    def step_at(self, offset: float) -> int:
+        """The index of the step that holds this byte, which is the number of steps wholly before it."""
+        return bisect_right(self.ends, offset) - 1
+
+    def keep(self, length: int) -> None:
+        self.floor = max(self.floor, length)
+
     def has_room(self, length: int, ids: list[int] | None = None) -> bool:
         return length <= self.max_tokens and len(ids or ()) < self._n_ctx
 
@@ -59,17 +70,18 @@ class Transcript:
             self.text += self.matcher.table.pieces[step.token]
             self.ends.append(len(self.text))
         elif step.overruled and self.steps:
-            self.steps[-1] = self.steps[-1]._replace(overruled=True)
+            self.overrule(-1)
+
+    def overrule(self, index: int) -> None:
+        self.steps[index] = self.steps[index]._replace(overruled=True)
 
     def note_odds(self, index: int, logits: Logits, alternatives: int) -> None:
         """From the logits that came before a step."""
         odds, step = log_softmax(logits), self.steps[index]
-        likeliest = (
-            tuple((token, float(odds[token])) for token in top(odds, alternatives).tolist())
-            if alternatives
-            else ()
+        likeliest = top(odds, alternatives).tolist() if alternatives else []
+        self.steps[index] = step._replace(
+            logprob=float(odds[step.token]), top=tuple((token, float(odds[token])) for token in likeliest)
         )
-        self.steps[index] = step._replace(logprob=float(odds[step.token]), top=likeliest)
 
     def read_as(self, ids: list[int]) -> None:
         """Has the model read `ids` in place of the prompt and the steps so far."""
@@ -83,22 +95,20 @@ class Transcript:
         while self._readings[-1][0] > length:
             self._readings.pop()
 
-    def replace(self, start: int, text: bytes, floor: int, like: Step, own: list[int] | None = None) -> bool:
-        """Puts `text` in place of the bytes from `start` on, if that is allowed and `floor` steps stay.
+    def replace(self, start: int, text: bytes, like: Step = _CHOSEN, own: list[int] | None = None) -> bool:
+        """Puts `text` in place of the bytes from `start` on, if that is allowed. The first step is `like`.
 
         The model goes on from `own`, if given. Otherwise no text, or a whole bare number, ends the output.
         """
-        length, whole = bisect_right(self.ends, start) - 1, self.text[:start] + text
-        if length < floor or any(self.matcher.table.kinds[token] for token in self.matcher.tokens[length:]):
+        length, kinds = self.step_at(start), self.matcher.table.kinds
+        if length < self.floor or any(kinds[token] for token in self.matcher.tokens[length:]):
             return False
         matcher = self.matcher_at(length) if length < len(self) else self.matcher
-        tokens = spell_exactly(matcher, whole[self.ends[length] :])
+        tokens = spell_exactly(matcher, self.text[self.ends[length] : start] + text)
+        if tokens is None or not self.has_room(length + len(tokens), own):
+            return False
         is_last = not own and (not text or (not start and text[-1:].isdigit()))
-        if (
-            tokens is None
-            or not self.has_room(length + len(tokens), own)
-            or (is_last and not matcher.completes(tokens))
-        ):
+        if is_last and not matcher.completes(tokens):
             return False
         self.rewind(length)
         for index, token in enumerate(tokens):

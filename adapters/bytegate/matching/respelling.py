@@ -10,9 +10,8 @@ from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.json_spelling import Respelling, Speller
 from bytegate_grammars.json_text import JsonScan
 
-_MAY_MISLEAD = re.compile(
-    rb'["\\]|^ $'
-).search  # Though it is allowed, it may not mean what JSON takes it for.
+# Though it is allowed, it may not mean what JSON takes it for.
+_MAY_MISLEAD = re.compile(rb'["\\]|^ $').search
 _MAY_BEGIN_JSON = re.compile(rb'[{\["]').search
 
 
