@@ -33,7 +33,8 @@ def names(model, start, end):
         share = 0.5
         if isinstance(error, bytegate.PromptTooLong):
             share = min(share, (error.n_ctx - OUTPUT_TOKENS) / error.prompt_tokens)
-        cut = DOCUMENT.index("\n", start + int((end - start) * share) - 1) + 1
+        middle = start + max(int((end - start) * share), 0)
+        cut = DOCUMENT.rfind("\n", start, middle) + 1 or DOCUMENT.index("\n", middle) + 1
         if cut == end:
             raise
         return names(model, start, cut) + names(model, cut, end)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 from bytegate.chat.asking import LEAD_IN, NO_CONTENT
-from bytegate.decoding.scoring import Baseline, OptionTree, Scoring
+from bytegate.decoding.scoring import Ballot, Baseline, OptionTree
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
@@ -24,15 +24,22 @@ class Chooser:
         self._values = lru_cache(limits.CACHED_GRAMMARS)(_values)
         self._baselines = lru_cache(limits.CACHED_GRAMMARS)(lambda *key: list[Baseline]())
 
-    def scoring(
+    def after_reasoning(self, output: Constraint[Any]) -> Ballot | None:
+        """The reasoning may hold the answer, so a liking for it is not corrected."""
+        try:
+            return Ballot(self._values(output), self._tree(output, False, ""), None)
+        except VocabularyError:
+            return None
+
+    def after_prompt(
         self,
         output: Constraint[Any],
         prompt: list[int],
         blank: Callable[[str], list[int]] | None,
         leads_in: bool,
         heals: bool,
-    ) -> Callable[..., Scoring] | None:
-        """What makes the task, if the options fit. `blank` gives the prompt for another text."""
+    ) -> Ballot | None:
+        """None if the options do not fit. `blank` gives the prompt for another text."""
         table, tail = self._table, ""
         try:
             lead = table.encode(LEAD_IN) if leads_in else []
@@ -47,7 +54,7 @@ class Chooser:
         kept = self._baselines(tree, *prompts[0]) if prompts else []
         if blank and prompts and (not kept or kept[0].error):
             kept[:] = [Baseline(tree, prompts + [blank(text) + lead for text in NO_CONTENT[1:]])]
-        return partial(Scoring, self._values(output), tree, prompt + lead, kept[0] if kept else None)
+        return Ballot(self._values(output), tree, prompt + lead, kept[0] if kept else None)
 
     def _make_tree(self, output: Constraint[Any], leads_in: bool, tail: str) -> OptionTree:
         texts = output.labels.values() if leads_in else output.labels

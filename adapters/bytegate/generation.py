@@ -97,7 +97,7 @@ class Generation(Stream[Chunk[Any]]):
             except Exception as refusal:  # The user's own validators run here.
                 error = refusal
         reply = self._reader.reply(complete=False)
-        return self._result(reply, reason, error or self._truncated(reply))
+        return self._result(reply, reason, _without_frames(error) if error else self._truncated(reply))
 
     def _truncated(self, reply: Reply) -> Truncated:
         count, repeated = len(self._steps), self._task.repeated
@@ -106,19 +106,16 @@ class Generation(Stream[Chunk[Any]]):
         close = close * (not reply.format) + ["."]
         if repeated is not None:
             what = f"The model keeps repeating {excerpt(repeated.decode(errors='replace'), 80)}. "
-            fixes: list[Any] = [
-                "Bound the length, set ",
-                Option("repeat_penalty", 1.1),
-                ", reword the prompt, pass ",
-            ]
-            return Repeating(
-                [what, *fixes, Option("allow_repeats", True), " if that is meant", *close], *so_far
-            )
+            fixes: list[Any] = ["Bound the length, set ", Option("repeat_penalty", 1.1)]
+            fixes += [", reword the prompt, pass ", Option("allow_repeats", True), " if that is meant"]
+            return Repeating([what, *fixes, *close], *so_far)
         has_room = len(self._turn.prompt) + count < self._scheduler.runtime.n_ctx
         limit: list[Any] = (
             [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
         )
-        what = f"The output was not finished after {count:,} tokens, at {reply.text[-40:]!r}: raise "
+        last = b"".join(self._task.table.pieces[step.token] for step in self._steps[-40:])
+        end = last.decode(errors="ignore")[-40:]
+        what = f"The output was not finished after {count:,} tokens, at {end!r}: raise "
         return Truncated([what, *limit, *close], *so_far)
 
     def _result(
@@ -142,6 +139,14 @@ class Generation(Stream[Chunk[Any]]):
         )
 
 
+def _without_frames(error: BaseException) -> BaseException:
+    """Ours say what is wrong, and their frames would keep each failed row's logits and grammar alive."""
+    cause: BaseException | None = error if isinstance(error, BytegateError) else None
+    while cause and cause.__traceback__:
+        cause = cause.with_traceback(None).__context__
+    return error
+
+
 class _Partials:
     """The values so far. Asked for in order, as a stream's reader does, each text is parsed once."""
 
@@ -162,18 +167,18 @@ def run_batch(requests: Iterable[Generation | BytegateError], width: int) -> Ite
     source = enumerate(requests)
     running: dict[int, Polls[Chunk[Any]]] = {}
     finished: dict[int, Result[Any]] = {}
-    position, end = 0, None
+    position, has_more, failure = 0, True, None
     try:
-        while running or finished or end is None:
+        while running or finished or has_more:
             if position in finished:
                 yield finished.pop(position)
                 position += 1
                 continue
-            while end is None and len(running) < width and len(finished) < _MOST_HELD_RESULTS:
+            while has_more and len(running) < width and len(finished) < _MOST_HELD_RESULTS:
                 try:
                     index, request = next(source)
                 except Exception as error:
-                    end = error
+                    has_more, failure = False, None if isinstance(error, StopIteration) else error
                 else:
                     if isinstance(request, Generation):
                         running[index] = request.polls(whole=True)
@@ -190,8 +195,8 @@ def run_batch(requests: Iterable[Generation | BytegateError], width: int) -> Ite
     finally:
         for polls in running.values():
             polls.close()
-    if not isinstance(end, StopIteration):
-        raise end
+    if failure:
+        raise failure
 
 
 class StopStrings:

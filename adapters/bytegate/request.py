@@ -5,7 +5,6 @@ import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import takewhile
 from typing import Any, Literal, TypedDict, cast
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
@@ -15,13 +14,13 @@ from bytegate.choosing import Chooser
 from bytegate.decoding.guessing import Habits
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
+from bytegate.decoding.scoring import Ballot, Scoring
 from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
 from bytegate.generation import Generation
 from bytegate.matching.sampling import Sampling
 from bytegate.options import check_counts, check_names, out_of_range
 from bytegate.vocab.table import Table
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
 from bytegate_grammars.quotes import Quoting, needs_source
@@ -63,6 +62,7 @@ class Options(TypedDict, total=False):
 
 
 _MOST_ALTERNATIVES = 256
+_MOST_HABITS = 32  # Constraints. Those of one may take 6 MB.
 _SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
 _CHAT |= {"chat_template_kwargs", "continue_final_message"}
@@ -75,50 +75,22 @@ class Desk:
     def __init__(self, runtime: Runtime, table: Table, speculate: bool) -> None:
         self.scheduler = Scheduler(runtime, speculate)
         self.chooser = Chooser(table, runtime.n_ctx)
-        self.habits: Callable[[Hashable], Habits] = lru_cache(limits.CACHED_GRAMMARS)(lambda kind: Habits())
+        self.habits: Callable[[Hashable], Habits] = lru_cache(_MOST_HABITS)(lambda grammar: Habits())
 
 
 class Request:
     """Options that have been checked, for one prompt or a whole batch."""
 
     def __init__(self, chat_format: ChatFormat, desk: Desk, options: Options) -> None:
-        scheduler = desk.scheduler
-        scheduler.check_process()
-        given: dict[str, Any] = dict(options)
-        check_names(given, Options.__annotations__)
-        check_counts(max_tokens=given.get("max_tokens"))
-        check_counts(0, seed=given.get("seed"), top_logprobs=given.get("top_logprobs"))
-        if (given.get("top_logprobs") or 0) > _MOST_ALTERNATIVES:
-            raise out_of_range("top_logprobs", given["top_logprobs"], f"at most {_MOST_ALTERNATIVES}")
-        if given.get("on_limit", "raise") not in ("raise", "close"):
-            raise out_of_range("on_limit", given["on_limit"], "'raise' or 'close'")
-        if "tools" in given:
-            with blaming("tools"):
-                given["tools"] = as_tools(given["tools"] or ())
-        if given.get("on_limit") == "close" and given.get("tools") and given.get("tool_choice") != "none":
-            raise UsageError(
-                [
-                    Option("on_limit", "close"),
-                    " would shorten a tool call into one that the model did not mean: leave it out, or pass ",
-                    *(Option("tool_choice", "none"), "."),
-                ]
-            )
-        self._stop = _stop_strings(given.get("stop"))
-        self._format, self._desk, self._options = chat_format, desk, options
-        self._n_ctx = scheduler.runtime.n_ctx
-        for name in ("system", "source"):
-            if not isinstance(given.get(name), str | None):
-                raise out_of_range(name, given[name], "a str")
-        if not isinstance(given.get("examples") or (), Iterable):
-            raise out_of_range("examples", given["examples"], "a list of pairs of a text and its value")
-        examples = list(given.get("examples") or ())
-        self._examples = lru_cache(16)(
-            lambda output: example_turns(examples, output, self._n_ctx, given.get("describe", True))
-        )
-        self._has_examples = bool(examples)
+        desk.scheduler.check_process()
+        self._format, self._desk, self._n_ctx = chat_format, desk, desk.scheduler.runtime.n_ctx
+        self._options = given = _checked(dict(options))
         self._sampling = Sampling(**{name: given[name] for name in given.keys() & _SAMPLING})
         self._chat = {name: given[name] for name in given.keys() & _CHAT}
-        self._chat |= {"describe": False} if examples else {}
+        self._example_turns = None
+        if examples := given["examples"]:
+            turns = partial(example_turns, examples, n_ctx=self._n_ctx, describe=given.get("describe", True))
+            self._example_turns, self._chat["describe"] = lru_cache(16)(turns), False
 
     def start(self, prompt: Prompt, output: object, index: int = 0) -> Generation:
         """`index` is the prompt's place in a batch, so that each has random numbers of its own."""
@@ -127,23 +99,25 @@ class Request:
             wanted = None if output is None else as_constraint(output)
         source = options.get("source")
         if isinstance(wanted, Quoting):
-            source, wanted = wanted.source, wanted.inner
+            source, wanted = wanted.source if source is None else source, wanted.inner
+
         prompt = cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else prompt
         ids = self._raw_ids(prompt)
         turn = self._chat_turn(prompt, wanted) if ids is None else plain_turn(vocab, ids, wanted)
         if len(turn.prompt) >= n_ctx:
             raise PromptTooLong(len(turn.prompt), n_ctx)
+
         constraint, quoting = turn.constraint, None
         with blaming("output" if output is not None else "tools"):
             if needs_source(grammar := constraint.grammar_for(vocab.table)):
                 source = _last_words(prompt, vocab.decode(ids or ())) if source is None else source
                 constraint = quoting = Quoting(constraint, source, wanted)
             matcher = vocab.matcher(constraint)
+
         heals = (isinstance(prompt, str) and ids is not None) or options.get("continue_final_message", False)
-        seed = options.get("seed")
-        turn, make_task = self._scoring(prompt if ids is None else None, turn, heals) or (turn, Writing)
-        room = n_ctx - len(turn.prompt)
-        task = make_task(
+        turn, ballot = self._with_ballot(turn, prompt if ids is None else None, heals)
+        room, seed = n_ctx - len(turn.prompt), options.get("seed")
+        task = (partial(Scoring, ballot) if ballot else Writing)(
             Transcript(turn.prompt, matcher, min(options.get("max_tokens") or room, room), n_ctx),
             constraint,
             wanted if isinstance(wanted, JsonConstraint) else None,
@@ -156,45 +130,42 @@ class Request:
             habits=self._desk.habits(grammar) if self._desk.scheduler.speculates else None,
             allow_repeats=options.get("allow_repeats", False),
         )
-        is_free = output is None and self._chat.get("tool_choice") in (None, "auto", "none")
-        return Generation(turn, task, self._desk.scheduler, self._stop if is_free else (), quoting)
+        is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
+        return Generation(turn, task, self._desk.scheduler, options["stop"] if is_free else (), quoting)
 
-    def _scoring(self, prompt: Any, turn: Turn, heals: bool) -> tuple[Turn, Callable[..., Writing]] | None:
-        """If the whole reply is one of a list, and the likeliest is wanted. A raw prompt comes as None."""
-        output, sampling = turn.output, self._sampling
-        if (
-            output is not turn.constraint
-            or len(output.labels) < 2
-            or sampling.temperature
-            or sampling.logit_bias
-        ):
-            return None
-        last = read_messages(prompt)[-1] if prompt is not None and not heals else None
-        is_asked = last is not None and last.role == "user"
-        leads_in = is_asked and not self._has_examples and self._format.template is not None
+    def _with_ballot(self, turn: Turn, prompt: Any, heals: bool) -> tuple[Turn, Ballot | None]:
+        """The options to score, if the answer is the likeliest of a list. A raw prompt comes as None."""
+        output, chooser = turn.output, self._desk.chooser
+        is_greedy = not (self._sampling.temperature or self._sampling.logit_bias)
+        if output is None or len(output.labels) < 2 or not is_greedy or _may_call(self._options):
+            return turn, None
+        if output is not turn.constraint:
+            return turn, chooser.after_reasoning(output)
+        last = None if prompt is None or heals else read_messages(prompt)[-1]
+        if last is None or last.role != "user":
+            return turn, chooser.after_prompt(output, turn.prompt, None, False, heals)
+
+        leads_in = not self._example_turns and self._format.template is not None
         lists_labels = leads_in and self._chat.get("describe", True)
 
-        before = [] if isinstance(prompt, str) or not is_asked else list(prompt[:-1])
-
-        def asked(before: list[Any], text: str) -> list[int]:
+        def ask(before: list[Any], text: str) -> list[int]:
             text = asking_for_label(text, output, self._n_ctx) if lists_labels else text
-            return self._chat_turn(
-                [*before, {"role": "user", "content": text}], None if lists_labels else output
-            ).prompt
+            messages = [*before, {"role": "user", "content": text}]
+            return self._chat_turn(messages, None if lists_labels else output).prompt
 
-        turn = replace(turn, prompt=asked(before, last.text)) if last and lists_labels else turn
+        before = _as_list(prompt)[:-1]
+        asked = replace(turn, prompt=ask(before, last.text)) if lists_labels else turn
         # Earlier turns may hold the answer, and then the liking that they cause is no bias.
-        instructions = before[: _count_system(before)]
-        blank = partial(asked, instructions) if is_asked else None
-        make = self._desk.chooser.scoring(output, turn.prompt, blank, leads_in, heals)
-        return (turn, make) if make else None
+        blank = partial(ask, before[: _count_system(before)])
+        ballot = chooser.after_prompt(output, asked.prompt, blank, leads_in, heals)
+        return asked if ballot else turn, ballot
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:
         system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]
-        if system or self._has_examples:
-            given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-            own = _count_system(given)
-            prompt = [*system, *given[:own], *self._examples(output), *given[own:]]
+        examples = self._example_turns(output) if self._example_turns else []
+        if system or examples:
+            own = _count_system(given := _as_list(prompt))
+            prompt = [*system, *given[:own], *examples, *given[own:]]
         return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **self._chat)
 
     def _raw_ids(self, prompt: Any) -> list[int] | None:
@@ -224,11 +195,40 @@ class Request:
         return ids
 
 
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    """The options, with `tools`, `examples` and `stop` as lists. `Sampling` and the chat check their own."""
+    check_names(given, Options.__annotations__)
+    check_counts(max_tokens=given.get("max_tokens"))
+    check_counts(0, seed=given.get("seed"), top_logprobs=given.get("top_logprobs"))
+    if (given.get("top_logprobs") or 0) > _MOST_ALTERNATIVES:
+        raise out_of_range("top_logprobs", given["top_logprobs"], f"at most {_MOST_ALTERNATIVES}")
+    if given.get("on_limit", "raise") not in ("raise", "close"):
+        raise out_of_range("on_limit", given["on_limit"], "'raise' or 'close'")
+    for name in ("system", "source"):
+        if not isinstance(given.get(name), str | None):
+            raise out_of_range(name, given[name], "a str")
+    if not isinstance(examples := given.get("examples") or (), Iterable):
+        raise out_of_range("examples", examples, "a list of pairs of a text and its value")
+    with blaming("tools"):
+        given["tools"] = as_tools(given.get("tools") or ())
+    if given.get("on_limit") == "close" and _may_call(given):
+        fix = " would shorten a tool call into one that the model did not mean: leave it out, or pass "
+        raise UsageError([Option("on_limit", "close"), fix, Option("tool_choice", "none"), "."])
+    return given | {"examples": list(examples), "stop": _stop_strings(given.get("stop"))}
+
+
+def _may_call(options: dict[str, Any]) -> bool:
+    return bool(options["tools"]) and options.get("tool_choice") != "none"
+
+
+def _as_list(prompt: Any) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
 def _count_system(messages: list[Any]) -> int:
     """How many system messages open the conversation."""
-    return len(
-        list(takewhile(lambda each: each.role == "system", read_messages(messages) if messages else ()))
-    )
+    roles = [each.role for each in read_messages(messages)] if messages else []
+    return next((index for index, role in enumerate(roles) if role != "system"), len(roles))
 
 
 def _last_words(prompt: Any, raw: str) -> str:

@@ -75,7 +75,7 @@ class Result(Reply, Generic[T_co]):
             last = len(ends) if leaf is found[-1] else bisect_left(ends, text.index(b",", leaf.end) + 1) + 1
             own = range(bisect_right(ends, leaf.start), min(bisect_left(ends, leaf.end) + 1, len(ends)))
             fields[leaf.pointer] = Field(
-                json.loads(text[leaf.start : leaf.end]) if leaf.path else self.value,
+                json.loads(text[leaf.start : leaf.end]) if is_json else self.value,
                 spans.get(leaf.pointer),
                 self._confidence(own, pieces),
                 any(step.overruled for step in self.steps[first:last]),

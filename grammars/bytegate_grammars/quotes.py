@@ -4,6 +4,7 @@ A schema's grammar has a stand-in wherever a quote may come. `Quoting` puts the 
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -14,6 +15,7 @@ from bytegate_grammars.constraint import Constraint, Markers, Violation, Watcher
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 from bytegate_grammars.json_text import (
     BRACKET,
+    QUOTE,
     JsonScan,
     Leaf,
     OpenValue,
@@ -27,6 +29,7 @@ from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.domains import Constants, Object
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
+from bytegate_grammars.schema.grammar_plan import Form
 
 Span = tuple[int, int]
 
@@ -35,6 +38,8 @@ _SCRIPTS = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "My
 _UNSPACED = "".join(rf"\p{{{name}}}" for name in _SCRIPTS)
 _UNIT = rf"(?V1)[\w--[{_UNSPACED}ー]]+|\X"
 _ESCAPED_EDGE = r"(?:[^\s\\]|\\[^nrtf])"
+_MAY_OPEN = re.compile(rb"[{\[]").search
+_SURROGATE = re.compile("[\ud800-\udfff]").search
 
 
 class _QuoteFormat:
@@ -54,11 +59,7 @@ class Quoting(Constraint[Any]):
 
     def __init__(self, inner: Constraint[Any], source: str, output: Constraint[Any] | None = None) -> None:
         """`output` is the part of `inner` that describes the answer, if that is not all of it."""
-        if (
-            not isinstance(source, str)
-            or not source.strip()
-            or source != source.encode(errors="replace").decode()
-        ):
+        if not (isinstance(source, str) and source.strip()) or _SURROGATE(source):
             raise UsageError([Option("source", source), " has no text to quote: pass the words as a str."])
         self.inner, self.source, self.deferred, self.shape = inner, source, inner.deferred, inner.shape
         output = output or inner
@@ -74,11 +75,9 @@ class Quoting(Constraint[Any]):
         if QUOTED in grammar:
             escaped = dump_json("\udcff".join(self._units))[1:-1].split("\udcff")
             grammar = grammar.replace(QUOTED, _stretches(escaped, _ESCAPED_EDGE, r"(?:[^\\]|\\.)"))
-        return (
-            grammar.replace(RAW_QUOTED, _stretches(self._units, r"\S", "(?s:.)"))
-            if RAW_QUOTED in grammar
-            else grammar
-        )
+        if RAW_QUOTED in grammar:
+            grammar = grammar.replace(RAW_QUOTED, _stretches(self._units, r"\S", "(?s:.)"))
+        return grammar
 
     def parse(self, text: str) -> Any:
         value = self.inner.parse(text)
@@ -101,9 +100,7 @@ class Quoting(Constraint[Any]):
     def watcher(self) -> Watcher | None:
         inner = self.inner.watcher()
         return (
-            _ListWatcher(self, inner)
-            if self._json is self.inner and self._json and self._json.has_lists
-            else inner
+            _ListWatcher(self, inner, self.json_start(b"")) if self._json and self._json.has_lists else inner
         )
 
     def spans(self, answer: str) -> dict[str, Span]:
@@ -134,34 +131,24 @@ class Quoting(Constraint[Any]):
         forms = self._json.plan.forms_at
         keys = [key for form in forms(path) if isinstance(form.domain, Object) for key in form.domain.keys]
         keys = [key for key in keys if self._json.quotes_at((*path, key)) == [True]]
-        keys = [
-            key
-            for key in keys
-            if any(
-                isinstance(form.domain, Constants) and None in form.domain.values
-                for form in forms((*path, key))
-            )
-        ]
-        return keys if keys[1:] else []
+        keys = [key for key in keys if any(map(_is_null, forms((*path, key))))]
+        return keys if len(keys) > 1 else []
 
-    def check_item(self, item: OpenValue, text: Rope, end: int) -> None:
-        """An item may come as often as its quotes stand in the source."""
-        if (
-            item.parent.first == BRACKET
-            and item.parent.closed
-            and self._json
-            and self._json.is_list(item.parent.path)
-        ):
-            written = between(text, item.start, end)
-            if count := between(text, item.parent.start, item.start).count(written):
-                counts = [len(self.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
-                if counts and count >= max(counts) > 0:
-                    raise Violation(f"{excerpt(written)} is not in the source again.", item.start)
+    def is_used_up(self, item: OpenValue, text: Rope, end: int) -> bool:
+        """Whether a list has this item already, as often as its quotes stand in the source."""
+        items = item.parent
+        if not (items.first == BRACKET and items.closed and self._json and self._json.is_list(items.path)):
+            return False
+        written = between(text, item.start, end)
+        counts = [len(self.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
+        return 0 < max(counts, default=0) <= between(text, items.start, item.start).count(written)
 
     def _quotes(self, data: bytes, path: Path) -> list[tuple[Leaf, str]]:
-        strings = (leaf for leaf in leaves(data) if data[leaf.start : leaf.start + 1] == b'"')
-        quoted = (leaf for leaf in strings if self._json and any(self._json.quotes_at(path + leaf.path)))
-        return [(leaf, json.loads(data[leaf.start : leaf.end])) for leaf in quoted] if self._json else []
+        return [
+            (leaf, json.loads(data[leaf.start : leaf.end]))
+            for leaf in (leaves(data) if self._json else ())
+            if data[leaf.start] == QUOTE and self._json and any(self._json.quotes_at(path + leaf.path))
+        ]
 
     @cached_property
     def _units(self) -> list[str]:
@@ -174,6 +161,10 @@ class Quoting(Constraint[Any]):
         return set(accumulate(map(len, self._units), initial=0))
 
 
+def _is_null(form: Form) -> bool:
+    return isinstance(form.domain, Constants) and None in form.domain.values
+
+
 def _stretches(units: list[str], edge: str, character: str) -> str:
     """Lark for any run of `units` that neither begins nor ends with a blank, which `edge` rules out."""
     return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?/"
@@ -182,6 +173,8 @@ def _stretches(units: list[str], edge: str, character: str) -> str:
 class _ListWatcher(NamedTuple):
     quoting: Quoting
     inner: Watcher | None
+    start: int | None  # Of the JSON, once that is known.
+    before: bytes = b""  # Until then the output, such as reasoning.
     scan: JsonScan = JsonScan()
 
     @property
@@ -189,11 +182,23 @@ class _ListWatcher(NamedTuple):
         held, value = self.scan.offset, self.scan.open
         while value.parent is not None:
             held, value = value.start if value.parent.first == BRACKET else held, value.parent
+        held += len(self.before) if self.start is None else self.start
         return min(held, self.inner.settled) if self.inner else held
 
     def after(self, piece: bytes, marker: bool = False) -> Watcher:
-        scan = self.scan.after(piece, listener=self.quoting.check_item)
-        return _ListWatcher(self.quoting, self.inner and self.inner.after(piece, marker), scan)
+        inner, start = self.inner and self.inner.after(piece, marker), self.start
+        if start is None:
+            before = self.before + piece
+            if not _MAY_OPEN(piece) or (start := self.quoting.json_start(before)) is None:
+                return _ListWatcher(self.quoting, inner, None, before)
+            piece = before[start:]
+
+        def check(item: OpenValue, text: Rope, end: int) -> None:
+            if self.quoting.is_used_up(item, text, end):
+                written = excerpt(between(text, item.start, end))
+                raise Violation(f"{written} is not in the source again.", start + item.start)
+
+        return _ListWatcher(self.quoting, inner, start, b"", self.scan.after(piece, listener=check))
 
     def finish(self) -> None:
         if self.inner:

@@ -18,7 +18,7 @@ from rich.console import Console
 import bytegate
 from bytegate import GenerationError, Quote, UsageError
 from chat_formats import chat_format
-from scripted import meaning, random_model, saying, scripted_model
+from scripted import meaning, random_model, saying, scripted_model, writing
 from support import accepts, byte_vocab, random_walk
 
 
@@ -145,6 +145,28 @@ def test_sampling_and_a_bias_still_go_token_by_token():
     assert random_model(0)("Hi", bool, logit_bias={ord("f"): 50}) is False
 
 
+@pytest.mark.parametrize("thought", ["<think>\nNot bzzz.\n</think>\n\n", ""])
+def test_options_are_scored_after_the_reasoning(thought):
+    chat = chat_format("may think")
+    vocab, odds = chat.vocab, {"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.55, "y": 0.45}}
+    think, start = writing(thought, vocab).runtime.score, len(chat.render("Hi"))
+
+    def score(ids):
+        if len(text := vocab.decode(ids[start:], special=True)) < len(thought):
+            return think(ids)
+        logits = np.full(len(vocab), -30.0)
+        for character, odd in odds.get(text.removeprefix(thought), {}).items():
+            logits[vocab.encode(character)] = math.log(odd)
+        return logits
+
+    model = scripted_model(score, vocab, chat.template)
+    chunks = list(model.stream("Hi", bytegate.choice(["ax", "ay", "bzzz"]), describe=False, logprobs=True))
+    result = chunks[-1].result
+    assert result.value == "".join(chunk.text for chunk in chunks) == "bzzz"
+    assert result.probabilities == pytest.approx({"bzzz": 0.4, "ax": 0.33, "ay": 0.27})
+    assert result.reasoning == thought[8:-11] and result.fields[""].confidence == pytest.approx(0.4)
+
+
 def test_a_real_model_chooses(model):
     assert model("What is the capital of France?", Literal["Rome", "Paris", "Berlin"]) == "Paris"
     result = model.generate("Will it rain tomorrow?", bytegate.choice(["recipe", "weather", "football"]))
@@ -184,6 +206,32 @@ def test_a_repeated_mention_gets_the_next_place_and_no_more(vocab):
     result = meaning(text, vocab).generate("Ana met Bob. Banana? Then Ana met Eve.", list[Mention])
     spans = [field.span for pointer, field in result.fields.items() if pointer.endswith("text")]
     assert spans == [(0, 3), (8, 11), (26, 29), (34, 37)]
+
+
+def test_a_list_of_quotes_after_reasoning_ends_with_its_mentions():
+    chat = chat_format("may think")
+    model = writing(
+        '<think>\n["Ana", "Ana"]\n</think>\n\n["Ana", "Zoë", "Ana", "Ana"]', chat.vocab, chat.template
+    )
+    chunks = list(model.stream("Zoë met Ana. Ana left.", list[Quote]))
+    assert [field.span for field in chunks[-1].result.fields.values()] == [(8, 11), (0, 3), (13, 16)]
+    assert "".join(chunk.text for chunk in chunks) == '["Ana", "Zoë", "Ana"]'
+
+
+def test_a_quote_keeps_a_carriage_return_that_the_model_leaves_out(vocab):
+    start, rest = (writing(text, vocab).runtime.score for text in ('"New\n', '"New\\r\\nYork"'))
+    model = scripted_model(
+        lambda ids: (rest if "\\r" in vocab.decode(ids) else start)(ids), vocab, vocab.chat_template
+    )
+    assert model("In New\r\nYork today", Quote) == "New\r\nYork"
+
+
+def test_a_calls_source_replaces_that_of_its_constraint():
+    assert random_model(0)("Hi", bytegate.json_schema(Quote, source="one"), source="two") == "two"
+
+
+def test_a_bare_field_is_as_the_json_has_it():
+    assert saying('"2020-01-02"').generate("Hi", datetime.date).fields[""].value == "2020-01-02"
 
 
 def test_a_quote_goes_on_over_a_line_break_that_the_model_reads_as_a_space():
@@ -227,6 +275,22 @@ def test_a_mention_goes_to_the_field_that_the_model_is_surest_of(source, odds, v
     assert [trip.country, trip.city] == value and "".join(chunk.text for chunk in chunks) == chunks[
         -1
     ].result.text
+
+
+def test_a_field_stays_overruled_when_another_loses_its_mention(vocab):
+    class Trip(BaseModel):
+        city: Quote | None
+        country: Quote | None
+        days: Annotated[int, Field(le=9)]
+
+    score = writing('{"city": "Lima", "country": "Lima", "days": 15}', vocab).runtime.score
+    model = scripted_model(lambda ids: score(ids) / 2.5, vocab, vocab.chat_template)  # Odds of 77%.
+    fields = model.generate("To Lima", Trip).fields
+    assert [(field.value, field.overruled) for field in fields.values()] == [
+        ("Lima", False),
+        (None, False),
+        (1, True),
+    ]
 
 
 def test_a_quote_may_be_null_or_bounded():
@@ -291,12 +355,13 @@ def test_examples_are_written_as_the_grammar_would_and_computed_once(vocab):
         (Person, ("a", {"name": "Ana"}), r"examples\[0\] has a value.*required"),
         (Mention, ("Bob is here", {"text": "Ana", "kind": "city"}), "not in the source"),
         (bytegate.choice(["a", "b"]), ("x", "c"), "not an option"),
+        (None, ("x", 3), r"examples\[0\].*is text"),
         (Person, "text", "pair of a text"),
     ],
 )
 def test_a_wrong_example_is_named(output, example, message):
     with pytest.raises(UsageError, match=message):
-        random_model(0)("Hi", output, examples=[example])
+        random_model(0).generate("Hi", output, examples=[example])
 
 
 def test_questions_about_one_document_share_it(vocab):

@@ -232,14 +232,28 @@ def test_an_interrupt_never_changes_another_callers_output():
     assert moment > 50
 
 
-def test_finished_and_abandoned_jobs_are_let_go():
+@pytest.fixture
+def without_collection():
+    """What only a collection frees may hold logits and whole models for long."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_finished_and_abandoned_jobs_are_let_go(without_collection):
     model, jobs = random_model(0), []
     for n in range(20):
         generation = model.start(str(n), bytegate.regex("[a-z]{9}"))
         jobs.append(weakref.ref(generation._task))
         list(itertools.islice(generation, 2 if n % 2 else None))
-    gc.collect()
     assert sum(job() is not None for job in jobs) == 1
+
+
+def test_failed_rows_keep_no_model_alive(without_collection):
+    model, outputs = random_model(0), [LONG, bytegate.regex(r"([ab])(?!\1)\1")]
+    results, runtime = model.batch(["a", "b"], outputs, max_tokens=9), weakref.ref(model.runtime)
+    del model
+    assert all(result.error for result in results) and runtime() is None
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from pydantic import Field, create_model
 
 import bytegate
 from bytegate import Repeating
+from bytegate.decoding.runtime import PassCosts
 from bytegate.hosts.llama_processor import LlamaProcessor
-from scripted import meaning, random_model, saying, scripted_model
+from scripted import meaning, random_model, saying, scripted_model, writing
 from support import byte_vocab
 
 AGE = Annotated[int, Field(le=120)]
@@ -21,6 +22,7 @@ COLOUR = Literal["red", "green", "blue"]
 SENTENCES = [
     'Click "Save" to keep the file.',
     '"Hello," she said.',
+    '"This is by far the longest thing that I have said," she said.',
     'She said "yes", then "no"',
     'A 5" disk, and a 3" one.',
     'Run f("x") or g(y="z").',
@@ -28,6 +30,9 @@ SENTENCES = [
     r"C:\Users\ana\new.txt",
     r"C:\temp\bin",
     r"Match \d+ or \w.",
+    r"\\server\files\new",
+    r"Open docs\new.py or src\test.",
+    r"It's \frac{a}{b} \times \nu",
     'Er sagte "Grüße" und ging.',
 ]
 
@@ -58,10 +63,55 @@ def test_text_that_the_model_does_not_escape_is_escaped_for_it(vocab, sentence, 
     assert overruled(result) == []
 
 
-@given(st.lists(st.text('ab "\\\n,]1', max_size=6), min_size=1, max_size=3), st.booleans())
-def test_a_model_that_escapes_by_itself_is_left_alone(vocab, texts, as_json):
-    text = json.dumps(texts)
-    assert saying(text, vocab)(f"Copy: {text if as_json else ' | '.join(texts)}", list[str]) == texts
+PARTS = [
+    "Click",
+    '"Save"',
+    '5"',
+    r"C:\temp\new",
+    r"\d",
+    "\n",
+    "\r\n",
+    "\t",
+    "é",
+    "x:",
+    "a=",
+    "(",
+    "it's",
+    "007",
+]
+PROMPTS = [
+    json.dumps,
+    repr,
+    "\n".join,
+    lambda texts: json.dumps(json.dumps(texts)),
+    lambda texts: " and ".join(f'"{text}"' for text in texts),
+    lambda texts: ",".join('"' + text.replace('"', '""') + '"' for text in texts),
+]
+
+
+@pytest.mark.parametrize("show", PROMPTS)
+@given(texts=st.lists(st.lists(st.sampled_from(PARTS), max_size=4).map(" ".join), min_size=1, max_size=3))
+def test_a_model_that_escapes_by_itself_is_left_alone(vocab, show, texts):
+    model = writing(json.dumps(texts, ensure_ascii=False), vocab, costs=PassCosts(0.6, 1.05, 0.1))
+    result = answer(model, f"Copy: {show(texts)}", list[str], max_tokens=200)
+    assert (result.value, overruled(result)) == (texts, [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "value"),
+    [
+        (r"Copy: 'one\ntwo\tthree'", "one\ntwo\tthree"),
+        (r'{"code": "for i in x:\nprint(i)"}', "for i in x:\nprint(i)"),
+        (r'{"text": "A:\nThe end"}', "A:\nThe end"),
+        (r"Reply with hello\nworld", "hello\nworld"),
+        (r"Indent the notes of C:\temp", "\t notes"),
+        (r"Write caf\u00e9", "café"),
+        ('He said "5" " today', '5" '),
+        ('Row: "a","""Click"', '"Click'),
+    ],
+)
+def test_what_only_looks_like_a_slip_is_left_alone(vocab, prompt, value):
+    assert answer(writing(json.dumps(value), vocab), prompt, str, max_tokens=40).value == value
 
 
 @pytest.mark.parametrize(
@@ -70,6 +120,10 @@ def test_a_model_that_escapes_by_itself_is_left_alone(vocab, texts, as_json):
         ("It is 12,500.", '{"n": 12,500}', {"n": int}, {"n": 12500}),
         ("It is 1,234,567.5", '{"n": 1,234,567.5, "m": 2}', {"n": float, "m": int}, {"n": 1234567.5, "m": 2}),
         ("12,500", '{"n": 12, "m": 500}', {"n": int, "m": int}, {"n": 12, "m": 500}),
+        ("1,200 and 3,450", '{"n": [1,200, 3,450]}', {"n": list[int]}, {"n": [1200, 3450]}),
+        ("101,205,307", '{"n": [101,205,307]}', {"n": list[int]}, {"n": [101, 205, 307]}),
+        ("It is -250.", '{"n": -250"}', {"n": str}, {"n": "-250"}),
+        ("9,876,543,210,123", '{"n": 9,876,543,210,123}', {"n": int}, {"n": 9876543210123}),
         ("Agent 007", '{"n": 007}', {"n": int}, {"n": 7}),
         ("At 09:00, none", '{"n": 0}', {"n": int}, {"n": 0}),
         ("Hi", '{"n": None}', {"n": int | None}, {"n": None}),
@@ -94,6 +148,22 @@ def test_the_value_is_the_one_that_the_model_means(vocab, prompt, text, fields, 
 
 def test_a_full_stop_after_a_number_is_no_decimal_point(vocab):
     assert answer(meaning("31.", vocab), "Hi", float).value == 31
+
+
+def test_the_model_reads_no_mark_twice_after_a_repeat(vocab):
+    model = writing('{"c": ["a", "a"], "n": 1}', vocab)
+    assert model.generate("Hi", record(c=set[str], n=int)).text == '{"c": ["a"], "n": 1}'
+    assert vocab.decode(max(model.runtime.slots, key=len)).endswith('["a", "a"], "n": 1')
+
+
+@pytest.mark.parametrize("date", ["7 July 2021", "07/07/2021", "July 7, 2021"])
+def test_a_date_in_another_order_begins_with_its_year(vocab, date):
+    own, iso = (writing(json.dumps(text), vocab).runtime.score for text in (date, "2021-07-07"))
+    model = scripted_model(
+        lambda ids: (iso if '"2021-' in vocab.decode(ids) else own)(ids), vocab, vocab.chat_template
+    )
+    assert answer(model, f"Invoice 2041 of {date}", datetime.date).text == '"2021-07-07"'
+    assert answer(model, date, Annotated[str, Field(max_length=6)]).value[:5] != "2021-"
 
 
 def test_the_arguments_of_a_call_are_mended_too(vocab):

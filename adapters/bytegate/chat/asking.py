@@ -5,7 +5,7 @@ from typing import Any
 
 from bytegate.chat.messages import Message
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.schema import JsonConstraint
@@ -65,11 +65,9 @@ def example_turns(
             raise _bad_example(index, f"is {reprlib.repr(example)}: pass a pair of a text and its value.")
         text, value = example
         try:
-            answer = value if output is None else output.write(value)
-            if output is not None:
-                (
-                    Quoting(output, text) if isinstance(output, JsonConstraint) and text.strip() else output
-                ).parse(answer)
+            answer = (constraint := output or FREE_TEXT).write(value)
+            may_quote = isinstance(output, JsonConstraint) and text.strip()
+            (Quoting(constraint, text) if may_quote else constraint).parse(answer)
         except (GenerationError, ValueError, TypeError) as error:
             raise _bad_example(index, f"has a value that the output does not allow. {error}") from None
         turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]

@@ -24,6 +24,7 @@ _MOST_GUESSES = 24
 _LEAST_ODDS = 0.12
 _MOST_RECORDS = 20_000
 _WORD = re.compile(rb"(?<![\w\x80-\xff])([\w\x80-\xff]+)")
+_ENDS_VALUE = re.compile(rb'["}\]]|^,$').search
 _LAST_WORDS = 80  # Of the prompt, where a value may start.
 # The odds before there is any record, by what the copy would go on with.
 _COPY_ODDS = {"letter": 0.9, "name": 0.7, "word": 0.4, "mark": 0.15, "line": 0.1}
@@ -74,6 +75,12 @@ class _Advice(NamedTuple):
     copied: int = -1
 
 
+class _Word(NamedTuple):
+    text: bytes
+    start: int
+    before: bytes  # The word before it, in lower case.
+
+
 class Guesser:
     def __init__(self, transcript: Transcript, habits: Habits) -> None:
         self._transcript, self._pieces = transcript, transcript.matcher.table.pieces
@@ -91,15 +98,14 @@ class Guesser:
             self._own[advice.key] = Record(0.98 * hits + (advice.token == token), 0.98 * tries + 1)
             copied = advice.copied if advice.token == token and advice.copied >= 0 else copied
         self._vote(("next", place.field, place.last), token)
-        piece = self._pieces[token]
-        if place.value.strip() and re.search(rb'["}\]]|^,$', piece):
-            self._vote(("ender", place.field), token)
-        elif not place.value.strip() and (word := piece.strip()):
-            for before, start, _ in self._words:
-                if self._transcript.prompt_text.startswith(word, start):
-                    self._vote(("after", place.field), before)
-                    copied = start
-                    break
+        piece, prompt = self._pieces[token], self._transcript.prompt_text
+        if place.value.strip():
+            if _ENDS_VALUE(piece):
+                self._vote(("ender", place.field), token)
+        elif first := piece.strip():
+            for word in islice((word for word in self._words if prompt.startswith(first, word.start)), 1):
+                self._vote(("after", place.field), word.before)
+                copied = word.start
         self._place, self._length = self._after(place._replace(copied=copied), token, False), self._length + 1
 
     def finish(self) -> None:
@@ -110,24 +116,20 @@ class Guesser:
         self._own["doubt", self._catch_up().field] = Record(1, 1)
 
     def guess(self) -> list[Guess]:
-        transcript, place = self._transcript, self._catch_up()
-        matcher, odds = transcript.matcher, 1.0
-        guesses: list[Guess] = []
-        room = min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1)
-        forced = matcher.forced()
-        while len(guesses) < room:
-            is_forced = bool(forced)
-            advice, chance = (
-                (_Advice(forced.pop(0), None, 1), 1.0) if forced else self._best(place, matcher, odds)
-            )
+        """The best advice, again and again, with all that the grammar forces after it."""
+        transcript, place, guesses = self._transcript, self._catch_up(), list[Guess]()
+        matcher, odds, forced = transcript.matcher, 1.0, transcript.matcher.forced()
+        while len(guesses) < min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1):
+            if is_forced := bool(forced):
+                advice: _Advice | None = _Advice(forced.pop(0), None, 1)
+            else:
+                advice, odds = self._best(place, matcher, odds)
             if advice is None or advice.token in matcher.table.eos_ids or not matcher.allows(advice.token):
                 break
-            matcher, odds = matcher if guesses else matcher.fork(), odds * chance
+            matcher = matcher if guesses else matcher.fork()
             matcher.advance(advice.token)
-            place = self._after(
-                place._replace(copied=advice.copied) if advice.copied >= 0 else place, advice.token, is_forced
-            )
-            forced = forced or matcher.forced()
+            place = place._replace(copied=advice.copied) if advice.copied >= 0 else place
+            place, forced = self._after(place, advice.token, is_forced), forced or matcher.forced()
             is_doubted = not is_forced and bool(self._record(("doubt", place.field)).hits)
             guesses.append(Guess(advice.token, odds, is_doubted or not (forced or matcher.must_stop)))
         while guesses and not guesses[-1].needs_logits:
@@ -135,11 +137,12 @@ class Guesser:
         return guesses
 
     def _best(self, place: _Place, matcher: Matcher, odds: float) -> tuple[_Advice | None, float]:
+        """The likeliest advice, and the odds of it after guesses that have `odds`."""
         best, most = None, _LEAST_ODDS / odds
         for advice in self._advise(place, matcher):
             if (chance := self._odds(advice)) > most and matcher.allows(advice.token):
                 best, most = advice, chance
-        return best, most
+        return best, odds * most
 
     def _advise(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
         field, value = place.field, place.value.lstrip()
@@ -158,28 +161,32 @@ class Guesser:
         yield _Advice(ender, ("end", field, kind, stage), (0.85 - prior) * bool(field))
 
     def _starts(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
-        if not place.field:
+        field, last = place.field, self._pieces[place.last]
+        if not field:
             return
-        is_open = self._pieces[place.last].endswith((b'"', b" "))
-        if not is_open:
-            for token in self._spelled(b' "')[:1]:
-                yield _Advice(token, ("open", place.field), 0.7)
+        if not last.endswith((b'"', b" ")):
+            yield from self._beginning(b' "', ("open", field), 0.7)
             return
-        wants_digit, after = not self._pieces[place.last].endswith(b'"'), self._record(("after", place.field))
-        words = [word for word in self._words if word[2][:1].isdigit() == wants_digit]
-        if not (wants_digit or matcher.count_allowed(self._spelled(b"~"))):  # It is one of a list.
-            for _, start, word in words:
-                for tokens in map(self._spelled, dict.fromkeys([word, word.lower()]) if word[2:] else ()):
-                    if tokens and matcher.count_allowed(tokens) == len(tokens):
-                        yield _Advice(tokens[0], ("mention", place.field), 0.7, start)
-                        return
+        is_number = last.endswith(b" ")
+        words = [word for word in self._words if word.text[:1].isdigit() == is_number]
+        if not (is_number or matcher.count_allowed(self._spelled(b"~"))):  # It is one of a list.
+            spelled = ((text, word.start) for word in words for text in (word.text, word.text.lower()))
+            for text, start in spelled:
+                if len(text) > 2 and matcher.count_allowed(self._spelled(text)) == len(self._spelled(text)):
+                    yield from self._beginning(text, ("mention", field), 0.7, start)
+                    break
             return
-        known = (word for word in words if word[0] == after.favourite)
-        fresh = (word for word in words if word[1] > place.copied and (wants_digit or word[2][:1].isupper()))
-        for name, found in ("known", known), ("fresh", fresh):
-            for _, start, word in islice(found, 1):
-                for token in self._spelled(word)[:1]:
-                    yield _Advice(token, (name, place.field), 0.4, start)
+        before = self._record(("after", field)).favourite
+        known = (word for word in words if word.before == before)
+        fresh = (
+            word for word in words if word.start > place.copied and (is_number or word.text[:1].isupper())
+        )
+        for name, word in ("known", next(known, None)), ("fresh", next(fresh, None)):
+            if word:
+                yield from self._beginning(word.text, (name, field), 0.4, word.start)
+
+    def _beginning(self, text: bytes, key: Hashable, prior: float, copied: int = -1) -> list[_Advice]:
+        return [_Advice(token, key, prior, copied) for token in self._spelled(text)[:1]]
 
     def _copy(self, value: bytes, copied: int) -> tuple[int | None, int]:
         """The token that follows the end of `value` in the prompt or the output, and where that ends."""
@@ -203,6 +210,7 @@ class Guesser:
         return (self._spelled(b"," if value[:1].isdigit() else b'",') or [0])[0]
 
     def _catch_up(self) -> _Place:
+        """The place after the steps so far, which a policy may have rewritten."""
         steps = self._transcript.steps
         if self._length > len(steps) or (self._length and steps[self._length - 1].token != self._place.last):
             self._place, self._length = _Place((), -1, b"", 0, 0), max(len(steps) - 16, 0)
@@ -242,12 +250,12 @@ class Guesser:
         return list(accumulate(len(self._pieces[token]) for token in self._transcript.prompt))
 
     @cached_property
-    def _words(self) -> list[tuple[bytes, int, bytes]]:
-        """The last words of the prompt, each after the word before it and its own start."""
+    def _words(self) -> list[_Word]:
+        """The last of the prompt."""
         text = self._transcript.prompt_text
         found = list(_WORD.finditer(text, max(len(text) - 8 * _LAST_WORDS, text.rfind(b"}\n") + 1, 0)))
         befores = [b"", *(word[0].lower() for word in found)]
-        return [(before, word.start(), word[0]) for before, word in zip(befores, found, strict=False)]
+        return [_Word(word[0], word.start(), before) for before, word in zip(befores, found, strict=False)]
 
 
 def _kind(piece: bytes) -> str:

@@ -75,10 +75,10 @@ class Mender:
 
     def settled(self) -> int:
         """How many steps it will never take back."""
-        transcript, text = self._transcript, self._transcript.text
-        length, opening = len(transcript) - self._is_ambiguous(), self._opening()
-        offset = transcript.ends[length if opening is None or self._is_free() else min(length, opening)]
-        if (scan := self._scan()) is not None:
+        transcript, opening = self._transcript, self._opening()
+        text = transcript.text[: transcript.ends[-2]] if self._is_ambiguous() else transcript.text
+        offset = len(text) if opening is None or self._is_free() else min(len(text), transcript.ends[opening])
+        if (scan := self._respeller.scan(text)) is not None:
             may_repeat = scan.inside == "string" and scan.open.parent.first == BRACKET and not self._is_free()
             held = scan.open.start if may_repeat else self._respeller.speller.held_from(scan)
             offset = int(min(offset, held + len(text) - scan.offset, self._matcher.settled))
@@ -194,7 +194,8 @@ class Mender:
         self._drops[member.comma] += 1
         if self._drops[member.comma] > 2 + self._transcript.prompt_text.count(str(repeat).encode()):
             return self._transcript.replace(member.comma, closer)  # It has nothing new to say.
-        return self._transcript.replace(member.comma, rest.strip()[:1], own=ids)
+        texts = rest.strip(), rest.strip()[:1]
+        return any(self._transcript.replace(member.comma, text, own=ids) for text in texts)
 
     def _suspect(self, best: int) -> _Member | None:
         """The member that `best` belongs to, if it begins as an earlier one does."""

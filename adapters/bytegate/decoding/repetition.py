@@ -2,9 +2,6 @@
 
 import re
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bytegate.decoding.ending_search import find_ending
 from bytegate.decoding.transcript import Transcript
 
@@ -21,7 +18,7 @@ class LoopFinder:
 
     def settled(self) -> int:
         """How many steps are no repeat, whatever follows."""
-        return len(self._transcript) - int(self._count_runs().max(initial=0))
+        return len(self._transcript) - max(self._count_runs().values(), default=0)
 
     def find(self) -> range | None:
         """The steps of the first round, if the output is in a loop."""
@@ -29,24 +26,28 @@ class LoopFinder:
         if length < self._next_look:
             return None
         self._next_look = length + _TOKENS_BETWEEN_LOOKS
-        runs = self._count_runs()
-        sizes = np.arange(1, len(runs) + 1)
-        for size in sizes[runs + sizes >= np.maximum(_FEWEST_TOKENS, _FEWEST_ROUNDS * sizes)][:1].tolist():
-            start = length - int(runs[size - 1]) - size
-            first = range(start, start + size)
-            if not self._is_copied(first) and not self._is_demanded(first):
-                return first
-            self._next_look += (length - start) // 4
+        for size, run in self._count_runs().items():
+            if run + size >= max(_FEWEST_TOKENS, _FEWEST_ROUNDS * size):
+                first = range(length - run - size, length - run)
+                if not self._is_copied(first) and not self._is_demanded(first):
+                    return first
+                self._next_look += (run + size) // 4
+                break
         return None
 
-    def _count_runs(self) -> NDArray[np.intp]:
-        """For each size of a round from 1 up, how many of the last tokens equal the one a round before."""
-        backwards = np.array(self._transcript.matcher.tokens[::-1])
-        sizes = np.arange(1, min(len(backwards), _LONGEST_ROUND + 1))
-        runs = np.zeros(len(sizes), np.intp)
-        for size in sizes[backwards[sizes] == backwards[:1]]:
-            differs = np.append(backwards[size:] != backwards[:-size], True)
-            runs[size - 1] = differs.argmax()
+    def _count_runs(self) -> dict[int, int]:
+        """By the size of a round, from 1 up, how many of the last tokens equal the one a round before."""
+        tokens, runs = self._transcript.matcher.tokens, {}
+        for size in range(1, min(len(tokens), _LONGEST_ROUND + 1)):
+            if tokens[-1 - size] == tokens[-1]:
+                end, stride = len(tokens) - 1, 64
+                while stride:  # Comparing slices is many times faster than comparing tokens.
+                    start = end - stride
+                    if start >= size and tokens[start:end] == tokens[start - size : end - size]:
+                        end = start
+                    else:
+                        stride //= 8
+                runs[size] = len(tokens) - end
         return runs
 
     def _is_copied(self, first: range) -> bool:

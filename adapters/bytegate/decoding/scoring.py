@@ -12,7 +12,8 @@ with no content, once for all that share the rest of the prompt, and divided out
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,39 +120,65 @@ class Baseline(Task):
             self.scores = self.scores + (yield from tree.score(Oracle(), prompt)) / len(prompts)
 
 
-class Scoring(Writing):
-    """Writes the likeliest of `options`, which map texts to values. Their scores follow `stem`."""
+class Ballot(NamedTuple):
+    values: dict[str, Any]  # By their texts.
+    tree: OptionTree
+    stem: list[int] | None  # What they are scored after. None if the model has to reason first.
+    baseline: Baseline | None = None
 
-    def __init__(
-        self,
-        options: dict[str, Any],
-        tree: OptionTree,
-        stem: list[int],
-        baseline: Baseline | None,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> None:
-        self._options, self._tree, self._stem, self._baseline = options, tree, stem, baseline
-        keywords |= {"heals": False, "habits": None}
+
+class Scoring(Writing):
+    """Writes the likeliest option."""
+
+    def __init__(self, ballot: Ballot, *arguments: Any, **keywords: Any) -> None:
+        self._ballot = ballot
+        if ballot.stem is not None:
+            keywords |= {"heals": False, "habits": None}
         super().__init__(*arguments, **keywords)
-        self.needs = baseline
+        self.needs = ballot.baseline
 
     def _write_freely(self) -> Work[FinishReason]:
-        transcript = self._transcript
-        scores = yield from self._tree.score(self._oracle, self._stem)
-        if self._baseline:
-            if self._baseline.error:
-                raise self._baseline.error
-            scores -= _CORRECTION * self._baseline.scores
-        if not np.isfinite(scores.max()):
-            raise GenerationError(
-                "An option has a logit that is no number. Check the model and its precision."
-            )
-        odds = np.exp(scores - np.logaddexp.reduce(scores))
-        order = np.argsort(-odds, kind="stable").tolist()
-        texts, values = list(self._options), list(self._options.values())
-        self.probabilities = {values[index]: float(odds[index]) for index in order}
-        tokens = self.table.encode(texts[order[0]])
-        for token in tokens[: transcript.max_tokens]:
+        transcript, stem = self._transcript, self._ballot.stem
+        if stem is None:
+            reason = yield from super()._write_freely()
+            if reason != "stop" or not self._take_back_answer():
+                return reason
+        tokens = self.table.encode((yield from self._likeliest(stem or transcript.ids)))
+        room = transcript.max_tokens - len(transcript)
+        for token in tokens[:room]:
             transcript.take(Step(token, "forced" if self._matcher.forced()[:1] == [token] else "sampled"))
-        return "stop" if len(transcript) == len(tokens) else "length"
+        return "stop" if len(tokens) <= room else "length"
+
+    def _likeliest(self, stem: list[int]) -> Work[str]:
+        values, tree, _, baseline = self._ballot
+        scores = yield from tree.score(self._oracle, stem)
+        if baseline:
+            if baseline.error:
+                raise baseline.error
+            scores -= _CORRECTION * baseline.scores
+        if not np.isfinite(scores.max()):
+            raise GenerationError("An option's logit is no number. Check the model and its precision.")
+        odds = np.exp(scores - np.logaddexp.reduce(scores))
+        ranked = sorted(zip(values, odds.tolist(), strict=True), key=lambda pair: -pair[1])
+        self.probabilities = {values[text]: odd for text, odd in ranked}
+        return ranked[0][0]
+
+    def _take_back_answer(self) -> bool:
+        """The one that followed the reasoning token by token, if the others can stand in its place."""
+        transcript, (texts, tree, *_) = self._transcript, self._ballot
+        answer = max((text for text in texts if transcript.text.endswith(text.encode())), key=len, default="")
+        other = self.table.encode(next(text for text in texts if text != answer))
+        length = transcript.step_at(len(transcript.text) - len(answer.encode()))
+        has_room = length >= transcript.floor and transcript.has_room(length + tree.depth)
+        if not (has_room and transcript.matcher_at(length).completes(other)):
+            return False
+        transcript.rewind(length)
+        return True
+
+    def _settled(self) -> int:
+        start = len(self._transcript.text) - self._longest
+        return min(super()._settled(), self._transcript.step_at(max(start, 0)))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(len(text.encode()) for text in self._ballot.values)

@@ -76,6 +76,9 @@ class Respeller:
             if len(spell(b' "')) == 1 and all(matcher.count_allowed(each) < len(each) for each in digits):
                 yield Respelling(len(text), b' "')
             return
+        if is_refused and scan.inside == "between" and meant.strip() and spell_exactly(matcher, b" " + meant):
+            yield Respelling(len(text), b" " + meant)
+            return
         for found in self.speller.respell(scan, meant, is_refused):
             yield found._replace(start=found.start + len(text) - scan.offset)
 
