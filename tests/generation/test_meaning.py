@@ -169,7 +169,7 @@ def test_a_date_in_another_order_begins_with_its_year(vocab, date):
 def test_the_arguments_of_a_call_are_mended_too(vocab):
     def save(path: str, ids: set[int]): ...
 
-    text = '<tool_call>\n{"name": "save", "arguments": {"path": "C:\\Users", "ids": [7, 7, 8]}}\n</tool_call>'
+    text = '<tool_call>[{"name": "save", "arguments": {"path": "C:\\Users", "ids": [7, 7, 8]}}]</tool_call>'
     model = meaning(text, vocab)
     [call] = model.chat("Save it.", tools=[save], tool_choice="save").tool_calls
     assert call.arguments == {"path": "C:\\Users", "ids": {7, 8}}
