@@ -90,8 +90,9 @@ async def misbehave(client, number):
             return "Dropped", True
         return "Dropped", False
     async with client.stream("POST", path, json=body | {"stream": True}) as answer:
+        deltas = 0
         async for line in answer.aiter_lines():
-            if "story" in line:
+            if (deltas := deltas + ('"delta"' in line)) == 5:
                 return "Dropped", True
     return "Dropped", False
 

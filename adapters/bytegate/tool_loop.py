@@ -95,7 +95,7 @@ class _Loop:
                     ".",
                 ]
             )
-        tools = as_tools(self.tools)
+        tools = self.tools = [*as_tools(self.tools)]
         if idle := [tool.name for tool in tools if tool.function is None]:
             fix = "pass functions or an MCP client, or answer their calls yourself with model.chat"
             raise UsageError(f"Nothing would run the tools {idle}: {fix}.", parameter="tools")

@@ -166,6 +166,8 @@ INTEGER, NOWHERE = {"type": "integer"}, {"$ref": "#/$defs/Gone"}
         (having({"type": "any"}), ['{"a": [1]}', '{"a": "b"}'], ['{"b": 1}']),
         (having({"type": "array", "items": "string", "enum": ["x"]}), ['{"a": ["x"]}'], ['{"a": ["y"]}']),
         (having({"type": "string", "enum": []}), ['{"a": "b"}'], ['{"a": 1}']),
+        (having(INTEGER | {"enum": ["1", "2"]}), ['{"a": 2}'], ['{"a": "2"}', '{"a": 3}']),
+        (having({"type": "string", "enum": [1, 2]}), ['{"a": "2"}'], ['{"a": 2}']),
         (having({"enum": "x, y"}), ['{"a": "y"}'], ['{"a": "x, y"}']),
         (having(INTEGER | {"maximum": "5", "minimum": None}), ['{"a": -5}'], ['{"a": 6}']),
         (having({"anyOf": INTEGER}), ['{"a": 1}'], ['{"a": "b"}']),

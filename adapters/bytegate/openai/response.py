@@ -34,6 +34,7 @@ _ECHOED: Json = {
     "text": {"format": {"type": "text"}},
 }
 _AGAIN: Json = {"tools": (), "tool_choice": None, "thinking": False, "describe": False}
+_AGAIN |= {"examples": None, "continue_final_message": False}
 
 
 class Response(Stream[Json]):

@@ -6,6 +6,7 @@ What has no evident meaning stays as it is, for the schema's own reader to refus
 """
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -46,7 +47,7 @@ def mend(parameters: Any) -> tuple[Any, tuple[str, ...]]:
     if _is_table(parameters):
         parameters = mender.noting("", "parameters", parameters, {"type": "object", "properties": parameters})
     schema = mender.schema(parameters, "")
-    while '"$ref"' in dump_json(schema) and mender.mend_reference(schema):
+    while '"$ref"' in dump_json(schema) and mender.mend_references(schema):
         pass
     return schema, tuple(mender.slips)
 
@@ -88,12 +89,24 @@ class _Mender:
                 mended[key] = [self.schema(each, f"{place}/{index}") for index, each in enumerate(value)]
             elif key in _ONE:
                 mended[key] = self.schema(value, place)
-        options, items = mended.get("enum"), mended.get("items", {})
-        are_items = isinstance(options, list) and not any(isinstance(each, list | None) for each in options)
-        if mended.get("type") == "array" and are_items and isinstance(items, dict):
-            mended["items"] = {"enum": mended.pop("enum")} | items
-            self.note(pointer, "enum is read as the items' options")
+        if isinstance(mended.get("enum"), list):
+            self._mend_options(mended, pointer)
         return mended
+
+    def _mend_options(self, node: dict[str, Any], pointer: str) -> None:
+        """Options of which none has the stated type would leave the model nothing to write."""
+        kind, options, items = node.get("type"), node["enum"], node.get("items", {})
+        kinds = set(map(type, options))
+        if kind == "array" and kinds.isdisjoint([list, type(None)]) and isinstance(items, dict):
+            node["items"] = {"enum": node.pop("enum")} | items
+            self.note(pointer, "enum is read as the items' options")
+        elif kind == "string" and kinds <= {int, float, bool}:
+            node["enum"] = self.noting(pointer, "enum", options, [*map(dump_json, options)])
+        elif kind in ("integer", "number", "boolean") and kinds == {str}:
+            with suppress(ValueError):
+                node["enum"] = self.noting(
+                    pointer, "enum", options, [load_json(each.lower()) for each in options]
+                )
 
     def _mend_type(self, node: dict[str, Any], pointer: str) -> None:
         given = node.get("type", [])
@@ -129,31 +142,38 @@ class _Mender:
         if required:
             node["required"] = [*node.get("required", ()), *required]
 
-    def mend_reference(self, root: Any) -> bool:
-        """Mends one that leads nowhere. What its value must be is unknown, so it is best never written."""
+    def mend_references(self, root: Any) -> bool:
+        """Whether any that leads nowhere was mended. Leaving out a definition may break others."""
         try:
             read(root)
             return False
         except ConstraintError as error:
             broken = {problem.pointer for problem in error.problems if problem.keyword == "$ref"}
-        places = dict(_objects(root, ""))
+        places, count = dict(_objects(root, "")), len(self.slips)
+        defined = defaultdict(list)
+        for place in places:
+            if place.count("/") > 1 and place.split("/")[-2] in _DEFINED:
+                defined[place.rpartition("/")[2]].append(f"#{place}")
         for pointer in sorted(broken & places.keys()):
-            given = str(places[pointer]["$ref"])
-            ends = tuple(f"/{key}/{given.rpartition('/')[2]}" for key in _DEFINED)
-            found = [f"#{place}" for place in places if place.endswith(ends)]
+            given = str(places[pointer].get("$ref"))
+            found = defined[given.rpartition("/")[2]]
             if len(found) == 1 and found != [given]:
                 places[pointer]["$ref"] = self.noting(pointer, "$ref", given, found[0])
-                return True
-            while pointer.count("/") > 1:
-                owner, key, name = pointer.rsplit("/", 2)
-                name, node = name.replace("~1", "/").replace("~0", "~"), places.get(owner, {})
-                is_optional = key == "properties" and name not in node.get("required", ())
-                if (is_optional or key in _DEFINED) and isinstance(node.get(key), dict):
-                    del node[key][name]
-                    self.note(pointer, f"it is left out, since $ref {dump_json(given):.60} leads nowhere")
-                    return True
-                pointer = pointer.rpartition("/")[0]
-        return False
+            elif left_out := _leave_out(pointer, places):
+                self.note(left_out, f"it is left out, since $ref {dump_json(given):.60} leads nowhere")
+        return len(self.slips) > count
+
+
+def _leave_out(pointer: str, places: dict[str, dict[str, Any]]) -> str | None:
+    """Removes the optional property or the definition around a value of which nothing is known."""
+    while pointer.count("/") > 1:
+        owner, key, name = pointer.rsplit("/", 2)
+        name, node = name.replace("~1", "/").replace("~0", "~"), places.get(owner, {})
+        is_optional = key == "properties" and name not in node.get("required", ())
+        if (is_optional or key in _DEFINED) and isinstance(node.get(key), dict):
+            return pointer if node[key].pop(name, None) else None
+        pointer = pointer.rpartition("/")[0]
+    return None
 
 
 def _meant(keyword: str, value: Any) -> Any:

@@ -51,9 +51,16 @@ class Tool:
     @cached_property
     def in_brief(self) -> dict[str, Any]:
         """`declared`, without what frameworks add for OpenAI's sake."""
-        parameters = _readable(self.in_full["parameters"])
-        if parameters.get("additionalProperties") is False:
-            del parameters["additionalProperties"]
+
+        def brief(schema: Any) -> Any:
+            if not isinstance(schema, dict):
+                return schema
+            is_closed = schema.get("additionalProperties") is False
+            idle = {"title", "$schema", *["additionalProperties"] * is_closed}
+            return {key: value for key, value in schema.items() if key not in idle}
+
+        parameters = brief(self.in_full["parameters"])
+        parameters["properties"] = {key: brief(each) for key, each in parameters["properties"].items()}
         return {"name": self.alias, "description": self.in_full["description"], "parameters": parameters}
 
     def arguments(self, text: str) -> dict[str, Any]:
@@ -201,7 +208,7 @@ def _from_python(source: Callable[..., Any]) -> Tool:
 
 def _from_langchain(given: Any) -> Tool:
     schema = given.tool_call_schema
-    shown = _readable(schema if isinstance(schema, dict) else schema.model_json_schema())
+    shown = {**schema} if isinstance(schema, dict) else _readable(schema.model_json_schema())
     shown.pop("description", None)
     tool = _as_tool({"name": given.name, "description": given.description, "parameters": shown})
 
