@@ -131,7 +131,7 @@ def calling(draft, again):
     call = f'<tool_call>\n{{"name": "calculator", "arguments": {{"input": "{draft}"}}}}\n</tool_call>'
     first, second = (speaker(text).runtime.score for text in (f"{call}\n{CALL_NOW}", again))
     return scripted_model(
-        lambda ids: (second if b"again in that form" in chat_vocab().decode_bytes(ids) else first)(ids),
+        lambda ids: (second if b"corrected input" in chat_vocab().decode_bytes(ids) else first)(ids),
         chat_vocab(),
         TEMPLATE,
     )

@@ -34,10 +34,13 @@ class CustomTool(NamedTuple):
             return False
         return True
 
-    def correction(self, draft: str) -> Json:
-        """The message that asks for `draft` again."""
-        asked = f"Write this input for {self.name} again in that form, and nothing else:\n{draft}"
-        return {"role": "system", "content": f"{self.description}\n{self.rule}\n\n{asked}".lstrip()}
+    def correction(self, draft: str) -> list[Json]:
+        """The messages that ask for `draft` again."""
+        asked = f"That input for {self.name} has another form. Reply with only the corrected input."
+        return [
+            {"role": "assistant", "content": draft},
+            {"role": "user", "content": f"{self.rule}\n\n{asked}"},
+        ]
 
 
 @blaming("tools")

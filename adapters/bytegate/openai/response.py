@@ -115,7 +115,7 @@ class Response(Stream[Json]):
         text = json.loads(call.json)["input"]
         if not tool.accepts(text):
             options: Json = self._parameters.options | _AGAIN
-            messages = [*self._parameters.prompt, tool.correction(text)]
+            messages = [*self._parameters.prompt, *tool.correction(text)]
             self._generation = self._model.start(messages, tool.constraint, **options)
             with closing(self._generation.polls(whole=True)) as polls:
                 for event in polls:
