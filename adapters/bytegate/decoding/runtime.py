@@ -23,9 +23,11 @@ class PassCosts(NamedTuple):
     token: float  # Each token that is in no group.
     group: float  # Each group of four, which some kernels take at once.
     row: float  # Each row of logits.
+    several: float = 0  # Any pass of more than one token, which may get another kernel.
 
     def of(self, tokens: int, rows: int) -> float:
-        return 1 + self.group * (tokens // 4) + self.token * (tokens % 4 - 1) + self.row * (rows - 1)
+        reading = self.group * (tokens // 4) + self.token * (tokens % 4 - 1) + self.several * (tokens > 1)
+        return 1 + reading + self.row * (rows - 1)
 
 
 class CacheFull(Exception):

@@ -14,7 +14,7 @@ from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
 from bytegate.decoding.runtime import CacheFull, Checkpoints, Feed, Logits, PassCosts
-from bytegate.runtimes.llamacpp.costs import pass_costs
+from bytegate.runtimes.llamacpp.costs import is_on_cpu, pass_costs
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
@@ -43,9 +43,7 @@ class LlamaRuntime:
             self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
             self.can_trim = not is_recurrent(llm)
             # On a CPU, attention skips other sequences' cells only in a pass where all add as many tokens.
-            self.wants_even_passes = not (
-                llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
-            )
+            self.wants_even_passes = is_on_cpu(llm)
             self.costs: PassCosts | None = pass_costs(llm)
             self._window = llama_cpp.llama_model_n_swa(model)
             self.needs_checkpoints = bool(self._window) or not self.can_trim
