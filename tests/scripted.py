@@ -139,7 +139,10 @@ def writing(text, vocab, chat_template=None, **options):
 
     def score(ids):
         start = len(ids) - ids[::-1].index(opening[0]) - 1 + len(opening)
-        at = sum(len(vocab[token]) for token in ids[start:])
+        reply = vocab.decode_bytes(ids[start:], special=True)
+        if reply == b'{"answer":':
+            return np.where(np.arange(len(vocab)) == vocab.encode(f" {text}")[0], 30, 0).astype(np.float32)
+        at = len(reply.removeprefix(b'{"answer": ').removeprefix(b"Answer: "))
         index = min(bisect_right(ends, at), len(tokens) - 1)
         token, rest = tokens[index], vocab[tokens[index]][at - ends[index] :]
         if rest != vocab[token] and token not in vocab.eos_ids:  # Forced text has ended inside it.

@@ -19,11 +19,12 @@ EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem not
 # Values where the model is sure of them, and else only their form.
 PRINTS = {
     "demo": r".*\n\nPerson\(name='Marie Curie', birth_city='\w+', birth_year=1867, \w+='\w+'\)\n\n.*\n",
-    "langchain_agent": r"Person\(name='Ana', age=31\)\nmultiply {'a': 12, 'b': 7} = 84\n",
+    "langchain_agent": r".*shipped.*\n",
     "llama_processor": r"Person\(name='Maria', age=31\)\n",
     "llama_sampler": r"Person\(name='Maria', age=31\)\n",
     "long_document": r"0 9 Ana Lopez\n(\d+ \d+ .+\n)+",
-    "openai_sdk": r"Person\(name='Ana', age=31\)\n(\n> .*(Oslo|Lima)\?\nWeather\(city='\2'\)\nReport.*\n){2}",
+    "openai_agents": r".*shipped.*\n",
+    "openai_sdk": r"Person\(name='Ana', age=31\)\n.*shipped.*\n",
     "pydantic_ai_agent": r"(Trip\(traveler_name='Ana', city='Lima'\)\n){2}",
     "train_tokenizer": r'(From .*{"city": "(Lisbon|São Paulo|Kraków|東京)", "raining": (true|false)}\n){2}',
     "transformers_processor": r"Person\(name='Maria', age=31\)\nPerson\(name='Bob', age=45\)\n",

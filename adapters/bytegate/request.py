@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, Literal, TypedDict, cast
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
-from bytegate.chat.asking import asking_for_label, example_turns
+from bytegate.chat.asking import asking_for_label, asking_for_value, example_turns
 from bytegate.chat.messages import read_messages
 from bytegate.choosing import Chooser
 from bytegate.decoding.guessing import Habits
@@ -62,6 +62,7 @@ class Options(TypedDict, total=False):
 
 
 _MOST_ALTERNATIVES = 256
+_LEAST_ROOM = 32  # Tokens that our own words must leave for the output.
 _MOST_HABITS = 32  # Constraints. Those of one may take 6 MB.
 _SAMPLING = set(Sampling.__annotations__)
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "thinking", "describe"}
@@ -116,6 +117,8 @@ class Request:
 
         heals = (isinstance(prompt, str) and ids is not None) or options.get("continue_final_message", False)
         turn, ballot = self._with_ballot(turn, prompt if ids is None else None, heals)
+        if not (ballot or heals or ids) and (led := self._led_in(turn, prompt)):
+            turn, heals = led, True
         room, seed = n_ctx - len(turn.prompt), options.get("seed")
         task = (partial(Scoring, ballot) if ballot else Writing)(
             Transcript(turn.prompt, matcher, min(options.get("max_tokens") or room, room), n_ctx),
@@ -159,6 +162,18 @@ class Request:
         blank = partial(ask, before[: _count_system(before)])
         ballot = chooser.after_prompt(output, asked.prompt, blank, leads_in, heals)
         return asked if ballot else turn, ballot
+
+    def _led_in(self, turn: Turn, prompt: Any) -> Turn | None:
+        """The turn with its reply begun for the model, if the answer is a bare value and there is room."""
+        output, is_described = turn.output, self._chat.get("describe", True)
+        if output is None or output is not turn.constraint or not (is_described and self._format.template):
+            return None
+        last = read_messages(prompt)[-1]
+        if last.role != "user" or not (asked := asking_for_value(last.text, output, self._n_ctx)):
+            return None
+        ids = self._chat_turn([*_as_list(prompt)[:-1], {"role": "user", "content": asked[0]}], None).prompt
+        ids = ids + self._format.vocab.encode(asked[1])
+        return replace(turn, prompt=ids) if len(ids) + _LEAST_ROOM < self._n_ctx else None
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:
         system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]

@@ -20,6 +20,7 @@ from bytegate_grammars.regexes.writing import escape
 T = TypeVar("T")
 
 _LONGEST_SHAPE = 400
+_WORDS = re.compile(r"(\((?:\?:)?)?(\w[\w -]*(?:\|\w[\w -]*)+)(?(1)\))")  # yes|no, or (yes|no)
 
 
 def regex(pattern: str | re.Pattern[str], flags: int = 0) -> Constraint[str]:
@@ -68,6 +69,15 @@ class Regex(Constraint[str]):
             self.deferred = (Deferred("", "pattern"),)
         if len(pattern) <= _LONGEST_SHAPE and pattern.isprintable():
             self.shape = f"text that matches the regular expression {pattern}"
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        pattern, flags, _ = self._arguments
+        found = None if flags & ~re.UNICODE else _WORDS.fullmatch(pattern)
+        return {word: word for word in (found[2].split("|") if found else ())}
+
+    def listing(self, room: int) -> str | None:
+        return choice(self.labels).listing(room)
 
     def grammar_for(self, vocab: Markers) -> str:
         return self._grammar

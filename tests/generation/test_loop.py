@@ -39,7 +39,7 @@ def test_an_output_that_is_all_forced_needs_no_pass():
 
 
 def test_steps_tell_what_was_forced_and_what_the_model_wanted():
-    result = preferring("!f").generate("Hi", bytegate.regex("true|false"))
+    result = preferring("!f").generate("Hi", bytegate.regex("true!|false"))
     assert [(chr(step.token), step.source, step.refused) for step in result.steps[:2]] == [
         ("f", "sampled", ord("!")),
         ("a", "forced", None),

@@ -190,3 +190,27 @@ class TestDeferredChecksSteer:
             ]
         }
         jsonschema.validate(model("n is 15.", schema), schema)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "expected"),
+    [
+        ("Bob is 45. His age?", int, 45),
+        ("The server listens on port 27017. Which port?", int, 27017),
+        ("The town has 12,500 people. How many?", int, 12500),
+        ("The lake froze at -12 degrees. What was the temperature?", int, -12),
+        ("The bag weighs 0.75 kg.", float, 0.75),
+        ("Call me at 555-0142 tomorrow. The number?", bytegate.regex(r"\d{3}-\d{4}"), "555-0142"),
+        ("Tom bought a red bicycle. What colour is it?", bytegate.regex("[a-z]+"), "red"),
+    ],
+)
+def test_a_bare_value_is_the_one_that_the_text_states(model, prompt, output, expected):
+    result = model.generate(prompt, output, max_tokens=20, logprobs=True)
+    assert (result.value, result.text) == (expected, str(expected))
+    assert result.fields[""].confidence > 0.2
+
+
+def test_a_regex_of_words_is_scored_as_a_choice_is(model):
+    scored = model.generate("What is the capital of France?", bytegate.regex("(?:Rome|Paris)"))
+    assert scored.value == "Paris" and scored.probabilities.keys() == {"Rome", "Paris"}
+    assert model.generate("Is ice cold?", bytegate.regex("yes|no+"), max_tokens=9).probabilities is None

@@ -1,4 +1,4 @@
-"""How we ask a model for an output: the sketch, the examples, and the words that lead to an option."""
+"""How we ask a model for an output: the sketch, the examples, and the words that lead to a value."""
 
 import reprlib
 from typing import Any
@@ -9,10 +9,12 @@ from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.text import Regex
 
 LEAD_IN = 'The best label for this is "'  # The start of the reply, after which options are scored.
 NO_CONTENT = ("N/A", "I have a question about this.")
 
+_FORM, _KEY = "Answer in this form:", '{"answer": '
 _DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
 
 
@@ -30,12 +32,24 @@ def with_sketch(messages: list[Message], output: Constraint[Any], n_ctx: int | N
 
 
 def asking(text: str, output: Constraint[Any], n_ctx: int | None) -> str:
-    return _joined("Answer in this form:", output.sketch(_room(n_ctx)), text)
+    return _joined(_FORM, output.sketch(_room(n_ctx)), text)
 
 
 def asking_for_label(text: str, output: Constraint[Any], n_ctx: int) -> str:
     """For a reply that begins with `LEAD_IN`."""
     return _joined("Choose from these labels:", output.listing(_room(n_ctx)), text)
+
+
+def asking_for_value(text: str, output: Constraint[Any], n_ctx: int) -> tuple[str, str] | None:
+    """The question and the start of the reply, for a value with no key before it.
+
+    A model opens its reply with a sentence, so the first token that the mask allows is mere chance.
+    """
+    if isinstance(output, Regex):
+        return asking(text, output, n_ctx), "Answer: "
+    if isinstance(output, JsonConstraint) and output.is_scalar and (sketch := output.sketch(n_ctx)):
+        return _joined(_FORM, f"{_KEY}{sketch}}}", text), _KEY
+    return None
 
 
 def _room(n_ctx: int | None) -> int:

@@ -1,39 +1,45 @@
-"""Mending a raw prompt that ends inside a token.
+"""Mending a prompt that ends inside a token.
 
 After `http` a model expects the token `://`, which a prompt that ends in `http:` rules out. So the
 last token is chosen again, among those that start with it, and what that adds opens the output.
 """
-
-from functools import cache
 
 import numpy as np
 
 from bytegate.decoding.task import Oracle, Work
 from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.respelling import spell_exactly
-from bytegate.matching.sampling import Sampling
+from bytegate.matching.sampling import Sampling, log_softmax
 from bytegate.vocab.table import TokenKind
 
 
 def heal(
-    transcript: Transcript, oracle: Oracle, sampling: Sampling, random: np.random.Generator
+    transcript: Transcript,
+    oracle: Oracle,
+    sampling: Sampling,
+    random: np.random.Generator,
+    top_logprobs: int | None,
 ) -> Work[None]:
     matcher, (*before, last) = transcript.matcher, transcript.ids
-    pieces, kinds, spell = matcher.table.pieces, matcher.table.kinds, matcher.spell
-    if not before or kinds[last] != TokenKind.TEXT:
+    table = matcher.table
+    if not before or table.kinds[last] != TokenKind.TEXT:
         return
-    tail, opens = pieces[last], cache(lambda byte: any(map(matcher.allows, spell(byte))))
-    longer = [token for token, piece in enumerate(pieces) if piece.startswith(tail) and piece != tail]
-    ids = [last, *(t for t in longer if kinds[t] == TokenKind.TEXT and opens(pieces[t][len(tail) :][:1]))]
+    ids, next_bytes = table.extensions(last)
     if len(ids) == 1:
         return
-    row = sampling.adjust((yield from oracle.after(before)), ())[ids]
-    while np.isfinite(row.max()):
-        index = sampling.draw(row, random)
-        added = pieces[ids[index]][len(tail) :]
+    logits, after_last = yield from oracle.at([*before, last], [len(before), len(before) + 1])
+    row, allowed = sampling.adjust(logits, ())[ids], matcher.mask()[: len(logits)]
+    # A lone space may be likely only as the start of a number, which the constraint may not allow.
+    row[0] += np.log(np.exp(log_softmax(after_last)[: len(allowed)][allowed]).sum() + 1e-30)
+    while np.isfinite(row.max()) and ids[index := sampling.draw(row, random)] != last:
+        token = int(ids[index])
+        added = table.pieces[token][len(table.pieces[last]) :]
         if (rest := spell_exactly(matcher, added)) is not None and transcript.has_room(len(rest)):
-            for token in rest:
-                transcript.take(Step(token, "sampled"))
-            transcript.read_as([*before, ids[index]])
+            for each in rest:
+                transcript.take(Step(each, "sampled", logprob=None if top_logprobs is None else 0.0))
+            if top_logprobs is not None:
+                transcript.note_odds(0, logits, top_logprobs, token)
+            transcript.read_as([*before, token])
             return
-        row[index] = -np.inf
+        opens = any(map(matcher.allows, matcher.spell(added[:1])))
+        row[index if opens else next_bytes == added[0]] = -np.inf

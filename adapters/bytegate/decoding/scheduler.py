@@ -169,7 +169,7 @@ class Scheduler:
         runtime, opening = self.runtime, self._opening
         if opening and (opening[0].ids, opening[0].places) != (query.ids, query.places):
             opening = None
-        wanted = query.ids if opening else query.ids[: query.places[0] - 1]
+        wanted = query.ids[: query.places[0] - (not opening)]
         held = [runtime.held(slot) for slot in range(runtime.n_slots)]
         common = [common_length(tokens, wanted) for tokens in held]
         shared = [runtime.resumable(slot, length) for slot, length in enumerate(common)]

@@ -52,6 +52,10 @@ class Transcript:
         ids = ids + self.matcher.tokens[length:]
         return ids if len(ids) <= self._n_ctx else self.prompt + self.matcher.tokens
 
+    def ids_around(self, index: int) -> list[int]:
+        """Like `ids`, but sure to end with the steps from `index` on."""
+        return self.ids if index >= self._readings[-1][0] else self.prompt + self.matcher.tokens
+
     def step_at(self, offset: float) -> int:
         """The index of the step that holds this byte, which is the number of steps wholly before it."""
         return bisect_right(self.ends, offset) - 1
@@ -75,12 +79,13 @@ class Transcript:
     def overrule(self, index: int) -> None:
         self.steps[index] = self.steps[index]._replace(overruled=True)
 
-    def note_odds(self, index: int, logits: Logits, alternatives: int) -> None:
-        """From the logits that came before a step."""
+    def note_odds(self, index: int, logits: Logits, alternatives: int, read: int | None = None) -> None:
+        """From the logits that came before a step. `read` is the token that the model chose in its place."""
         odds, step = log_softmax(logits), self.steps[index]
         likeliest = top(odds, alternatives).tolist() if alternatives else []
         self.steps[index] = step._replace(
-            logprob=float(odds[step.token]), top=tuple((token, float(odds[token])) for token in likeliest)
+            logprob=float(odds[step.token if read is None else read]),
+            top=tuple((token, float(odds[token])) for token in likeliest),
         )
 
     def read_as(self, ids: list[int]) -> None:

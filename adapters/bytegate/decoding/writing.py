@@ -81,7 +81,7 @@ class Writing(Task):
 
     def _write(self, heals: bool) -> Work[None]:
         if heals:
-            yield from heal(self._transcript, self._oracle, self._sampling, self._random)
+            yield from heal(self._transcript, self._oracle, self._sampling, self._random, self._top_logprobs)
         reason = yield from self._write_freely()
         if reason == "length" and self._closer:
             yield from self._closer.close(None if self.repeated else self._sample)
@@ -190,11 +190,12 @@ class Writing(Task):
         """For the steps that were not sampled. The pass that the next token needs gives their logits too."""
         if self._top_logprobs is None:
             return
-        transcript, start = self._transcript, len(self._transcript.prompt)
-        ids = transcript.prompt + self._matcher.tokens[: len(transcript)]
+        transcript = self._transcript
         lacking = [i for i in range(self._released, len(transcript)) if transcript.steps[i].logprob is None]
         while lacking:
             indexes, lacking = lacking[:_MOST_ROWS], lacking[_MOST_ROWS:]
+            ids = transcript.ids_around(indexes[0])
+            start = len(ids) - len(self._matcher.tokens)
             places = [start + index for index in indexes] + [len(ids)] * (goes_on and not lacking)
             rows = yield from self._oracle.at(ids, places)
             for index, row in zip(indexes, rows, strict=False):

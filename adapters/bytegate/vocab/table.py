@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import compress
 from typing import Any, AnyStr, Protocol, SupportsIndex
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bytegate.vocab.spelling import UTF8_BYTES, Speller, utf8
 from bytegate_grammars import limits
@@ -130,6 +131,20 @@ class Table:
     def non_text_ids(self) -> list[int]:
         ids: list[int] = np.frombuffer(self.kinds, np.uint8).nonzero()[0].tolist()
         return ids
+
+    @cached_property
+    def extensions(self) -> Callable[[int], tuple[NDArray[np.intp], NDArray[np.intp]]]:
+        """For a text token: itself and the longer ones that start with it, and the byte that each adds."""
+        pieces, kinds = self.pieces, self.kinds
+
+        @lru_cache(64)
+        def find(token: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+            start = pieces[token]
+            ids = [i for i, each in enumerate(pieces) if each.startswith(start) and each != start]
+            ids = [i for i in ids if kinds[i] == TokenKind.TEXT]
+            return np.array([token, *ids]), np.array([-1, *(pieces[i][len(start)] for i in ids)])
+
+        return find
 
     @cached_property
     def markers(self) -> dict[str, int]:

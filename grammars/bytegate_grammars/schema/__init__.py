@@ -140,6 +140,10 @@ class JsonConstraint(Constraint[T_co]):
             return {"true": "yes", "false": "no"}
         return labels if len({*labels.values()}) == len(labels) else {text: text for text in labels}
 
+    @cached_property
+    def is_scalar(self) -> bool:
+        return not any(isinstance(form.domain, Array | Object) for form in self.plan.forms_at(()))
+
     def listing(self, room: int) -> str | None:
         labels, sketch = bare_labels([*self.labels.values()]), self.sketch(room) or ""
         for bare in (" | ".join(self.labels), "boolean"):
