@@ -124,7 +124,9 @@ def contestants(path, threads, peers):
     def peer(run):
         def write(key, record, prompt):
             ids = model.chat_format.render(prompt, output=record)
-            return run([{"ids": ids, "schema": json.dumps(record.model_json_schema())}])[0]
+            schema = record.model_json_schema()
+            schema["properties"][key].pop("maxLength", None)  # llama.cpp cannot compile a URL's.
+            return run([{"ids": ids, "schema": json.dumps(schema)}])[0]
 
         return write
 

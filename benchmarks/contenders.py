@@ -102,11 +102,17 @@ def gbnf_of(schema):
 
 
 def with_built_in(path, threads):
+    llm = open_llama(path, threads)
+
     @cache
     def options(schema):
-        return {"grammar": llama_cpp.LlamaGrammar.from_string(gbnf_of(schema), verbose=False)}
+        vocab, rules = llama_cpp.llama_model_get_vocab(llm.model), gbnf_of(schema)
+        if not (sampler := llama_cpp.llama_sampler_init_grammar(vocab, rules.encode(), b"root")):
+            raise ValueError("llama.cpp refuses its own grammar, and would crash on it.")
+        llama_cpp.llama_sampler_free(sampler)
+        return {"grammar": llama_cpp.LlamaGrammar.from_string(rules, verbose=False)}
 
-    return one_by_one(open_llama(path, threads), options)
+    return one_by_one(llm, options)
 
 
 def with_llguidance(path, threads):
