@@ -23,6 +23,7 @@ class Parrot:
     """A runtime whose best token is always the next of a given text."""
 
     n_ctx, n_batch, n_slots, can_trim, wants_even_passes = 10**6, 512, 16, True, False
+    costs, needs_checkpoints = None, False
 
     def __init__(self, vocab, prompt_length, tokens):
         self.slots = [[] for _ in range(self.n_slots)]
@@ -35,6 +36,9 @@ class Parrot:
 
     def held(self, slot):
         return self.slots[slot]
+
+    def resumable(self, slot, length):
+        return length
 
     def trim(self, slot, length):
         del self.slots[slot][length:]
