@@ -54,10 +54,10 @@ class Oracle:
     def at(
         self, ids: list[int], places: list[int], guess: Callable[[], list[Guess]] | None = None
     ) -> Work[Sequence[Logits]]:
-        ids = ids[: places[-1]]
+        ids = ids[: places[-1]] if places[-1] < len(ids) else ids  # A copy for each token would add up.
         [answer] = yield from self.ask([Query(ids, places, self.reused is None, guess)])
         guessed = [len(ids) + count for count, each in enumerate(answer.guessed, 1) if each.needs_logits]
-        self._read = ids + [each.token for each in answer.guessed]
+        self._read = ids + [each.token for each in answer.guessed] if answer.guessed else ids
         self._rows = dict(zip(places + guessed, answer.rows, strict=True))
         return answer.rows
 
