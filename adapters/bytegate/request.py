@@ -22,7 +22,7 @@ from bytegate.matching.sampling import Sampling
 from bytegate.options import check_counts, check_names, out_of_range
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
+from bytegate_grammars.errors import Option, PromptTooLong, UsageError, VocabularyError, blaming
 from bytegate_grammars.quotes import Quoting, needs_source
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.types import as_constraint
@@ -117,7 +117,8 @@ class Request:
 
         heals = (isinstance(prompt, str) and ids is not None) or options.get("continue_final_message", False)
         turn, ballot = self._with_ballot(turn, prompt if ids is None else None, heals)
-        if not (ballot or heals or ids) and (led := self._led_in(turn, prompt)):
+        # A bias names the output's own tokens, and after a lead-in the model would choose among others.
+        if not (ballot or heals or ids or self._sampling.logit_bias) and (led := self._led_in(turn, prompt)):
             turn, heals = led, True
         room, seed = n_ctx - len(turn.prompt), options.get("seed")
         task = (partial(Scoring, ballot) if ballot else Writing)(
@@ -171,8 +172,11 @@ class Request:
         last = read_messages(prompt)[-1]
         if last.role != "user" or not (asked := asking_for_value(last.text, output, self._n_ctx)):
             return None
-        ids = self._chat_turn([*_as_list(prompt)[:-1], {"role": "user", "content": asked[0]}], None).prompt
-        ids = ids + self._format.vocab.encode(asked[1])
+        messages = [*_as_list(prompt)[:-1], {"role": "user", "content": asked[0]}]
+        try:
+            ids = self._chat_turn(messages, None).prompt + self._format.vocab.encode(asked[1])
+        except VocabularyError:  # It cannot spell our words.
+            return None
         return replace(turn, prompt=ids) if len(ids) + _LEAST_ROOM < self._n_ctx else None
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:

@@ -310,3 +310,10 @@ def test_a_bad_batch_is_named():
     for prompts in (["a", "b"], iter("ab")):
         with pytest.raises(UsageError, match="one for each"):
             random_model(0).batch(prompts, [bool])
+
+
+def test_a_vocabulary_without_braces_gives_a_bare_number():
+    tokens = [bytes([byte]) for byte in range(128) if byte not in b"{}"]
+    vocab = bytegate.Vocabulary.from_tokens([*tokens, b"<stop>"], eos="<stop>")
+    model = random_model(0, vocab, chat_template="{{ messages[0].content }}")
+    assert model("How old is Ana?", {"type": "integer", "minimum": 1, "maximum": 9}) in range(1, 10)

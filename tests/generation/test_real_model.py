@@ -214,3 +214,18 @@ def test_a_regex_of_words_is_scored_as_a_choice_is(model):
     scored = model.generate("What is the capital of France?", bytegate.regex("(?:Rome|Paris)"))
     assert scored.value == "Paris" and scored.probabilities.keys() == {"Rome", "Paris"}
     assert model.generate("Is ice cold?", bytegate.regex("yes|no+"), max_tokens=9).probabilities is None
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2])
+def test_a_small_budget_cuts_a_bare_value_and_never_changes_it(model, max_tokens):
+    prompt, city = "Ana lives in Lisbon. Which city does Ana live in?", bytegate.regex("Lisbon|Rome!?")
+    assert len(model.generate(prompt, city).tokens) == 3
+    with pytest.raises(bytegate.Truncated) as caught:
+        model(prompt, city, max_tokens=max_tokens)
+    assert "Lisbon".startswith(caught.value.text)
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_a_bias_reaches_the_first_token_of_a_bare_value(model, value):
+    [token] = model.vocab.encode(str(value).lower())
+    assert model("Is the sky blue?", bool, logit_bias={token: 100}) is value

@@ -34,12 +34,13 @@ def heal(
     while np.isfinite(row.max()) and ids[index := sampling.draw(row, random)] != last:
         token = int(ids[index])
         added = table.pieces[token][len(table.pieces[last]) :]
-        if (rest := spell_exactly(matcher, added)) is not None and transcript.has_room(len(rest)):
-            for each in rest:
+        if (rest := spell_exactly(matcher, added)) is not None:
+            for each in rest[: transcript.max_tokens]:
                 transcript.take(Step(each, "sampled", logprob=None if top_logprobs is None else 0.0))
             if top_logprobs is not None:
                 transcript.note_odds(0, logits, top_logprobs, token)
-            transcript.read_as([*before, token])
+            if len(transcript) == len(rest):
+                transcript.read_as([*before, token])
             return
         opens = any(map(matcher.allows, matcher.spell(added[:1])))
         row[index if opens else next_bytes == added[0]] = -np.inf
