@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, Literal, TypedDict, cast
 
 from bytegate.chat import ChatFormat, Turn, as_tools, plain_turn
-from bytegate.chat.asking import asking_for_label, asking_for_value, example_turns
+from bytegate.chat.asking import asking_for_label, asking_for_value, example_turns, lead_in_to
 from bytegate.chat.messages import read_messages
 from bytegate.choosing import Chooser
 from bytegate.decoding.guessing import Habits
@@ -154,8 +154,7 @@ class Request:
 
         def ask(before: list[Any], text: str) -> list[int]:
             text = asking_for_label(text, output, self._n_ctx) if lists_labels else text
-            messages = [*before, {"role": "user", "content": text}]
-            return self._chat_turn(messages, None if lists_labels else output).prompt
+            return self._asked(before, text, None if lists_labels else output)
 
         before = _as_list(prompt)[:-1]
         asked = replace(turn, prompt=ask(before, last.text)) if lists_labels else turn
@@ -169,15 +168,19 @@ class Request:
         output, is_described = turn.output, self._chat.get("describe", True)
         if output is None or output is not turn.constraint or not (is_described and self._format.template):
             return None
-        last = read_messages(prompt)[-1]
-        if last.role != "user" or not (asked := asking_for_value(last.text, output, self._n_ctx)):
+        if not (lead_in := lead_in_to(output)) or (last := read_messages(prompt)[-1]).role != "user":
             return None
-        messages = [*_as_list(prompt)[:-1], {"role": "user", "content": asked[0]}]
+        if (text := asking_for_value(last.text, output, self._n_ctx)) is None:
+            return None
         try:
-            ids = self._chat_turn(messages, None).prompt + self._format.vocab.encode(asked[1])
+            ids = self._asked(_as_list(prompt)[:-1], text, None) + self._format.vocab.encode(lead_in)
         except VocabularyError:  # It cannot spell our words.
             return None
         return replace(turn, prompt=ids) if len(ids) + _LEAST_ROOM < self._n_ctx else None
+
+    def _asked(self, before: list[Any], text: str, output: Constraint[Any] | None) -> list[int]:
+        """The prompt with `text` as the user's last message."""
+        return self._chat_turn([*before, {"role": "user", "content": text}], output).prompt
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:
         system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]

@@ -40,16 +40,22 @@ def asking_for_label(text: str, output: Constraint[Any], n_ctx: int) -> str:
     return _joined("Choose from these labels:", output.listing(_room(n_ctx)), text)
 
 
-def asking_for_value(text: str, output: Constraint[Any], n_ctx: int) -> tuple[str, str] | None:
-    """The question and the start of the reply, for a value with no key before it.
+def lead_in_to(output: Constraint[Any]) -> str | None:
+    """The start of the reply, for a value with no key before it.
 
     A model opens its reply with a sentence, so the first token that the mask allows is mere chance.
     """
     if isinstance(output, Regex):
-        return asking(text, output, n_ctx), "Answer: "
-    if isinstance(output, JsonConstraint) and output.is_scalar and (sketch := output.sketch(n_ctx)):
-        return _joined(_FORM, f"{_KEY}{sketch}}}", text), _KEY
-    return None
+        return "Answer: "
+    return _KEY if isinstance(output, JsonConstraint) and output.is_scalar else None
+
+
+def asking_for_value(text: str, output: Constraint[Any], n_ctx: int) -> str | None:
+    """For a reply that begins with `lead_in_to(output)`. None if the sketch does not fit."""
+    if isinstance(output, Regex):
+        return asking(text, output, n_ctx)
+    sketch = output.sketch(n_ctx)
+    return sketch and _joined(_FORM, f"{_KEY}{sketch}}}", text)
 
 
 def _room(n_ctx: int | None) -> int:
