@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from bytegate.matching.matcher import apply_masks as apply_masks
     from bytegate.matching.matcher import bitmasks as bitmasks
     from bytegate.model import Model as Model
-    from bytegate.openai import asgi_app as asgi_app
-    from bytegate.openai import async_openai_client as async_openai_client
-    from bytegate.openai import attach as attach
-    from bytegate.openai import openai_client as openai_client
     from bytegate.results import Chunk as Chunk
     from bytegate.results import Result as Result
+    from bytegate.serving import asgi_app as asgi_app
+    from bytegate.serving import async_openai_client as async_openai_client
+    from bytegate.serving import attach as attach
+    from bytegate.serving import openai_client as openai_client
     from bytegate.vocab.table import TokenKind as TokenKind
     from bytegate.vocabulary import Vocabulary as Vocabulary
     from bytegate_grammars.constraint import Constraint as Constraint
@@ -51,7 +51,7 @@ else:
         "bytegate.loading": "load",
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",
-        "bytegate.openai": "asgi_app async_openai_client attach openai_client",
+        "bytegate.serving": "asgi_app async_openai_client attach openai_client",
         "bytegate.hosts": "llama_sampler logits_processor",
         "bytegate.vocab.table": "TokenKind",
         "bytegate.vocabulary": "Vocabulary",

@@ -71,7 +71,7 @@ def test_a_long_prompt_has_the_code_that_frameworks_look_for():
 
 
 def test_no_json_in_any_parameter_is_a_server_error():
-    from bytegate.openai.parameters import _KINDS, _LACKING
+    from bytegate.serving.parameters import _KINDS, _LACKING
 
     inner = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
     shapes = [

@@ -46,7 +46,7 @@ def serve(
     require_extra("serve", "starlette", "uvicorn")
     import uvicorn
 
-    from bytegate.openai.server import is_loopback
+    from bytegate.serving.server import is_loopback
 
     if not (api_key or is_loopback(host)):
         raise UsageError(f"On {host!r} others could use the model: set BYTEGATE_API_KEY, or give --api-key.")

@@ -10,12 +10,12 @@ from typing import Any
 from bytegate.chat import CallDelta, ToolCall
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.model import Model
-from bytegate.openai.completion import Json, checked, name_of
-from bytegate.openai.custom_tools import read_custom
-from bytegate.openai.logprobs import Logprobs
-from bytegate.openai.parameters import read_parameters
-from bytegate.openai.response_parameters import as_chat_body
 from bytegate.results import Chunk, Result
+from bytegate.serving.formats.chat import Json, checked, name_of
+from bytegate.serving.formats.responses.custom_tools import read_custom
+from bytegate.serving.formats.responses.request import as_chat_body
+from bytegate.serving.logprobs import Logprobs
+from bytegate.serving.parameters import read_parameters
 
 # For each type of item: how its id begins, what its events are named after, and the key of its text.
 _ITEMS = {

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bytegate.openai.completion import Json
-from bytegate.openai.parameters import ParameterError, check_keys, invalid
+from bytegate.serving.formats.chat import Json
+from bytegate.serving.parameters import ParameterError, check_keys, invalid
 
 # The names here of what `read_parameters` may blame.
 NAMES = {

@@ -6,8 +6,8 @@ refuses that string, writes it again as an answer of its own, where nothing need
 
 from typing import Any, NamedTuple
 
-from bytegate.openai.completion import Json
-from bytegate.openai.parameters import invalid
+from bytegate.serving.formats.chat import Json
+from bytegate.serving.parameters import invalid
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.lark import lark

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.model import Model
-from bytegate.openai.completion import Completion, Json, name_of
-from bytegate.openai.parameters import ParameterError
-from bytegate.openai.response import Response
-from bytegate.openai.response_parameters import NAMES
-from bytegate.openai.variants import with_function_call
+from bytegate.serving.formats.chat import Completion, Json, name_of, with_function_call
+from bytegate.serving.formats.responses.events import Response
+from bytegate.serving.formats.responses.request import NAMES
+from bytegate.serving.parameters import ParameterError
 from bytegate_grammars.errors import (
     BytegateError,
     ConstraintError,

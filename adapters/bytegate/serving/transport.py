@@ -10,7 +10,7 @@ import httpx2
 
 from bytegate.decoding.streams import Polls, Wait, awaiting, blocking, in_thread
 from bytegate.model import Model
-from bytegate.openai.endpoints import Exchange, Head
+from bytegate.serving.exchange import Exchange, Head
 
 # No name under .invalid exists, so a copy of these settings cannot send a conversation anywhere.
 SETTINGS: dict[str, Any] = {

@@ -9,9 +9,9 @@ from typing import Any
 from bytegate.chat import Delta
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.model import Model
-from bytegate.openai.logprobs import Logprobs
-from bytegate.openai.parameters import read_parameters
 from bytegate.results import Chunk, Result
+from bytegate.serving.logprobs import Logprobs
+from bytegate.serving.parameters import read_parameters
 
 Json = dict[str, Any]
 
@@ -135,3 +135,14 @@ def _usage(results: list[Result[Any]]) -> Json:
         "total_tokens": first.prompt_tokens + written,
         "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
     }
+
+
+def with_function_call(reply: Json) -> Json:
+    """OpenAI's older form, for a request with `functions`."""
+    for choice in reply["choices"]:
+        said = choice.get("message") or choice["delta"]
+        if "tool_calls" in said:
+            said["function_call"] = said.pop("tool_calls")[0]["function"]
+        if choice["finish_reason"] == "tool_calls":
+            choice["finish_reason"] = "function_call"
+    return reply

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from bytegate.decoding.streams import in_thread
 from bytegate.model import Model
-from bytegate.openai.endpoints import Exchange, Head, error_body
+from bytegate.serving.exchange import Exchange, Head, error_body
 
 
 class _Refusal(Exception):

@@ -24,7 +24,7 @@ def attach(llm: L) -> L:
         raise UsageError(
             f"attach() takes a llama_cpp.Llama, not a {type(llm).__name__}: for a Model, use openai_client()."
         )
-    from bytegate.openai.attached import attached_class
+    from bytegate.serving.attached.llama import attached_class
 
     llm.__class__ = attached_class(type(llm))
     return llm
@@ -37,7 +37,7 @@ def openai_client(model: "Model") -> "OpenAI":
     import httpx2
     import openai
 
-    from bytegate.openai.transport import SETTINGS, Transport
+    from bytegate.serving.transport import SETTINGS, Transport
 
     return openai.OpenAI(http_client=httpx2.Client(transport=Transport(model)), **SETTINGS)
 
@@ -49,7 +49,7 @@ def async_openai_client(model: "Model") -> "AsyncOpenAI":
     import httpx2
     import openai
 
-    from bytegate.openai.transport import SETTINGS, Transport
+    from bytegate.serving.transport import SETTINGS, Transport
 
     return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=Transport(model)), **SETTINGS)
 
@@ -70,7 +70,7 @@ def asgi_app(
         raise UsageError("The API key cannot be sent in a header: use one or more ASCII letters and digits.")
     if isinstance(hosts, str):
         raise out_of_range("hosts", hosts, "a list of names")
-    from bytegate.openai.server import Server
+    from bytegate.serving.server import Server
 
     return Server(model, api_key, hosts, max_requests, max_body_bytes).app()
 

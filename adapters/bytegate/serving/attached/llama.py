@@ -17,13 +17,13 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from bytegate.chat.messages import ROLES
 from bytegate.model import Model
-from bytegate.openai import host_loop
-from bytegate.openai.completion import Completion, Json
-from bytegate.openai.parameters import read_output, read_tools
-from bytegate.openai.variants import as_llama_chat, as_llama_text
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.llamacpp.internals import seed_of
 from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
+from bytegate.serving.attached import host_loop
+from bytegate.serving.attached.variants import as_llama_chat, as_llama_text
+from bytegate.serving.formats.chat import Completion, Json
+from bytegate.serving.parameters import read_output, read_tools
 from bytegate_grammars.errors import UsageError
 
 _CHAT = inspect.signature(Llama.create_chat_completion)

@@ -9,11 +9,11 @@ from llama_cpp import Llama
 
 from bytegate.chat import CallDelta, Delta, Reply, ToolCall
 from bytegate.hosts.llama_processor import LlamaProcessor
-from bytegate.openai.completion import Json, deltas
-from bytegate.openai.parameters import invalid, read_bias, read_output, read_tools
-from bytegate.openai.variants import as_llama_chat
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.llamacpp.internals import release_callbacks, sampler_of
+from bytegate.serving.attached.variants import as_llama_chat
+from bytegate.serving.formats.chat import Json, deltas
+from bytegate.serving.parameters import invalid, read_bias, read_output, read_tools
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError

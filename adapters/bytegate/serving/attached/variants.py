@@ -3,18 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from bytegate.openai.completion import Json
-
-
-def with_function_call(reply: Json) -> Json:
-    """OpenAI's older form, for a request with `functions`."""
-    for choice in reply["choices"]:
-        said = choice.get("message") or choice["delta"]
-        if "tool_calls" in said:
-            said["function_call"] = said.pop("tool_calls")[0]["function"]
-        if choice["finish_reason"] == "tool_calls":
-            choice["finish_reason"] = "function_call"
-    return reply
+from bytegate.serving.formats.chat import Json
 
 
 def as_llama_chat(reply: Json, is_named: bool) -> Json:

@@ -1,0 +1,1 @@
+"""`attach`: the methods of a `llama_cpp.Llama`, served by bytegate."""
