@@ -1,4 +1,4 @@
-"""Convert a small Llama-architecture model to GGUF, once, with `gguf` and numpy alone.
+"""Convert a small Llama, SmolLM3 or dense Granite model to GGUF, once, with `gguf` and numpy alone.
 
     python examples/convert_model.py [REPO_OR_FOLDER] [--quantization Q4_0]
 
@@ -20,6 +20,9 @@ from rich.console import Console
 from rich.progress import track
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_REPO = "ibm-granite/granite-4.0-350m"
+# llama.cpp's name for each `model_type`. A Granite with no Mamba layer and no experts is a plain one.
+ARCHITECTURES = {"llama": "llama", "smollm3": "smollm3", "granitemoehybrid": "granite"}
 QUANTIZATIONS = ("Q8_0", "Q4_0", "F32")
 ELSEWHERE = "Download a GGUF of this model, or convert it with llama.cpp's convert_hf_to_gguf.py."
 LLAMA_3_SPLIT = (
@@ -43,7 +46,9 @@ def convert(folder: Path, target: Path, quantization: str = "Q8_0") -> Path:
     if quantization not in QUANTIZATIONS:
         raise ValueError(f"Unknown quantization {quantization!r}: choose from {', '.join(QUANTIZATIONS)}.")
     config = json.loads((folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(None, "llama")
+    if (model_type := config.get("model_type")) not in ARCHITECTURES:
+        raise ValueError(f"config.json has model_type {model_type!r}, which is no Llama. {ELSEWHERE}")
+    writer = gguf.GGUFWriter(None, ARCHITECTURES[model_type])
     writer.add_name(target.stem)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantization == "F32" else f"MOSTLY_{quantization}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -64,7 +69,8 @@ def convert(folder: Path, target: Path, quantization: str = "Q8_0") -> Path:
 def add_architecture(writer: gguf.GGUFWriter, config: dict) -> None:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     for setting, value, supported in [
-        ("model_type", config.get("model_type"), "llama"),
+        ("Mamba layers", "mamba" in config.get("layer_types", ()), False),
+        ("num_local_experts", config.get("num_local_experts", 0), 0),
         ("hidden_act", config.get("hidden_act", "silu"), "silu"),
         ("rope_type", rope.get("rope_type") or rope.get("type") or "default", "default"),
     ]:
@@ -84,6 +90,11 @@ def add_architecture(writer: gguf.GGUFWriter, config: dict) -> None:
     writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10_000))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if writer.arch == "granite":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -114,7 +125,8 @@ def split_name(tokenizer: dict) -> str:
         case None, [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False}]:
             return "smollm"
         case None, [{"pattern": {"Regex": pattern}}, {"use_regex": False}] if pattern == LLAMA_3_SPLIT:
-            return "llama-bpe"
+            starts_with_bos = "SpecialToken" in json.dumps(tokenizer["post_processor"])
+            return "llama-bpe" if starts_with_bos else "dbrx"  # They split alike.
     raise ValueError(f"tokenizer.json splits text unlike GPT-2, SmolLM and Llama 3: {split}. {ELSEWHERE}")
 
 
@@ -130,18 +142,26 @@ def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict, quantizatio
     heads["attn_k"] = config.get("num_key_value_heads", heads["attn_q"])
 
     title = f"Converting to {quantization}"
-    for source, tensor in track(tensors.items(), title, console=Console(stderr=True)):
-        name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-        if name is None:
-            raise ValueError(f"The tensor {source!r} has no place in a Llama. {ELSEWHERE}")
-        weights = read_floats(tensor)
-        role = name.split(".")[-2]
-        if role in heads:
-            # transformers rotates the two halves of a head together; llama.cpp, neighbouring rows.
-            halves = weights.reshape(heads[role], 2, -1, *weights.shape[1:])
-            weights = halves.swapaxes(1, 2).reshape(weights.shape)
-        kind = gguf.GGMLQuantizationType[storage(role, weights.shape, quantization)]
-        writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
+    for stored, tensor in track(tensors.items(), title, console=Console(stderr=True)):
+        for source, weights in as_in_llama(stored, read_floats(tensor)):
+            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+            if name is None:
+                raise ValueError(f"The tensor {source!r} has no place in a Llama. {ELSEWHERE}")
+            role = name.split(".")[-2]
+            if role in heads:
+                # transformers rotates the two halves of a head together; llama.cpp, neighbouring rows.
+                halves = weights.reshape(heads[role], 2, -1, *weights.shape[1:])
+                weights = halves.swapaxes(1, 2).reshape(weights.shape)
+            kind = gguf.GGMLQuantizationType[storage(role, weights.shape, quantization)]
+            writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
+
+
+def as_in_llama(name: str, weights: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Granite has its own names for the MLP's tensors, and keeps two of them in one."""
+    if "shared_mlp.input_linear" not in name:
+        return [(name.replace("shared_mlp.output_linear", "mlp.down_proj"), weights)]
+    parts = zip(("mlp.gate_proj", "mlp.up_proj"), np.split(weights, 2), strict=True)
+    return [(name.replace("shared_mlp.input_linear", part), half) for part, half in parts]
 
 
 def read_floats(tensor: gguf.utility.LocalTensor) -> np.ndarray:
@@ -158,7 +178,7 @@ def storage(role: str, shape: tuple[int, ...], quantization: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Convert a Llama-architecture model to GGUF.")
+    parser = argparse.ArgumentParser(description="Convert a Llama, SmolLM3 or Granite model to GGUF.")
     parser.add_argument("model", nargs="?", default=DEFAULT_REPO, help="a hub id, or a folder")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, default="Q8_0")
     args = parser.parse_args()

@@ -64,6 +64,22 @@ def agent_model(agent_path):
 
 
 @pytest.fixture(scope="session")
+def granite_path():
+    """granite-4.0-350m as Q8_0: another family, trained on a tool syntax of its own."""
+    from convert_model import GRANITE_REPO, cached_gguf
+
+    return cached_gguf(GRANITE_REPO)
+
+
+@pytest.fixture(scope="session")
+def granite(granite_path):
+    import bytegate
+
+    with bytegate.load(granite_path, n_ctx=4096, n_threads=1) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
 def vocab(gguf_path):
     """SmolLM2's 49,152 tokens."""
     import bytegate

@@ -45,6 +45,19 @@ def test_the_real_model_predicts_as_it_does_in_transformers(hf_model, hf_tokeniz
 
 
 @torch.no_grad()
+def test_granite_predicts_as_it_does_in_transformers(granite_path, granite):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    repo, text = convert_model.GRANITE_REPO, "<|start_of_role|>user<|end_of_role|>Café, 1234 🌧 It is"
+    tokens = AutoTokenizer.from_pretrained(repo)(text).input_ids
+    assert granite.vocab.tokenize(text) == tokens
+    model = AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
+    theirs = model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+    ours = logits_of(granite_path, tokens).log_softmax(-1)
+    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() < 0.05
+
+
+@torch.no_grad()
 def test_unquantized_logits_match_for_a_sharded_model_with_its_own_head(folder, hf_tokenizer, tmp_path):
     from transformers import AutoModelForCausalLM
 
