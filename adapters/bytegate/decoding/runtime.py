@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from bytegate.matching.masks import Logits as Logits
 
+CLOSED = "This model is closed: load it again."
 DEFAULT_CONTEXT = 8192  # Tokens, unless the model was trained on fewer.
 
 
@@ -54,6 +55,10 @@ class Runtime(Protocol):
     needs_checkpoints: bool  # For that, or because a sliding window forgets.
     costs: PassCosts | None  # None turns guessing off.
     wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
+
+    @property
+    def closed(self) -> bool:
+        """Any thread may ask, even during a pass."""
 
     def using(self) -> AbstractContextManager[None]:
         """Brackets each run of the calls below. Raises `UsageError` if the model is closed."""

@@ -6,17 +6,19 @@ and a stream that nobody reads blocks no one. For those who `await`, a worker th
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bytegate.decoding.pass_sizes import choose_guesses, share_pass
-from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
+from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime
 from bytegate.decoding.task import Answer, Guess, Query, Task
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
 _WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
 _HEADER = 12
+_STUCK_SECONDS = 120  # For one step. A pass of the largest models on a CPU takes under a minute.
 _WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while another slot is free.
 
 
@@ -51,6 +53,7 @@ class Scheduler:
         self._busy, self._this_step = threading.Lock(), threading.Lock()
         self._has_worker, self._wants_worker = threading.Lock(), False
         self._process: int | None = None
+        self._step_began = time.monotonic()
 
     def check_process(self) -> None:
         """A fork copies locks as they are, and none of the threads that hold them or compute passes."""
@@ -61,14 +64,24 @@ class Scheduler:
             )
         self._process = os.getpid()
 
+    def check_health(self) -> None:
+        """Raises if a new task would fail or hang. It waits for nothing."""
+        self.check_process()
+        if self.runtime.closed:
+            raise UsageError(CLOSED)
+        if self._busy.locked() and (seconds := time.monotonic() - self._step_began) > _STUCK_SECONDS:
+            raise GenerationError(f"The model has been stuck in one step for {seconds:.0f} s: restart it.")
+
     def submit(self, task: Task) -> None:
-        self._arrivals.extend(filter(None, [task.needs, task]))
+        if not task.done:  # If all its output is forced, no step may ever come to let go of it.
+            self._arrivals.extend(filter(None, [task.needs, task]))
 
     def step(self, task: Task | None = None) -> bool:
         """Runs a step unless `task` is done, or waits for another thread's. False if there was no work."""
         if self._busy.locked():
             with self._this_step:
                 return True
+        self._step_began = time.monotonic()
         with (this_step := threading.Lock()), self._busy:
             self._this_step = this_step
             return not (task and task.done) and self._step()
@@ -77,13 +90,19 @@ class Scheduler:
         """Has a thread run steps for as long as there is work."""
         self._wants_worker = True
         if self._has_worker.acquire(blocking=False):
-            threading.Thread(target=self._work, name="bytegate").start()
+            try:
+                threading.Thread(target=self._work, name="bytegate").start()
+            except RuntimeError:  # The process is out of threads. The next caller may have more luck.
+                self._has_worker.release()
+                raise
 
     def _work(self) -> None:
         self._wants_worker = False
         try:
             while self.step():
                 self._wants_worker = False
+        except (KeyboardInterrupt, SystemExit):  # From one task's own code. The others still wait.
+            self._wants_worker = True
         finally:
             self._has_worker.release()
         if self._wants_worker:  # Someone asked as this thread was leaving.

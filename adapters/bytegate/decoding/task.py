@@ -76,6 +76,7 @@ class Task:
         self.error: BaseException | None = None
         self.done = False
         self.queries: list[Query] = []  # What it waits for.
+        self.group: object = None  # Tasks with the same one are one request, and take one turn.
         self.needs: Task | None = None  # It runs once that is done.
         self._work = work
         self._answers: dict[Query, Answer] = {}

@@ -22,6 +22,10 @@ class LongRopeRuntime:
         self.can_trim, self.needs_checkpoints = long.can_trim, long.needs_checkpoints
         self.costs, self.wants_even_passes = long.costs, long.wants_even_passes
 
+    @property
+    def closed(self) -> bool:
+        return self._long.closed
+
     @contextmanager
     def using(self) -> Iterator[None]:
         with self._short.using(), self._long.using():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bytegate.decoding.runtime import DEFAULT_CONTEXT, CacheFull, Checkpoints, Feed, Logits, PassCosts
+from bytegate.decoding.runtime import CLOSED, DEFAULT_CONTEXT, CacheFull, Checkpoints, Feed, Logits, PassCosts
 from bytegate.options import out_of_range
 from bytegate_grammars.errors import UsageError
 
@@ -30,11 +30,15 @@ class SlotRuntime(ABC):
         self.can_trim = self._can_cut(self._new_cache())
         self.needs_checkpoints = not self.can_trim
 
+    @property
+    def closed(self) -> bool:
+        return self._model is None
+
     @contextmanager
     def using(self) -> Iterator[None]:
         with self._lock:
-            if self._model is None:
-                raise UsageError("This model is closed: load it again.")
+            if self.closed:
+                raise UsageError(CLOSED)
             # Dropout must be off, though the owner may be in the middle of training.
             modules = self._model.modules() if self._model.training else ()
             training = [module for module in modules if module.training]

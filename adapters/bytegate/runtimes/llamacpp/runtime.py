@@ -13,7 +13,7 @@ import numpy as np
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
-from bytegate.decoding.runtime import CacheFull, Checkpoints, Feed, Logits, PassCosts
+from bytegate.decoding.runtime import CLOSED, CacheFull, Checkpoints, Feed, Logits, PassCosts
 from bytegate.runtimes.llamacpp.costs import is_on_cpu, pass_costs
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
@@ -21,7 +21,6 @@ from bytegate_grammars.errors import GenerationError, UsageError
 _stamps = itertools.count()
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # Only the state that cannot be cut.
 _LEARNED_POSITIONS = ("gpt2", "starcoder", "mpt")  # llama.cpp aborts past the last one.
-_CLOSED = "This model is closed: load it again."
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
 
@@ -57,11 +56,15 @@ class LlamaRuntime:
         self._closed = False
         self._unsure = False  # A call was interrupted, so the cache may differ from `_held`.
 
+    @property
+    def closed(self) -> bool:
+        return self._closed or self._context.ctx is None
+
     @contextmanager
     def using(self) -> Iterator[None]:
         with holding(self._context):
             if self._closed:
-                raise UsageError(_CLOSED)
+                raise UsageError(CLOSED)
             unsure, self._unsure = self._unsure, True
             if unsure:
                 self._reconcile()
@@ -221,7 +224,7 @@ def holding(context: LlamaContext) -> Iterator[None]:
     """Keeps a context, and so its model, open and to ourselves."""
     with _lock_of(context):
         if context.ctx is None:
-            raise UsageError(_CLOSED)
+            raise UsageError(CLOSED)
         yield
 
 
