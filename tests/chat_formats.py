@@ -1,8 +1,11 @@
 """Small chat templates, one for each way of writing calls, and tools for testing them."""
 
+import json
 import re
 
+from scripted import scripted_model
 from templates import format_for
+from wire_support import TEMPLATE, chat_vocab, speaker
 
 TURNS = """
 {%- if tools %}<|im_start|>system
@@ -85,3 +88,22 @@ def tokens(chat, text, stop=True):
 
 def called(reply):
     return [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+def call(name, /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>\n"
+
+
+def agent(*turns):
+    """A model that says these in turn, and then the last one for ever."""
+    scores, vocab = [speaker(text.strip()).runtime.score for text in turns], chat_vocab()
+
+    def score(ids):
+        turn = vocab.decode_bytes(ids, special=True).count(b"<|turn|>assistant")
+        return scores[min(turn, len(scores)) - 1](ids)
+
+    return scripted_model(score, vocab, TEMPLATE)
+
+
+def results(messages):
+    return [message["content"] for message in messages if message["role"] == "tool"]

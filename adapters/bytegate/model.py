@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from bytegate import tool_loop
+from bytegate import agent
+from bytegate.agent import Run
 from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
 from bytegate.generation import Generation, run_batch
 from bytegate.request import Desk, Options, Prompt, Request
 from bytegate.results import Chunk, Result
-from bytegate.tool_loop import Run
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Output
 from bytegate_grammars.errors import BytegateError, UsageError
@@ -236,7 +236,7 @@ class Model:
         self, messages: Prompt, *, output: object = None, max_turns: int = 10, **options: Unpack[Options]
     ) -> Run[Any]:
         """Runs the `tools` that the model calls, until it answers. The result also has the `messages`."""
-        return tool_loop.run(self.chat, self.achat, messages, max_turns, {**options, "output": output})
+        return agent.run(self, messages, max_turns, {**options, "output": output})
 
     @overload
     async def arun(self, messages: Prompt, *, output: Output[T], **options: Unpack[RunOptions]) -> Run[T]: ...
@@ -251,7 +251,7 @@ class Model:
     async def arun(
         self, messages: Prompt, *, output: object = None, max_turns: int = 10, **options: Unpack[Options]
     ) -> Run[Any]:
-        return await tool_loop.arun(self.achat, messages, max_turns, {**options, "output": output})
+        return await agent.arun(self, messages, max_turns, {**options, "output": output})
 
     def close(self) -> None:
         """Frees what `load` made. A model that was passed to `load` stays open for its owner."""

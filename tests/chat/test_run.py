@@ -1,47 +1,15 @@
 """`model.run` and `arun`."""
 
 import asyncio
-import json
 import pickle
-import sys
 import threading
+from datetime import date
 
+import numpy as np
 import pytest
 
 import bytegate
-from scripted import scripted_model
-from wire_support import TEMPLATE, chat_vocab, speaker
-
-SERVER = '''
-from mcp.server import MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
-
-server = MCPServer("shop", log_level="CRITICAL")
-
-@server.tool(name="shop:get price")
-def price(item: str) -> str:
-    """The price of an item."""
-    if item != "tea":
-        raise ToolError(f"No {item} here")
-    return "37 euros"
-
-server.run()
-'''
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>\n"
-
-
-def agent(*turns):
-    """Says these in turn, and then the last one for ever."""
-    scores, vocab = [speaker(text.strip()).runtime.score for text in turns], chat_vocab()
-
-    def score(ids):
-        turn = vocab.decode_bytes(ids, special=True).count(b"<|turn|>assistant")
-        return scores[min(turn, len(scores)) - 1](ids)
-
-    return scripted_model(score, vocab, TEMPLATE)
+from chat_formats import agent, call, results
 
 
 def halve(n: int) -> int:
@@ -53,10 +21,6 @@ def halve(n: int) -> int:
 async def double(n: int) -> int:
     await asyncio.sleep(0)
     return 2 * n
-
-
-def results(messages):
-    return [message["content"] for message in messages if message["role"] == "tool"]
 
 
 @pytest.fixture(params=["run", "arun"])
@@ -109,28 +73,67 @@ def test_a_plain_tool_has_the_callers_thread_but_never_the_event_loops():
     assert [results(each.messages) for each in asyncio.run(main())] == [["true"], ["false"]]
 
 
-@pytest.fixture
-def shop():
-    mcp = pytest.importorskip("mcp")
-    return mcp.Client(mcp.StdioServerParameters(command=sys.executable, args=["-c", SERVER]))
+def test_a_tool_that_raises_stop_iteration_has_failed_like_any_other(run):
+    def first():
+        return next(iter([]))
+
+    result = run(agent(call("first"), "None."), "Go.", tools=[first])
+    assert results(result.messages) == ["RuntimeError: first raised StopIteration"]
 
 
-def test_an_open_mcp_client_or_session_gives_its_servers_tools(shop):
-    model = agent(
-        call("shop_get_price", item="gin") + call("shop_get_price", item="tea") + call("halve", n=2), "Ok"
-    )
-
-    async def main():
-        async with shop:
-            return [await model.arun("Go.", tools=[each, halve]) for each in (shop, shop.session)]
-
-    for result in asyncio.run(main()):
-        failed, *others = results(result.messages)
-        assert (failed[:6], failed[-11:], others) == ("Error:", "No gin here", ["37 euros", "1"])
-        assert result.messages[1]["tool_calls"][0]["function"]["name"] == "shop:get price"
+class Seat:
+    def __init__(self):
+        self.row, self._key = np.int8(4), "secret"
 
 
-def test_an_mcp_client_is_opened_for_the_run_and_errors_come_out_plain(shop):
-    with pytest.raises(bytegate.TooManyTurns) as caught:
-        agent(call("shop_get_price", item="tea")).run("Go.", tools=[shop], max_turns=1)
-    assert results(caught.value.messages) == ["37 euros"]
+class Table:
+    def to_dict(self):
+        return {"n": np.arange(2)}
+
+
+ITSELF = []
+ITSELF.append(ITSELF)
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (ValueError("No such city"), "ValueError: No such city"),
+        ({"mean": np.float32(0.1), "ok": np.True_, "n": np.int64(3)}, '{"mean": 0.1, "ok": true, "n": 3}'),
+        (np.array([[1.5, 2], [3, 4]], np.float16), "[[1.5, 2.0], [3.0, 4.0]]"),
+        ({np.int64(1): {date(2030, 1, 2)}}, '{"1": ["2030-01-02"]}'),
+        (np.array(["2030-01-02T03"], "datetime64[ns]"), '["2030-01-02T03:00:00.000000000"]'),
+        ([Seat(), Table(), range(2), np.dtype(int)], '[{"row": 4}, {"n": [0, 1]}, "range(0, 2)", "int64"]'),
+        ({"content": ["Sun"]}, '{"content": ["Sun"]}'),
+        (b"\xff", "b'\\xff'"),
+        ("caf\udce9", "caf\\udce9"),
+        (ITSELF, "[[...]]"),
+    ],
+    ids=range(10),
+)
+def test_whatever_a_tool_returns_reaches_the_model(result, text):
+    assert bytegate.ToolCall("1", "f", {}).answer(result)["content"] == text
+
+
+def read(size: int) -> str:
+    return "".join(f"{line} é\n" for line in range(size))[:size]
+
+
+def test_a_result_that_the_context_cannot_hold_is_cut_and_says_so(run):
+    model = agent(call("read", size=900_000) + call("read", size=50), call("read", size=5000), "Done.")
+    result = run(model, "Go.", tools=[read])
+    long, short, later = results(result.messages)
+    assert (result.text, short) == ("Done.", read(50))
+    for text, size in ((long, 900_000), (later, 5000)):
+        start, _, note = text.rpartition("\n")
+        assert len(start) > 300 and read(size).startswith(start)
+        assert note == f"[Cut here: this is the first {len(start):,} of {size:,} characters.]"
+
+
+def test_a_result_is_whole_if_it_leaves_room_for_the_reply():
+    def outcome(size):
+        result = agent(call("read", size=size), "Done. " * 9).run("Go.", tools=[read])
+        return results(result.messages) == [read(size)]
+
+    kept = [outcome(size) for size in range(2000, 3600, 100)]
+    assert kept[0] and not kept[-1] and kept == sorted(kept, reverse=True)

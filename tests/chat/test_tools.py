@@ -228,19 +228,6 @@ def test_a_key_may_hold_the_syntaxs_own_marks(syntax, key):
     assert takes(chat, ids, tools=tools) and called(chat.parse(ids, tools=tools)) == [("f", arguments)]
 
 
-def test_an_exception_and_an_mcp_result_are_answered_as_text():
-    types = pytest.importorskip("mcp.types")
-    text, image = types.TextContent(text="Sun"), types.ImageContent(data="", mime_type="image/png")
-    results = {
-        "ValueError: No such city": ValueError("No such city"),
-        "Sun\n[image]": types.CallToolResult(content=[text, image], structured_content={"a": 1}),
-        '{"a": 1}': types.CallToolResult(content=[], structured_content={"a": 1}),
-        "Error: Sun": {"content": [{"type": "text", "text": "Sun"}], "isError": True},
-        '{"content": ["Sun"]}': {"content": ["Sun"]},
-    }
-    assert [ToolCall("1", "f", {}).answer(each)["content"] for each in results.values()] == [*results]
-
-
 def test_a_langchain_tool_is_shown_and_run():
     as_langchain = pytest.importorskip("langchain_core.tools").tool
 

@@ -4,14 +4,12 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 from bytegate_grammars.errors import UsageError
+from bytegate_grammars.toolcalls.results import result_text
 
 MessageDict = dict[str, Any]
-
-_MCP_KEYS = {"isError", "structuredContent", "resultType", "_meta"}
 
 
 def to_json(value: Any) -> str:
@@ -43,12 +41,12 @@ class ToolCall:
             object.__setattr__(self, "json", to_json(self.arguments))
 
     def answer(self, result: Any) -> MessageDict:
-        """The message that hands back a string, an exception, an MCP result's text, or else JSON."""
-        return {"role": "tool", "tool_call_id": self.id, "content": _as_text(result)}
+        """The message that hands back a string, an exception, an MCP result, or else JSON."""
+        return {"role": "tool", "tool_call_id": self.id, "content": result_text(result)}
 
     def run(self) -> MessageDict:
         """Calls the tool's Python function, and answers with what it returns."""
-        result = self._bound()()
+        result = self._call()
         if inspect.iscoroutine(result):
             result.close()
             raise UsageError(f"The tool {self.name!r} is async: use await call.arun().")
@@ -58,52 +56,21 @@ class ToolCall:
         """`run` for any function. A plain one gets a thread, so that it does not stall the event loop."""
         import asyncio
 
-        call = self._bound()
-        result = call() if inspect.iscoroutinefunction(self.function) else await asyncio.to_thread(call)
+        is_async = inspect.iscoroutinefunction(self.function)
+        result = self._call() if is_async else await asyncio.to_thread(self._call)
         return self.answer(await result if inspect.isawaitable(result) else result)
 
-    def _bound(self) -> Callable[[], Any]:
+    def _call(self) -> Any:
         if self.function is None:
             raise UsageError(
                 f"The tool {self.name!r} is no Python function: run it yourself and use call.answer(result)."
             )
         keywords, parameters = dict(self.arguments), inspect.signature(self.function).parameters.values()
         placed = [keywords.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
-        return partial(self.function, *placed, **keywords)
-
-
-def _as_text(result: Any) -> str:
-    if isinstance(result, BaseException):
-        return f"{type(result).__name__}: {result}".removesuffix(": ")
-    if type(result).__name__ == "CallToolResult":
-        result = result.model_dump(by_alias=True, mode="json")
-    match result:
-        case str():
-            return result
-        case {"content": [*blocks], **rest} if rest.keys() <= _MCP_KEYS and all(map(_is_block, blocks)):
-            if blocks or rest:
-                text = "\n".join(map(_block_text, blocks))
-                data = rest.get("structuredContent")
-                return "Error: " * bool(rest.get("isError")) + (
-                    text if text or data is None else to_json(data)
-                )
-    return to_json(result)
-
-
-def _is_block(block: Any) -> bool:
-    return isinstance(block, dict) and block.get("type") in (
-        "text",
-        "image",
-        "audio",
-        "resource",
-        "resource_link",
-    )
-
-
-def _block_text(block: dict[str, Any]) -> str:
-    """The model reads only text, so an image is only named."""
-    inner = block.get("resource", block)
-    return str(inner.get("text", f"[{inner.get('uri', block['type'])}]"))
+        try:
+            return self.function(*placed, **keywords)
+        except StopIteration as error:  # No future can carry it, so whoever awaited one would wait for ever.
+            raise RuntimeError(f"{self.name} raised StopIteration") from error
 
 
 @dataclass(frozen=True)
