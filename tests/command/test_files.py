@@ -5,8 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bytegate.cli.rows import read_examples, read_rows
+import bytegate
+from bytegate.cli.files import parse_document
+from bytegate.cli.rows import Reader
 from bytegate_grammars.errors import UsageError
+from scripted import saying
 
 SAVED = {
     "plain": lambda text: text,
@@ -18,6 +21,10 @@ SAVED = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \t\n"),
     "no last newline": str.rstrip,
 }
+
+
+def read_rows(path, field, keep=()):
+    return Reader([field] if field else [], keep).rows(path)
 
 
 def save(name, text):
@@ -113,12 +120,113 @@ def test_prompts_and_examples_come_in_the_same_forms(name, saved):
     rows = list(read_rows(save(name, SAVED[saved](text)), None))
     assert [(row.labels["id"], row.prompt) for row in rows] == [(r["id"], r["prompt"]) for r in RECORDS]
     assert [row.labels["line"] for row in rows] == lines
-    assert read_examples(name, None, are_json=False) == [(r["prompt"], r["value"]) for r in RECORDS]
+    assert Reader().examples(name, None) == [(r["prompt"], r["value"]) for r in RECORDS]
 
 
-def test_a_cell_holds_an_examples_json():
-    save("a.csv", 'text,value\na,"{""n"": 1}"\nb,word')
-    assert read_examples("a.csv", "text", are_json=True) == [("a", {"n": 1}), ("b", "word")]
+@pytest.mark.parametrize(
+    ("kind", "cell", "value"),
+    [
+        (dict[str, int], '"{""n"": 1}"', {"n": 1}),
+        (str, "word", "word"),
+        (str, "90210", "90210"),
+        (str, "null", "null"),
+        (str, '"""a"""', "a"),
+        (str, "", ""),
+        (int, "90210", 90210),
+        (int | str, "007", "007"),
+        (bool, "TRUE", True),
+        (str, "TRUE", "TRUE"),
+    ],
+)
+def test_the_constraint_says_what_an_examples_cell_holds(kind, cell, value):
+    [(text, found)] = Reader(["text"]).examples(
+        save("a.csv", f"Text,Value\na,{cell}"), bytegate.json_schema(kind)
+    )
+    assert (text, found, type(found)) == ("a", value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.csv", "prompt,value\na,1\nb", "line 3 is no example"),
+        ("a.csv", "value,prompt\n1", "line 2 is no example"),
+        ("a.jsonl", '"a"', "line 1 is no example"),
+        ("a.csv", "prompt,value\n", "has no examples"),
+        ("a.jsonl", "", "has no examples"),
+        ("a.json", "[]", "has no examples"),
+    ],
+)
+def test_bad_examples_are_refused(run, name, text, said):
+    status, _, err = run(
+        "generate", "absent.gguf", "Go", "--schema", "person.json", "--examples", save(name, text)
+    )
+    assert status == 2 and said in err
+
+
+def test_yaml_has_the_numbers_of_version_1_2():
+    texts, numbers = ["2024_01_15", "0b11", "1_0.5", "-0x1f", "0x_f"], "12, -3, 0x1F, 0o17, 1.5e3, .5, 010"
+    assert parse_document(f"[{', '.join(texts)}, {numbers}]", "a.yaml") == [
+        *texts,
+        12,
+        -3,
+        31,
+        15,
+        1500,
+        0.5,
+        10,
+    ]
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["!!binary aGk=", "&a [*a]", "&a {x: *a}", "!!set {a}", "!!bool maybe", "!!int [1]", "{[a]: 1}"],
+)
+@pytest.mark.parametrize("option", ["--schema", "--input"])
+def test_yaml_that_json_cannot_hold_is_refused(run, option, value):
+    text = f"prompt: a\nid: {value}"
+    status, _, err = run(
+        "generate", "absent.gguf", option, save("a.yaml", text), *["Go"] * (option == "--schema")
+    )
+    assert (status, err.count("\n")) == (2, 1) and err.startswith("bytegate: a.yaml")
+
+
+def test_yaml_aliases_are_shared_but_cannot_swell_without_end():
+    assert parse_document("a: &x [1]\nb: *x", "a.yaml") == {"a": [1], "b": [1]}
+    lines = [f"k0: &k0 {'a' * 1000}", *(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]" for n in range(60))]
+    with pytest.raises(UsageError, match="aliases written out"):
+        parse_document("\n".join(lines), "a.yaml")
+
+
+def test_a_folder_has_a_row_for_each_file(generate_with, run):
+    Path("mail/old").mkdir(parents=True)
+    for name, text in {
+        "b.txt": "  B\r\n",
+        "a.md": "",
+        "old/c": "é".encode("utf-16"),
+        ".DS_Store": b"\xff",
+    }.items():
+        save(f"mail/{name}", text)
+    rows = [(row.labels["id"], row.prompt) for row in Reader().rows("mail")]
+    assert rows == [("a.md", None), ("b.txt", "  B"), ("old/c", "é")]
+    records = generate_with(saying("a"), "--input", "mail", "--regex", "a").records
+    assert [record.get("value") for record in records] == [None, "a", "a"]
+    assert (
+        "write it elsewhere"
+        in run("generate", "absent.gguf", "--input", "mail", "--output", "mail/o.csv").err
+    )
+    save("mail/scan.pdf", b"%PDF\n\xe2\xe3")
+    assert "scan.pdf, line 2: the byte 0xe2" in run("generate", "absent.gguf", "--input", "mail").err
+
+
+def test_several_fields_make_one_prompt():
+    save(
+        "a.jsonl",
+        '{"Subject": "Hi", "body": "Text", "stars": 5}\n{"subject": null, "body": "B", "stars": " "}',
+    )
+    rows = Reader(["subject", "body", "stars"]).rows("a.jsonl")
+    assert [row.prompt for row in rows] == ["subject: Hi\nbody: Text\nstars: 5", "body: B"]
+    with pytest.raises(UsageError, match="line 1 has no 'bdy'"):
+        list(Reader(["subject", "bdy"]).rows("a.jsonl"))
 
 
 def test_a_list_of_records_with_roles_is_not_one_conversation():

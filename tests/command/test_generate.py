@@ -167,6 +167,46 @@ def test_a_field_names_the_prompt(generate_with):
     assert "Hi!" in model.vocab.decode(model.runtime.passes[0][0].tokens)
 
 
+def request(custom_id, url="/v1/chat/completions", **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_openais_batch_file_runs_with_its_own_format_and_options(generate_with):
+    schema = {"name": "person", "schema": json.loads(Path("person.json").read_text())}
+    messages, model = [{"role": "user", "content": "Hi!"}], saying(json.dumps(ANA))
+    chat = {"messages": messages, "response_format": {"type": "json_schema", "json_schema": schema}}
+    responses = {
+        "url": "/v1/responses",
+        "input": "Hi!",
+        "text": {"format": {"type": "json_schema", **schema}},
+    }
+    records = generate_with(model, *write_lines(request("a", **chat), request("b", **responses))).records
+    assert [(record["id"], record["value"]) for record in records] == [("a", ANA), ("b", ANA)]
+    assert "Hi!" in model.vocab.decode(model.runtime.passes[0][0].tokens)
+
+    rows = write_lines(request("a", **chat, max_tokens=25))
+    assert generate_with(saying(json.dumps(ANA)), *rows).records[0]["finish_reason"] == "length"
+    assert generate_with(saying(json.dumps(ANA)), *rows, "--max-tokens", 99).records[0]["value"] == ANA
+    assert generate_with(saying("a"), *rows, "--regex", "a").records[0]["value"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("second", "said"),
+    [
+        (request("b", "/v1/responses", input="Go", temperature=1), "line 2 has another temperature"),
+        (request("b", "/v1/embeddings", input="Go"), "line 2: its url is '/v1/embeddings'"),
+        (request("b", messages=[{"role": "user", "content": "Go"}], n=2), "n=2 asks for several"),
+        (request("b"), "line 2: messages"),
+        ("Go", "line 2 is no request"),
+    ],
+)
+def test_a_request_that_the_job_cannot_honour_is_refused(run, second, said):
+    status, _, err = run(
+        "generate", "absent.gguf", *write_lines(request("a", "/v1/responses", input="Go"), second)
+    )
+    assert status == 2 and said in err
+
+
 def test_what_would_fail_every_row_is_said_once(generate_with):
     Path("marked.lark").write_text("start: <|absent|>")
     status, out, err = generate_with(saying("a"), "--grammar", "marked.lark", *write_lines("a", "b"))
@@ -196,6 +236,11 @@ def test_what_would_fail_every_row_is_said_once(generate_with):
         (["Go", "--stock", "yaml"], "sqlite"),
         (["--schema", "-"], "only once"),
         (["--input", ""], "Cannot read"),
+        (["person.json"], "PROMPT is text for the model, and person.json is a file's name"),
+        (["./"], "is a file's name"),
+        (["Go", "--system", "person.json"], "--system is text"),
+        (["--input", "person.json", "--encoding", "ansi-ish"], "--encoding ansi-ish is unknown"),
+        (["--input", "/dev/null", "--output", "a.csv", "--trace"], "no column for --trace"),
         ([" "], "The prompt is empty"),
         (["Go"], "There is no file 'absent.gguf'"),
     ],

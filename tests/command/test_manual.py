@@ -14,7 +14,12 @@ MANUAL = (ROOT / "docs/command.md").read_text(encoding="utf-8")
 
 def test_the_manual_names_every_option_and_no_other():
     commands = typer.main.get_command(app).commands.values()
-    options = {name for command in commands for option in command.params for name in option.opts}
+    options = {
+        name
+        for command in commands
+        for option in command.params
+        for name in option.opts + option.secondary_opts
+    }
     assert set(re.findall(r"(?<!-)--[a-z][a-z-]+", MANUAL)) - {"--help"} == {
         o for o in options if o[0] == "-"
     }

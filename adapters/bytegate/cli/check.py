@@ -94,7 +94,7 @@ def _read(
             raise UsageError("There is nothing to check: give FILE, --regex, --choice or --stock.")
         return repr(inline), "constraint", {"": inline}, []
     if constraints.is_python(file):
-        return file, "Python type", {"": constraints.python_type(file, extra_keys=extra_keys)}, []
+        return file, "Python type", {"": constraints.python_type(file, extra_keys=extra_keys)[1]}, []
     text = read_text(file)
     kind = constraints.kind_of(file, text)
     if kind == "tool list":

@@ -66,8 +66,8 @@ def is_python(path: str) -> bool:
     return not os.path.exists(path) and bool(re.fullmatch(r"(?s)(.+\.py|[\w.]{2,}):[\w.]+", path))
 
 
-def python_type(path: str, **options: Any) -> Constraint[Any]:
-    """`models.py:Invoice` or `shop.models:Invoice`. The module runs, and sees its neighbours."""
+def python_type(path: str, **options: Any) -> tuple[Any, Constraint[Any]]:
+    """The type `models.py:Invoice` or `shop.models:Invoice`, and its constraint. The module is run."""
     source, _, name = path.rpartition(":")
     is_file = source.endswith(".py")
     sys.path.insert(0, os.path.abspath(os.path.dirname(source)))
@@ -81,7 +81,7 @@ def python_type(path: str, **options: Any) -> Constraint[Any]:
         reason = f"{type(error).__name__}: {error}".replace("__schema__", source)
         raise UsageError(f"Cannot load {path} ({reason}). Give FILE.py:NAME or MODULE:NAME.") from None
     with naming(path):
-        return bytegate.json_schema(found, **options)
+        return found, bytegate.json_schema(found, **options)
 
 
 def schema(path: str, text: str, **options: Any) -> Constraint[Any]:

@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import IO, Any, NoReturn
 
 from bytegate_grammars import limits
@@ -14,23 +16,31 @@ from bytegate_grammars.quoting import excerpt, place
 
 STDIN = "-"
 YAML = (".yaml", ".yml")
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 MOST_CHARACTERS = 4 * limits.SCHEMA_BYTES  # Room for the indentation of the largest schema.
+_YAML_NUMBER = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+|[-+]?(\.?[0-9][-+.eE0-9]*|(?i:\.inf|\.nan))")
+_OTHER_ENCODING = "Save it as UTF-8, or name the encoding of prompts, as in --encoding cp1252 for Windows"
 
 
 def name_of(path: str) -> str:
     return "standard input" if path == STDIN else path
 
 
-def read_text(path: str, newline: str | None = None) -> str:
-    with _open(path, newline) as file:
-        return _checked(file.read(MOST_CHARACTERS + 1), path, 1)
+def separator_of(path: str) -> str:
+    """What a table of this name has between its cells. Empty for any other name."""
+    return _SEPARATORS.get(os.path.splitext(path)[1].lower(), "")
 
 
-def read_lines(path: str) -> Iterator[str]:
+def read_text(path: str, newline: str | None = None, encoding: str | None = None) -> str:
+    with _open(path, newline, encoding) as file:
+        return _checked(file.read(MOST_CHARACTERS + 1), path, 1, encoding)
+
+
+def read_lines(path: str, encoding: str | None) -> Iterator[str]:
     """As they are asked for."""
-    with _open(path, None) as file:
+    with _open(path, None, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-            yield _checked(line, path, number).lstrip("\ufeff")  # `cat` keeps each file's mark.
+            yield _checked(line, path, number, encoding).lstrip("\ufeff")  # `cat` keeps each file's mark.
 
 
 def parse_document(text: str, path: str) -> Any:
@@ -76,12 +86,28 @@ def _parse_yaml(text: str, path: str) -> Any:
 
     class Constructor(SafeConstructor): ...
 
+    def number(constructor: Any, node: Any) -> Any:
+        """ruamel.yaml also takes `0b11` and `1_000` for numbers, as version 1.1 did."""
+        if _YAML_NUMBER.fullmatch(str(node.value)):
+            return SafeConstructor.yaml_constructors[node.tag](constructor, node)
+        return constructor.construct_scalar(node)
+
     for kind in "timestamp", "value":  # To JSON, `2024-01-31` and `=` are strings.
         Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", Constructor.construct_yaml_str)
+    for kind in "int", "float":
+        Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", number)
+    for kind in "binary", "set", "omap", "pairs":  # JSON has none of these.
+        Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", Constructor.construct_undefined)
     reader = yaml.YAML(typ="safe", pure=True)
     reader.Constructor = Constructor
     try:
-        return reader.load(text)
+        value = reader.load(text)
+        # Aliases can make a value hold itself, or a small file a vast one.
+        if any(size > MOST_CHARACTERS for size in accumulate(map(len, json.JSONEncoder().iterencode(value)))):
+            raise ValueError(f"with its aliases written out, it has over {MOST_CHARACTERS:,} characters")
+        return value
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"it has a key or a tagged value that JSON cannot hold ({error})") from None
     except YAMLError as error:
         mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         where = f", {place(text, mark.index)}" if mark else ""
@@ -89,26 +115,29 @@ def _parse_yaml(text: str, path: str) -> Any:
 
 
 @contextmanager
-def _open(path: str, newline: str | None) -> Iterator[IO[str]]:
+def _open(path: str, newline: str | None, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as file:
-            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape", newline)
+            encoding = encoding or json.detect_encoding(file.peek(4))
+            yield io.TextIOWrapper(file, encoding, "surrogateescape", newline)
     except OSError as error:
         raise UsageError(f"Cannot read {name_of(path)}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
+    except UnicodeError:
+        raise UsageError(f"{name_of(path)} is not {encoding} throughout. {_OTHER_ENCODING}.") from None
+    except LookupError:
         raise UsageError(
-            f"{name_of(path)} is not {error.encoding} throughout: save it as UTF-8 text."
+            f"--encoding {encoding} is unknown: give a name such as cp1252 or shift_jis."
         ) from None
 
 
-def _checked(text: str, path: str, line: int) -> str:
+def _checked(text: str, path: str, line: int, encoding: str | None) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
         raise UsageError(
-            f"{name_of(path)}, line {line}: the byte 0x{ord(text[error.start]) & 0xFF:02x} is not UTF-8. "
-            "Save the file as UTF-8 text."
+            f"{name_of(path)}, line {line}: the byte 0x{ord(text[error.start]) & 0xFF:02x} is not "
+            f"{encoding or 'UTF-8'}. {_OTHER_ENCODING}."
         ) from None
     if len(text) > MOST_CHARACTERS:
         raise UsageError(

@@ -1,17 +1,26 @@
 """`bytegate generate`: its options, checked before the model loads."""
 
+import os
 import sys
 import threading
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import bytegate
 from bytegate.cli import constraints
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
-from bytegate.cli.files import STDIN, read_text
+from bytegate.cli.files import STDIN, read_text, separator_of
 from bytegate.cli.terminal import Status, count, say
 from bytegate_grammars.errors import UsageError
+
+if TYPE_CHECKING:
+    from bytegate.cli.output import OutputFile
+    from bytegate.cli.rows import Row
+    from bytegate.cli.stored import Stored
 
 _PATIENCE_SECONDS = 5
 
@@ -38,13 +47,21 @@ def generate(
     tools: Annotated[str | None, _option("FILE", "A list of OpenAI or MCP tools. Implies --json.")] = None,
     tool_choice: Annotated[str | None, _option("NAME", "auto, required, none, or a tool's name.")] = None,
     input: Annotated[
-        str | None, _option("FILE", "Run each row of JSON Lines, a list or a CSV; - is stdin.")
+        str | None, _option("FILE", "Run each row of JSON Lines, a list, a table or a folder.")
     ] = None,
-    field: Annotated[str | None, _option("KEY", "The key of each row that holds its prompt.")] = None,
+    field: Annotated[list[str] | None, _option("KEY", "The key with each row's prompt; repeatable.")] = None,
     keep: Annotated[
         list[str] | None, _option("KEY", "Copy this key of each row to its result; repeatable.")
     ] = None,
-    output: Annotated[str | None, _option("FILE", "Write the results of --input to this new file.")] = None,
+    encoding: Annotated[
+        str | None, _option("NAME", "Of prompts, examples and the source: cp1252, say.")
+    ] = None,
+    quoted: Annotated[
+        bool | None, Option("--quoted/--unquoted", help="Whether quotes enclose the cells of a table.")
+    ] = None,
+    output: Annotated[
+        str | None, _option("FILE", "A new .jsonl, .csv or .tsv for the results of --input.")
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on after the results that --output holds.")] = False,
     no_progress: Annotated[bool, Option("--no-progress", help="Show no progress bar for --input.")] = False,
     json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
@@ -71,16 +88,20 @@ def generate(
     extra_keys: ExtraKeys = False,
     max_tokens: Annotated[int | None, _option("N", "By default, the room in the context.", min=1)] = None,
     on_limit: Annotated[
-        Literal["raise", "close"], _option("raise|close", "Out of tokens: fail, or end the value validly.")
-    ] = "raise",
+        Literal["raise", "close"] | None, _option("raise|close", "Out of tokens: fail, or end validly.")
+    ] = None,
     allow_repeats: Annotated[
         bool, Option("--allow-repeats", help="Do not stop a model that is in a loop.")
     ] = False,
-    temperature: Annotated[float, _option("X", "By default 0, which takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, _option("N", "Draw from the N likeliest allowed tokens.")] = 0,
-    top_p: Annotated[float, _option("X", "Draw from the likeliest, up to this probability.")] = 1.0,
-    min_p: Annotated[float, _option("X", "Drop tokens below this share of the best one's odds.")] = 0.0,
-    repeat_penalty: Annotated[float, _option("X", "Above 1, discourages recent tokens.")] = 1.0,
+    temperature: Annotated[
+        float | None, _option("X", "By default 0, which takes the likeliest token.")
+    ] = None,
+    top_k: Annotated[int | None, _option("N", "Draw from the N likeliest allowed tokens.")] = None,
+    top_p: Annotated[float | None, _option("X", "Draw from the likeliest, up to this probability.")] = None,
+    min_p: Annotated[
+        float | None, _option("X", "Drop tokens below this share of the best one's odds.")
+    ] = None,
+    repeat_penalty: Annotated[float | None, _option("X", "Above 1, discourages recent tokens.")] = None,
     seed: Annotated[int | None, _option("N", "Makes sampling repeatable.", min=0)] = None,
     n_ctx: Annotated[int | None, _option("N", "Tokens of context, which a batch shares.", min=1)] = None,
     parallel: Annotated[int | None, _option("N", "Prompts of a batch to run at once.", min=1)] = None,
@@ -94,8 +115,9 @@ def generate(
       bytegate generate model.gguf --choice spam --choice ham < mail.txt
       bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
     """
-    from bytegate.cli import rows, running
-    from bytegate.cli.output import OutputFile
+    from bytegate.cli import running
+    from bytegate.cli.rows import Reader
+    from bytegate.cli.stored import Stored
     from bytegate.matching.sampling import Sampling
 
     at_most_one(schema=schema, regex=regex, grammar=grammar, choice=choice or None, stock=stock)
@@ -109,20 +131,22 @@ def generate(
     _needs("--extra-keys", extra_keys, "--schema", schema)
     prompts = STDIN if input is None and prompt in (None, STDIN) else input
     constraints.one_stdin(*(paths := (schema, grammar, tools, examples, source)), prompts)
+    _refuse_file_name("PROMPT", prompt, "pipe in its text with < FILE, or run its rows with --input")
+    _refuse_file_name("--system", system, 'give its text, as in --system "$(cat FILE)"')
 
-    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    options["repeat_penalty"] = repeat_penalty
+    options = _given(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repeat_penalty=repeat_penalty
+    )
     Sampling(**options)
-    options |= {"max_tokens": max_tokens, "on_limit": on_limit, "seed": seed, "raw": raw}
-    options |= {"allow_repeats": allow_repeats, "system": system, "logprobs": logprobs or show}
-    if examples is not None:
-        options["examples"] = rows.read_examples(examples, field, are_json=schema is not None)
-    options["source"] = None if source is None else read_text(source, newline="")
-    options |= {"describe": not no_describe, "thinking": False if thinking == 0 else thinking}
-    constraint = constraints.inline(regex, choice, stock)
+    options |= _given(max_tokens=max_tokens, on_limit=on_limit, seed=seed, system=system, raw=raw or None)
+    options |= _given(allow_repeats=allow_repeats or None, logprobs=logprobs or show or None)
+    options |= _given(describe=False if no_describe else None, thinking=False if thinking == 0 else thinking)
+    if source is not None:
+        options["source"] = read_text(source, newline="", encoding=encoding)
+    constraint, python_type = constraints.inline(regex, choice, stock), None
     manner: dict[str, Any] = {"whitespace": whitespace, "extra_keys": extra_keys}
-    if is_typed := schema is not None and constraints.is_python(schema):
-        constraint = constraints.python_type(schema or "", **manner)
+    if schema is not None and constraints.is_python(schema):
+        python_type, constraint = constraints.python_type(schema, **manner)
     elif schema is not None:
         constraint = constraints.schema(schema, read_text(schema), **manner)
         if slips := [line for line in constraints.unknown_keys(constraint) if line.endswith("?")]:
@@ -132,36 +156,72 @@ def generate(
     if tools is not None:
         options |= {"tools": constraints.tools(tools), "tool_choice": tool_choice or "auto"}
 
-    file = None if output is None or output == STDIN else OutputFile(output)
+    reader, file = Reader(field or (), keep or (), encoding, quoted), None
     if input is None:
-        piped = "" if STDIN in paths else _piped(prompt)
+        piped = "" if STDIN in paths else _piped(prompt, encoding)
         text = piped if prompt is None or prompt == STDIN else prompt
         if prompts is None and piped.strip():
-            text, options["source"] = f"{text}\n\n{piped}", options["source"] or piped
+            text, options["source"] = f"{text}\n\n{piped}", options.get("source") or piped
         if prompt is None and sys.stdin.isatty():
             raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
         if not (text.strip() or raw):
             raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
     else:
-        total = rows.count_rows(input, field, keep or ())
-        unread = rows.read_rows(input, field, keep or ())
-    if file:
-        unread = file.open(unread, resume)
-        if file.done:
-            unsure = f" {file.undigested:,} have no digest, and match by line and id alone."
-            say(f"{output} has {count(file.done, 'result')} already.{unsure if file.undigested else ''}")
-    runtime: dict[str, Any] = {
-        "n_ctx": n_ctx,
-        "parallel": parallel,
-        "n_threads": n_threads,
-        "n_gpu_layers": n_gpu_layers,
-    }
-    loaded = bytegate.load(model, **{key: value for key, value in runtime.items() if value is not None})
-    with loaded:
-        run = running.Run(loaded, constraint, options, show, trace, is_typed)
+        total, unread = reader.count(input), reader.rows(input)
+        firsts = [*islice(unread, 1)]
+        unread = chain(firsts, unread)
+        if firsts and (request := firsts[0].request):  # The command's own options win over the file's.
+            constraint, options = constraint or request.output, request.options | options
+    if examples is not None:
+        options["examples"] = reader.examples(examples, constraint)
+    if input is not None and output is not None and output != STDIN:
+        if Path(output).resolve().is_relative_to(Path(input).resolve()):
+            raise UsageError(f"{output} would be read as part of --input {input}: write it elsewhere.")
+        if trace and separator_of(output):
+            raise UsageError(f"{output} has no column for --trace: give --output a .jsonl file.")
+        stored = Stored(constraint, python_type, options.get("tools", ()))
+        file, unread = _open_output(output, unread, resume, reader.labels, stored, options)
+
+    runtime = _given(n_ctx=n_ctx, parallel=parallel, n_threads=n_threads, n_gpu_layers=n_gpu_layers)
+    with bytegate.load(model, **runtime) as loaded:
+        run = running.Run(loaded, constraint, options, show, trace, python_type is not None)
         if input is not None:
             return run.batch(unread, total, file, sys.stderr.isatty() and not no_progress)
         return run.whole(text) if json or logprobs or tools is not None else run.stream(text)
+
+
+def _open_output(
+    path: str,
+    rows: Iterator["Row"],
+    resume: bool,
+    labels: list[str],
+    stored: "Stored",
+    options: dict[str, Any],
+) -> tuple["OutputFile", Iterator["Row"]]:
+    """The file for a batch's results, and the rows that it lacks."""
+    from bytegate.cli.csv_output import Table
+    from bytegate.cli.output import OutputFile
+
+    table = None
+    if separator := separator_of(path):
+        others = ["text", "tool_calls"] if options.get("tools") else [] if stored.schema else ["text"]
+        table = Table(separator, labels, stored.schema, others, options.get("logprobs", False))
+    file = OutputFile(path, table)
+    rows = file.open(rows, resume, stored.check)
+    if file.done:
+        unsure = f" {file.undigested:,} have no digest, and match by line and id alone."
+        say(f"{path} has {count(file.done, 'result')} already.{unsure if file.undigested else ''}")
+    return file, rows
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _refuse_file_name(option: str, text: str | None, fix: str) -> None:
+    """The model would read the name, and make up the rest. A bare word may be a folder's name by chance."""
+    if text and (os.path.isfile(text) or (os.sep in text and os.path.isdir(text))):
+        raise UsageError(f"{option} is text for the model, and {text} is a file's name: {fix}.")
 
 
 def _needs(option: str, value: object, other: str, other_value: object) -> None:
@@ -169,7 +229,7 @@ def _needs(option: str, value: object, other: str, other_value: object) -> None:
         raise UsageError(f"{option} does nothing without {other}: add that, or leave it out.")
 
 
-def _piped(prompt: str | None) -> str:
+def _piped(prompt: str | None, encoding: str | None) -> str:
     """Without its last newline, so that `echo` gives the same text as an argument does."""
     if sys.stdin.isatty() and prompt != STDIN:
         return ""
@@ -178,6 +238,6 @@ def _piped(prompt: str | None) -> str:
     if prompt not in (None, STDIN):
         hint.start()
     try:
-        return read_text(STDIN).removesuffix("\n")
+        return read_text(STDIN, encoding=encoding).removesuffix("\n")
     finally:
         hint.cancel()

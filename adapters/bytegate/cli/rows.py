@@ -1,22 +1,26 @@
-"""Files of prompts and of examples: JSON Lines, one list in JSON or YAML, or a table."""
+"""Prompts and examples, from JSON Lines, a list in JSON or YAML, a table, a folder or a batch file."""
 
-import csv
 import hashlib
 import json
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from bytegate.cli import files
-from bytegate.cli.files import MOST_CHARACTERS, STDIN, name_of
-from bytegate_grammars.errors import UsageError
-from bytegate_grammars.json_text import load_json, load_json_at
+from bytegate.cli import batch_file, files
+from bytegate.cli.csv_input import read_table
+from bytegate.cli.files import STDIN, name_of
+from bytegate.cli.terminal import say
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.errors import GenerationError, UsageError
+from bytegate_grammars.json_text import dump_json, load_json, load_json_at
+from bytegate_grammars.schema import JsonConstraint
 
-_TABLES = (".csv", ".tsv")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_PROMPT_KEYS = ("prompt", "messages")
 _RESULT_KEYS = {"line", "digest", "value", "error", "text", "probabilities", "fields", "reasoning"}
 _RESULT_KEYS |= {"tool_calls", "finish_reason", "usage", "trace"}
 
@@ -26,6 +30,7 @@ class Row(NamedTuple):
 
     prompt: str | list[Any] | None  # None if it is null or blank, as an export leaves a missing value.
     labels: dict[str, Any]
+    request: batch_file.Request | None = None  # If the row is one of OpenAI's.
 
 
 class _Record(NamedTuple):
@@ -34,58 +39,126 @@ class _Record(NamedTuple):
     unit: str = "line"
 
 
-def read_rows(path: str, field: str | None, keep: Sequence[str] = ()) -> Iterator[Row]:
-    """As they are asked for."""
-    for number, given, unit in _records(path, field):
-        prompt = _prompt(given, field, f"{name_of(path)}, {unit} {number}")
-        # The NaN of a missing number is null in a result, which is JSON.
-        kept = {_label(key): given[key] for key in ("id", *keep) if isinstance(given, dict) and key in given}
-        kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)
-        digest = hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:12]
-        yield Row(prompt, {"line": number, **kept, "digest": digest})
+@dataclass
+class Reader:
+    """The options that say how to read rows."""
+
+    fields: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    encoding: str | None = None
+    quoted: bool | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        """All that a row may have."""
+        return list(dict.fromkeys(["line", "id", *map(_label, self.keep), "digest"]))
+
+    def rows(self, path: str, note: Callable[[str], None] = say) -> Iterator[Row]:
+        """As they are asked for. `note` hears of lines that are left out."""
+        first = None
+        for number, given, unit in self._records(path, self.fields or _PROMPT_KEYS, note):
+            where, request = f"{name_of(path)}, {unit} {number}", None
+            if not self.fields and batch_file.is_request(given):
+                request = batch_file.read_request(given, where, first)
+                first = first or request
+                given = given | {"id": given["custom_id"], "prompt": request.prompt}
+            elif first:
+                raise UsageError(f"{where} is no request, as those before it are: give it a file of its own.")
+            prompt = _prompt(given, self.fields, where)
+            kept = {_label(name): given[key] for name in ("id", *self.keep) if (key := _key(given, name))}
+            # The NaN of a missing number is null in a result, which is JSON.
+            kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)
+            yield Row(prompt, {"line": number, **kept, "digest": digest_of(prompt)}, request)
+
+    def count(self, path: str) -> int | None:
+        """Also checks the rows, so that a bad one stops a job before it starts. None for a pipe."""
+        if path == STDIN or (os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))):
+            return None
+        total, absent = 0, list(self.keep)
+        for row in self.rows(path, note=lambda _: None):
+            total, absent = total + 1, [key for key in absent if _label(key) not in row.labels]
+        if total and absent:
+            raise UsageError(f"No row of {path} has the key {absent[0]!r}: give --keep one key each time.")
+        return total
+
+    def examples(self, path: str, output: Constraint[Any] | None) -> list[tuple[str, Any]]:
+        examples = []
+        for number, given, unit in self._records(path, [*self.fields, "prompt"], say):
+            where = f"{name_of(path)}, {unit} {number}"
+            fields = self.fields if all(_key(given, name) for name in self.fields) else ()
+            key = _key(given, "value")
+            is_short = key and files.separator_of(path) and given[key] is None
+            prompt = _prompt(given, fields, where) if key and (fields or _key(given, "prompt")) else None
+            if not (key and isinstance(prompt, str)) or is_short:
+                raise UsageError(f'{where} is no example: give it a "prompt" with some text, and a "value".')
+            examples.append(
+                (prompt, _cell_value(given[key], output) if files.separator_of(path) else given[key])
+            )
+        if not examples:
+            raise UsageError(f"{name_of(path)} has no examples: add some rows, or leave out --examples.")
+        return examples
+
+    def _records(self, path: str, columns: Sequence[str], note: Callable[[str], None]) -> Iterator[_Record]:
+        """A list that is all of its file holds the records, unless it is plainly one conversation."""
+        if os.path.isdir(path):
+            return (_Record(n, self._document(path, name), "file") for n, name in enumerate(_walk(path), 1))
+        if files.separator_of(path):
+            return (_Record(*row) for row in read_table(path, columns, self.encoding, self.quoted, note))
+        if path.lower().endswith(files.YAML):
+            text = files.read_text(path, encoding=self.encoding)
+            records = iter([_Record(1, files.parse_document(text, path))])
+        else:
+            records = _values(path, self.encoding)
+        firsts = [*islice(records, 1)]
+        items = firsts[0].value if firsts else None
+        if isinstance(items, list) and (self.fields or not _is_conversation(items)):
+            firsts += islice(records, 1)
+            if not firsts[1:]:
+                firsts = [_Record(number, item, "item") for number, item in enumerate(items, 1)]
+        return chain(firsts, records)
+
+    def _document(self, folder: str, name: str) -> dict[str, str]:
+        text = files.read_text(os.path.join(folder, name), encoding=self.encoding)
+        return {"id": name, "prompt": text.removesuffix("\n")}
 
 
-def count_rows(path: str, field: str | None, keep: Sequence[str]) -> int | None:
-    """Also checks them, so that a bad one stops a job before it starts. None for a pipe."""
-    if path == STDIN or (os.path.exists(path) and not os.path.isfile(path)):
-        return None
-    total, absent = 0, list(keep)
-    for row in read_rows(path, field, keep):
-        total, absent = total + 1, [key for key in absent if _label(key) not in row.labels]
-    if total and absent:
-        raise UsageError(f"No row of {path} has the key {absent[0]!r}: give --keep one key each time.")
-    return total
-
-
-def read_examples(path: str, field: str | None, are_json: bool) -> list[tuple[str, Any]]:
-    examples = []
-    for number, given, unit in _records(path, field):
-        prompt = given.get(field, given.get("prompt")) if isinstance(given, dict) else None
-        if not (isinstance(prompt, str) and "value" in given):
-            raise UsageError(f'{name_of(path)}, {unit} {number}: write {{"prompt": "...", "value": ...}}.')
-        value = given["value"]
-        with suppress(ValueError):  # A cell holds JSON, or a string without its quotes.
-            value = load_json(value) if are_json and path.lower().endswith(_TABLES) else value
-        examples.append((prompt, value))
-    return examples
+def digest_of(prompt: Any) -> str:
+    return hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _label(key: str) -> str:
     return f"input_{key}" if key in _RESULT_KEYS else key
 
 
-def _records(path: str, field: str | None) -> Iterator[_Record]:
-    """A list that is all of its file holds the records, unless it is plainly one conversation."""
-    if path.lower().endswith(files.YAML):
-        records = iter([_Record(1, files.parse_document(files.read_text(path), path))])
-    else:
-        records = _table(path) if path.lower().endswith(_TABLES) else _values(path)
-    firsts = [*islice(records, 1)]
-    if firsts and isinstance(items := firsts[0].value, list) and (field or not _is_conversation(items)):
-        firsts += islice(records, 1)
-        if not firsts[1:]:
-            firsts = [_Record(number, item, "item") for number, item in enumerate(items, 1)]
-    return chain(firsts, records)
+def _key(record: Any, name: str) -> str | None:
+    """The record's key for `name`: that very one, or else one in another letter case."""
+    if not isinstance(record, dict):
+        return None
+    alike = (key for key in record if isinstance(key, str) and key.casefold() == name.casefold())
+    return name if name in record else next(alike, None)
+
+
+def _cell_value(cell: str, output: Constraint[Any] | None) -> Any:
+    """A cell holds JSON or else text, and the constraint says which `90210` is. Excel writes `TRUE`."""
+    if not isinstance(output, JsonConstraint):
+        return cell
+    readings = [cell]
+    with suppress(ValueError):
+        readings.insert(0, load_json(cell.lower() if cell.lower() in ("true", "false") else cell))
+    for reading in readings:
+        with suppress(GenerationError):
+            output.parse(dump_json(reading))
+            return reading
+    return readings[0]  # The library says what is wrong with it.
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """The files in a folder and below it, by name, but for hidden ones."""
+    for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):
+        if os.path.isdir(inner := os.path.join(folder, name)):
+            yield from (f"{name}/{rest}" for rest in _walk(inner))
+        else:
+            yield name
 
 
 def _is_conversation(items: list[Any]) -> bool:
@@ -96,9 +169,9 @@ def _is_conversation(items: list[Any]) -> bool:
     return bool(roles) and all(role in _ROLES for role in roles) and ("user", "user") not in pairwise(roles)
 
 
-def _values(path: str) -> Iterator[_Record]:
+def _values(path: str, encoding: str | None) -> Iterator[_Record]:
     """One JSON value after another. They may span lines only if the first does."""
-    lines, line, may_span = files.read_lines(path), 1, None
+    lines, line, may_span = files.read_lines(path, encoding), 1, None
     for text in lines:
         while rest := text.lstrip():
             first = line + text.count("\n", 0, -len(rest))
@@ -120,48 +193,21 @@ def _values(path: str) -> Iterator[_Record]:
         line += text.count("\n")
 
 
-def _table(path: str) -> Iterator[_Record]:
-    lines, head = files.read_lines(path), []
-    for line in lines:
-        head.append(line)
-        if line.strip():
-            break
-    csv.field_size_limit(MOST_CHARACTERS)
-    delimiter = max(",;\t", key="".join(head).count)
-    reader = csv.reader(chain(head, lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-    names: list[str] = []
-    number = 1
-    try:
-        for cells in reader:
-            if not any(map(str.strip, cells)):
-                pass
-            elif not names:
-                names = [cell.strip() for cell in cells]
-                if len({*names} - {""}) < len([*filter(None, names)]):
-                    raise csv.Error("two columns have the same name")
-            elif any(cells[len(names) :]):
-                raise csv.Error(f"it has {len(cells)} cells under the heads {reprlib.repr(names)}")
-            else:
-                row = dict(zip(names, chain(cells, [None] * len(names)), strict=False))
-                ours = {name.lower(): row[name] for name in row if name.lower() in ("id", "prompt", "value")}
-                yield _Record(number, ours | row)
-            number = reader.line_num + 1
-    except csv.Error as error:
-        fix = "Start with a row of names, and put each cell with a separator or a quote in double quotes"
-        raise UsageError(f"{path}, line {number}: {error}. {fix}.") from None
-
-
-def _prompt(given: Any, field: str | None, where: str) -> str | list[Any] | None:
+def _prompt(given: Any, fields: Sequence[str], where: str) -> str | list[Any] | None:
+    """Several fields make one text, in which each stands after its name."""
     if isinstance(given, dict):
-        names = [field] if field else ["prompt", "messages"]
-        found = [name for name in names if name in given]
-        found = [name for name in found if not _is_missing(given[name])] or found[:1]
-        if len(found) != 1:
-            fault = "both 'prompt' and 'messages'" if found else f"no {' or '.join(map(repr, names))}"
+        keys = {name: key for name in fields or _PROMPT_KEYS if (key := _key(given, name))}
+        filled = {name: given[key] for name, key in keys.items() if not _is_missing(given[key])}
+        absent = [name for name in fields or _PROMPT_KEYS if name not in keys]
+        if absent if fields else (not keys or len(filled) > 1):
+            fault = f"no {' or '.join(map(repr, absent))}" if absent else "both 'prompt' and 'messages'"
             fix = f"name one of its keys {reprlib.repr(list(given))} with --field"
             other = ', or write one conversation as {"messages": [...]}' * ("role" in given)
             raise UsageError(f"{where} has {fault}: {fix}{other}.")
-        given = given[found[0]]
+        if len(fields) > 1:
+            given = "\n".join(f"{n}: {v if isinstance(v, str) else dump_json(v)}" for n, v in filled.items())
+        else:
+            given = next(iter(filled.values()), None)
     if _is_missing(given):
         return None
     is_messages = isinstance(given, list) and all(isinstance(m, dict) and "role" in m for m in given)

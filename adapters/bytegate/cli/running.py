@@ -83,7 +83,7 @@ class Run:
         """A line for each row, in order. A bad row from a pipe ends the batch after those before it."""
         earlier, failed = (file.done, file.failed) if file else (0, 0)
         # A row's random numbers follow from the seed and its place, which a prompt that fails at once keeps.
-        skipped = 0 if self.options["seed"] is None else earlier
+        skipped = 0 if self.options.get("seed") is None else earlier
         waiting: deque[Row] = deque()
 
         def prompts() -> Iterator[Any]:
@@ -100,7 +100,11 @@ class Run:
             with closing(_with_bar(islice(results, skipped, None), earlier, total, progress)) as shown:
                 for result in shown:
                     result = _NO_PROMPT if waiting[0].prompt is None else result
-                    (file.write if file else write_json)(waiting[0].labels | self._record(result))
+                    record = waiting[0].labels | self._record(result)
+                    if file:
+                        file.write(record, result)
+                    else:
+                        write_json(record)
                     self._comment(result, f"Line {waiting.popleft().labels['line']}: ")
                     done, failed = done + 1, failed + (result.error is not None)
         except KeyboardInterrupt:
@@ -135,7 +139,7 @@ class Run:
                 {"value": self._plain(value), "probability": odds}
                 for value, odds in result.probabilities.items()
             ]
-        if result.source or self.options["logprobs"] or _overruled(result):
+        if result.source or self.options.get("logprobs") or _overruled(result):
             record["fields"] = {pointer: _facts(field) for pointer, field in result.fields.items()}
         if result.reasoning:
             record["reasoning"] = result.reasoning
