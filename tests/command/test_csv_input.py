@@ -45,6 +45,7 @@ def test_tabs_without_quoting_keep_every_row_and_quote(line, texts):
         ("a.csv", "Reviews,\nBy,Ana\n,\nid,prompt\n1,a", ["a"]),
         ("a.csv", "Reviews\nprompt\na", ["a"]),
         ("a.csv", "sep=;\nprompt\na, b", ["a, b"]),
+        ("a.csv", "```csv\nprompt\na\n```", ["a"]),
         ("a.csv", "sep=:\nid:prompt\n1:a", ["a"]),
         ("a.csv", "id|prompt\n1|a, b", ["a, b"]),
         ("a.csv", "id,prompt\n1,a\n\ufeffID,Prompt\n2,b\nprompt,id\nc,3", ["a", "b", "c"]),

@@ -242,6 +242,13 @@ def test_a_list_of_records_with_roles_is_not_one_conversation():
             prompts(roles)
 
 
+def test_a_message_is_passed_on_with_all_its_keys():
+    messages = [{"role": "user", "content": "Who is this?", "images": ["aGk="]}]
+    assert [row.prompt for row in read_rows(save("a.jsonl", json.dumps({"messages": messages})), None)] == [
+        messages
+    ]
+
+
 def test_nan_is_a_missing_value():
     text = '{"prompt": "a", "id": NaN, "x": -Infinity, "y": [1e999]}\n{"prompt": NaN}'
     first, second = read_rows(save("a.jsonl", text), None, ["y"])

@@ -34,12 +34,17 @@ def read_table(
     if not "".join(head).strip():
         return
     start, separator, names = _find_header(path, head, wanted)
-    above = {line.strip() for line in head[:start]}
+    above = {"```", *(line.strip() for line in head[:start])}  # A table from a chat ends in a fence.
     is_spaced = f"{separator} " in re.sub('"[^"]*"', "x", head[start])
+    padded_quote = re.compile(f'(?:^|{re.escape(separator)}) +"(?!")')
     lines = chain(head, lines)
     if separator == "\t" and quoted is None:
         whole = list(lines)
         lines, quoted = iter(whole), _has_quoted_cells(path, whole[start:], start, len(names))
+        if not quoted and any(line.count('"') % 2 for line in whole):
+            note(
+                f"{path} has a row on each line, so its quotes are read as text. If they enclose cells, add --quoted."
+            )
 
     number, header = 0, _folded(names)
     for line in lines:
@@ -48,10 +53,10 @@ def read_table(
             continue
         if first <= start or line.strip() in above:
             if not line.startswith("sep="):
-                note(f"{path}, line {first}: {excerpt(line.strip())} is read as a title, and left out.")
+                note(f"{path}, line {first}: {excerpt(line.strip())} is no row, and is left out.")
             continue
         # Spaces that begin a cell are an indent, unless they only pad the separator.
-        is_padded = is_spaced or bool(re.search(f'(?:^|{re.escape(separator)}) +"(?!")', line))
+        is_padded = is_spaced or (' "' in line and bool(padded_quote.search(line)))
         reader = csv.reader(
             chain([line], lines),
             delimiter=separator,

@@ -46,7 +46,7 @@ def read_lines(path: str, encoding: str | None) -> Iterator[str]:
 def parse_document(text: str, path: str) -> Any:
     """YAML if the name says so, and else JSON, with comments and trailing commas."""
     if not text.strip():
-        raise UsageError(f"{name_of(path)} is empty, and should hold JSON.")
+        raise UsageError(f"{name_of(path)} is empty, and should hold JSON or YAML.")
     try:
         return _parse_yaml(text, path) if path.lower().endswith(YAML) else _parse_json(text, path)
     except UsageError:

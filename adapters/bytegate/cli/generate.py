@@ -3,10 +3,9 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -14,13 +13,8 @@ import bytegate
 from bytegate.cli import constraints
 from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
 from bytegate.cli.files import STDIN, read_text, separator_of
-from bytegate.cli.terminal import Status, count, say
+from bytegate.cli.terminal import Status, say
 from bytegate_grammars.errors import UsageError
-
-if TYPE_CHECKING:
-    from bytegate.cli.output import OutputFile
-    from bytegate.cli.rows import Row
-    from bytegate.cli.stored import Stored
 
 _PATIENCE_SECONDS = 5
 
@@ -116,8 +110,8 @@ def generate(
       bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
     """
     from bytegate.cli import running
+    from bytegate.cli.output import open_output
     from bytegate.cli.rows import Reader
-    from bytegate.cli.stored import Stored
     from bytegate.matching.sampling import Sampling
 
     at_most_one(schema=schema, regex=regex, grammar=grammar, choice=choice or None, stock=stock)
@@ -179,8 +173,7 @@ def generate(
             raise UsageError(f"{output} would be read as part of --input {input}: write it elsewhere.")
         if trace and separator_of(output):
             raise UsageError(f"{output} has no column for --trace: give --output a .jsonl file.")
-        stored = Stored(constraint, python_type, options.get("tools", ()))
-        file, unread = _open_output(output, unread, resume, reader.labels, stored, options)
+        file, unread = open_output(output, unread, resume, reader.labels, constraint, python_type, options)
 
     runtime = _given(n_ctx=n_ctx, parallel=parallel, n_threads=n_threads, n_gpu_layers=n_gpu_layers)
     with bytegate.load(model, **runtime) as loaded:
@@ -188,30 +181,6 @@ def generate(
         if input is not None:
             return run.batch(unread, total, file, sys.stderr.isatty() and not no_progress)
         return run.whole(text) if json or logprobs or tools is not None else run.stream(text)
-
-
-def _open_output(
-    path: str,
-    rows: Iterator["Row"],
-    resume: bool,
-    labels: list[str],
-    stored: "Stored",
-    options: dict[str, Any],
-) -> tuple["OutputFile", Iterator["Row"]]:
-    """The file for a batch's results, and the rows that it lacks."""
-    from bytegate.cli.csv_output import Table
-    from bytegate.cli.output import OutputFile
-
-    table = None
-    if separator := separator_of(path):
-        others = ["text", "tool_calls"] if options.get("tools") else [] if stored.schema else ["text"]
-        table = Table(separator, labels, stored.schema, others, options.get("logprobs", False))
-    file = OutputFile(path, table)
-    rows = file.open(rows, resume, stored.check)
-    if file.done:
-        unsure = f" {file.undigested:,} have no digest, and match by line and id alone."
-        say(f"{path} has {count(file.done, 'result')} already.{unsure if file.undigested else ''}")
-    return file, rows
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -8,9 +8,11 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from bytegate.cli.csv_output import Table
+from bytegate.cli.files import separator_of
 from bytegate.cli.rows import Row, digest_of
-from bytegate.cli.terminal import json_line
+from bytegate.cli.terminal import count, json_line, say
 from bytegate.results import Result
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, UsageError
 
 _OTHER_INPUT = "Give the --input and --field that it was made with"
@@ -159,3 +161,27 @@ class OutputFile:
             yield
         except OSError as error:
             raise UsageError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def open_output(
+    path: str,
+    rows: Iterator[Row],
+    resume: bool,
+    labels: list[str],
+    output: Constraint[Any] | None,
+    python_type: Any,
+    options: dict[str, Any],
+) -> tuple[OutputFile, Iterator[Row]]:
+    """The file for a job's results, in the form that its name asks for, and the rows that it lacks."""
+    from bytegate.cli.stored import Stored  # It imports Pydantic, which is slow and which few runs need.
+
+    stored, table = Stored(output, python_type, options.get("tools", ())), None
+    if separator := separator_of(path):
+        others = ["text", "tool_calls"] if options.get("tools") else [] if output else ["text"]
+        table = Table(separator, labels, stored.schema, others, options.get("logprobs", False))
+    file = OutputFile(path, table)
+    rows = file.open(rows, resume, stored.check)
+    if file.done:
+        unsure = f" {file.undigested:,} have no digest, and match by line and id alone."
+        say(f"{path} has {count(file.done, 'result')} already.{unsure if file.undigested else ''}")
+    return file, rows
