@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice, zip_longest
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from bytegate.cli import files
 from bytegate_grammars.errors import UsageError
@@ -19,6 +19,19 @@ _HEAD_LINES = 50  # Where the header must be. Reports put a few dozen lines of d
 _SEPARATORS = ",;\t|"
 _QUOTED_CELL = re.compile(r'(?<![^\t\n]) *+"((?:[^"]|"")*+)"(?![^\t\n])')  # Between tabs.
 _HOW_TO_QUOTE = "Put each cell with a separator or a quote in double quotes, and double the quotes inside it"
+
+
+class _Header(NamedTuple):
+    """A line, read as the header that it may be."""
+
+    start: int  # How many lines are above it.
+    separator: str
+    names: list[str]
+    is_spaced: bool  # A space follows a separator, as in a sentence or a table typed by hand.
+
+    @property
+    def width(self) -> int:
+        return len(_folded(self.names))
 
 
 def read_table(
@@ -33,18 +46,15 @@ def read_table(
     head = list(islice(lines, _HEAD_LINES))
     if not "".join(head).strip():
         return
-    start, separator, names = _find_header(path, head, wanted)
+    start, separator, names, is_spaced = _find_header(path, head, wanted)
     above = {"```", *(line.strip() for line in head[:start])}  # A table from a chat ends in a fence.
-    is_spaced = f"{separator} " in re.sub('"[^"]*"', "x", head[start])
     padded_quote = re.compile(f'(?:^|{re.escape(separator)}) +"(?!")')
     lines = chain(head, lines)
     if separator == "\t" and quoted is None:
         whole = list(lines)
         lines, quoted = iter(whole), _has_quoted_cells(path, whole[start:], start, len(names))
         if not quoted and any(line.count('"') % 2 for line in whole):
-            note(
-                f"{path} has a row on each line, so its quotes are read as text. If they enclose cells, add --quoted."
-            )
+            note(f"{path} has a row on each line, so quotes are read as text: add --quoted if they are not.")
 
     number, header = 0, _folded(names)
     for line in lines:
@@ -81,31 +91,33 @@ def read_table(
             yield first, {name: cell for name, cell in zip_longest(names, cells) if name}
 
 
-def _find_header(path: str, head: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    """The index of its line, its separator and its names."""
-
-    def names_at(index: int, separator: str) -> list[str]:
-        return [
-            cell.strip()
-            for cell in next(csv.reader(head[index:], delimiter=separator, skipinitialspace=True))
-        ]
+def _find_header(path: str, head: list[str], wanted: Collection[str]) -> _Header:
+    def read(start: int, separator: str) -> _Header:
+        cells = next(csv.reader(head[start:], delimiter=separator, skipinitialspace=True))
+        is_spaced = f"{separator} " in re.sub('"[^"]*"', "x", head[start])
+        return _Header(start, separator, [cell.strip() for cell in cells], is_spaced)
 
     declared = re.fullmatch(r'sep=([^"\n])\s*', head[0])
     separators = declared[1] if declared else files.separator_of(path) + _SEPARATORS
-    readings = [(index, each, names_at(index, each)) for index in range(len(head)) for each in separators]
-    found = [reading for reading in readings if {*_folded(reading[2])} & {*_folded(wanted)}]
-    likely = found or [reading for reading in readings if len(_folded(reading[2])) > 1] or readings
-    index, separator, names = min(likely, key=lambda reading: (reading[0], -len(reading[2])))
-    named = [*filter(None, names)]
+    readings = [read(start, separator) for start in range(len(head)) for separator in separators]
+    found = [each for each in readings if {*_folded(each.names)} & {*_folded(wanted)}]
     if not found:
-        fix = f"Name one of its keys {reprlib.repr(named)} with --field, or start with a row of names"
-        _refuse(path, index + 1, f"there is no column {' or '.join(map(repr, wanted))}", fix)
+        guess = next((each for each in readings if each.width > 1), readings[0])
+        fix = f"Name one of its keys {reprlib.repr(guess.names)} with --field, or start with a row of names"
+        _refuse(path, guess.start + 1, f"there is no column {' or '.join(map(repr, wanted))}", fix)
+
+    # A title may hold the column's name too, but the header under it is wider, or less like a sentence.
+    starts = [n for n in range(found[0].start, len(head)) if head[n].strip(f"{_SEPARATORS} \n")][:2]
+    header = max((each for each in found if each.start in starts), key=lambda h: (h.width, not h.is_spaced))
+    start, named = header.start, [*filter(None, header.names)]
     if len({*named}) < len(named):
-        _refuse(path, index + 1, "two columns have the same name", "Rename one")
-    if index > 1 and all(len(_folded(names_at(index - up, separator))) == len(named) for up in (1, 2)):
+        _refuse(path, start + 1, "two columns have the same name", "Rename one")
+    # So may a row. Then the real header, and any other rows, are right above it.
+    above = [read(n, header.separator) for n in range(start)[-2 if header.width == 1 else -1 :]]
+    if len(above) > (header.width == 1) and all(h.width == header.width and not h.is_spaced for h in above):
         fix = "Put an empty line above it if it is the header, or else name a column with --field"
-        _refuse(path, index + 1, f"{reprlib.repr(named)} looks like the header, but has rows above it", fix)
-    return index, separator, names
+        _refuse(path, start + 1, f"{reprlib.repr(named)} looks like the header, but has rows above it", fix)
+    return header
 
 
 def _has_quoted_cells(path: str, lines: list[str], skipped: int, width: int) -> bool:
@@ -117,8 +129,9 @@ def _has_quoted_cells(path: str, lines: list[str], skipped: int, width: int) -> 
         return True  # Only a writer of quotes doubles them, or puts them around the header.
     lines_are_rows = all(line.count("\t") == width - 1 for line in lines if line.strip())
     for cell in cells:
-        if "\n" not in cell[1] or not (lines_are_rows or re.search(r"[^\n\t]\t", cell[1])):
-            continue
+        is_alone = "\t" not in text[cell.start() - 1] + text[cell.end() : cell.end() + 1]
+        if "\n" not in cell[1] or not (lines_are_rows or is_alone or re.search(r"[^\n\t]\t", cell[1])):
+            continue  # It cannot have swallowed whole rows.
         if lines_are_rows and width > 1 and "\n\t" not in cell[1]:
             return False
         first, last = (skipped + 1 + text.count("\n", 0, at) for at in cell.span())
