@@ -358,3 +358,48 @@ def test_a_template_without_tools_falls_back(markers):
     )
     assert prompt.index('"name": "add"') < prompt.index("Hi") < prompt.index(reply.tool_calls[0].json)
     assert "<|im_start|>user\nYou called add, and it returned: 5\n\nI asked: Hi\n" in prompt
+
+
+QWEN = "<tool_call><function=f><parameter=s>%s</parameter><parameter=n>%s</parameter></function></tool_call>"
+LAYOUTS = [
+    ("json", '<tool_call>{"name":"f","arguments":{"s":"a, b","n":[1,2]}}</tool_call>'),
+    ("json", '<tool_call> { "name" : "f" , "arguments" : { "s" : "a, b" , "n" : [ 1 , 2 ] } } </tool_call> '),
+    ("json", '<tool_call>\r\n{\n\t"name": "f",\n"arguments": {\n"s": "a, b",\n"n": [\n1,2]}\n}</tool_call>'),
+    ("no tools", '<tool_call>\n[\n  {"name":"f","arguments":{"s":"a, b","n":[1,2]}}\n]\n</tool_call>'),
+    ("bare", '{"name":"f","parameters":{"s":"a, b","n":[1,2]}}'),
+    ("bare", '{\n  "name" : "f",\n  "parameters": {"s": "a, b", "n": [1, 2]}\n}'),
+    ("tags", QWEN % ("a, b", "[1,2]")),
+    ("tags", QWEN.replace("><", ">\n<") % ("\na, b\n", "\n[\n  1,\n  2\n]\n")),
+    (
+        "marked tags",
+        "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>a, b</arg_value>\n"
+        "<arg_key>n</arg_key> <arg_value>[1,2]</arg_value>\n</tool_call>",
+    ),
+    ("quoted", '<|tool_call>call:f{ s: <|"|>a, b<|"|>, n: [1, 2] }\n<tool_call|>'),
+    ("python", '<|calls_begin|> [f(s="a, b",n=[1,2])]\n<|calls_end|>'),
+    ("python", "<|calls_begin|>[\n  f(\n    s='a, b',\n    n=[1, 2]\n  )\n]<|calls_end|>"),
+]
+
+
+@pytest.mark.parametrize("markers", ["control", "text"])
+@pytest.mark.parametrize(("syntax", "text"), LAYOUTS, ids=range(len(LAYOUTS)))
+def test_a_call_is_taken_in_the_layout_that_the_model_writes(syntax, text, markers):
+    chat, tools = chat_format(syntax, markers), [tool("f", s="string", n={"type": "array"})]
+    ids = tokens(chat, text)
+    assert accepts(chat, ids, tools=tools) and accepts(chat, ids, tools=tools, tool_choice="f")
+    deltas, reply = stream(chat, ids, tools=tools)
+    assert (reply.text, called(reply)) == ("", [("f", {"s": "a, b", "n": [1, 2]})])
+    streamed = "".join(call.arguments for delta in deltas for call in delta.tool_calls)
+    assert streamed == reply.tool_calls[0].json == '{"s": "a, b", "n": [1, 2]}'
+    assert not accepts(chat, ids, tools=[tool("f", s="string", n={"type": "array", "maxItems": 1})])
+
+
+@every_kind
+def test_text_may_stand_between_calls_and_after_them(markers):
+    chat = chat_format("json", markers)
+    ids = tokens(chat, f"First.\n{ADD_12}\nNext.\n{NOW_CALL} Wait.")
+    assert accepts(chat, ids, tools=[ADD, NOW])
+    reply = stream(chat, ids, tools=[ADD, NOW])[1]
+    assert (reply.text, called(reply)) == ("First.\nNext. Wait.", [("add", {"a": 12}), ("now", {})])
+    assert not accepts(chat, tokens(chat, f"{NOW_CALL} Next. {ADD_12.replace('12', 'x')}"), tools=[ADD, NOW])
+    assert not accepts(chat, tokens(chat, f"{NOW_CALL} Wait."), tools=[NOW], tool_choice="required")

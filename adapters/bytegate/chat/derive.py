@@ -143,18 +143,17 @@ def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
         empty = _split(_slotted(render({})), FIRST)[1].rstrip()
     start, empty = (text.replace(FIRST, NAME).replace(SECOND, NAME) for text in (start, empty))
 
-    as_json = re.fullmatch(r'(.*)\{(\s*)"', start, re.DOTALL)
-    fields, whitespace, end = None, "spaced", ""
+    as_json = re.fullmatch(r'(.*)\{\s*"', start, re.DOTALL)
+    fields, end = None, ""
     if as_json and re.fullmatch(r'": ?"', rest[0]) and last.lstrip().startswith("}"):
         named, end = as_json[1], last.lstrip()[1:]
-        whitespace = "flexible" if as_json[2] else "spaced" if " " in rest[0] else "compact"
     else:
         named = common_prefix(start, empty)
         fields = _fields(render, empty[len(named) :], start[len(named) :], last, rest)
     head = opening + NAME + named
     again = None if again is None else again + NAME + named
     numbered = not any(call_id in render(_SCALARS) for call_id in IDS)
-    calls = Calls((head, *_channel_heads(head, vocab)), again, end, finish, fields, whitespace)
+    calls = Calls((head, *_channel_heads(head, vocab)), again, end, finish, fields)
     calls = calls._replace(needs_finish=finish.strip() in rest[-1])
     return calls._replace(id_pattern="[0-9]{1,4}") if numbered else calls
 
@@ -168,24 +167,26 @@ def _fields(render: RenderCalls, empty: str, first: str, last: str, between: lis
     if (quote and before_text != before + quote) or not (quote or after):
         raise Unreadable
 
-    def written(value: Any) -> str:
+    def written(value: Any, before: str = before) -> str:
         rest = _split(render({"keya": value, "keyb": 70001}), "keya" + before, following + "keyb")
         return rest[1]
 
     nested = written({"inner": ["texta", 70001]})
-    form = re.fullmatch(r"\{\s*(.*)inner.*?(: ?)\[\s*(.+)texta.+?(, ?)\s*70001\s*\]\s*\}", nested, re.DOTALL)
+    form = re.fullmatch(r"\{\s*(.*)inner.*?: ?\[\s*(.+)texta.+?, ?\s*70001\s*\]\s*\}", nested, re.DOTALL)
     if not form:
         raise Unreadable
     words = (written(True), written(False), written(None))
     true, false, null = (word if word.isalpha() else "null" for word in words)
-    notation = Notation(
-        quote if quote == "'" else form[3], not form[1], form[4], form[2], (true, false, null)
-    )
+    is_python = "'" in quote + written(["texta"])  # It takes either kind of quotation mark.
+    notation = Notation("'" if is_python else form[2], not form[1], (true, false, null))
+    joints = empty, first, following[len(after) :], last[len(after) :]
     if quote:
-        before_text = before
-    return Fields(
-        empty, first, following[len(after) :], last[len(after) :], before, before_text, after, notation
-    )
+        return Fields(*joints, before, before, "", notation)
+
+    padding = before[len(before.rstrip()) :], after.removesuffix(after.lstrip())
+    opening, closing = _split(written("text<a", before_text), "text<a")
+    wrappers = tuple(wrapper for wrapper in (padding, (opening, closing)) if wrapper[0])
+    return Fields(*joints, before.rstrip(), before_text.rstrip(), after.lstrip(), notation, wrappers)
 
 
 def _channel_heads(head: str, vocab: Markers) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from bytegate.chat.messages import Message
 from bytegate.chat.template_data import Guard, in_call_order, join_users, plain
-from bytegate_grammars.toolcalls.marked_text import ID, NAME, spelled
+from bytegate_grammars.toolcalls.marked_text import spelled
 from bytegate_grammars.toolcalls.syntax import Calls
 from bytegate_grammars.toolcalls.tools import Tool
 
@@ -32,15 +32,9 @@ _OR_CALL = ", or take the next step if one is left"
 
 def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
     """Guarded text, in which only the example's markers are real."""
-    fields, arguments = calls.fields, '{"key": "value"}'
-    if fields:
-        quote = "" if fields.after else fields.notation.quote
-        arguments = f"{fields.first}key{fields.before_text}{quote}value{quote}{fields.after}{fields.last}"
 
     def example(*names: str) -> str:
-        heads = zip((calls.heads[0], calls.again or ""), names, strict=False)
-        text = "".join(head.replace(NAME, name) + arguments + calls.end for head, name in heads)
-        return spelled(text + calls.finish).replace(ID, "0").strip()
+        return spelled(calls.write((name, {"key": "value"}) for name in names)).strip()
 
     several = _SEVERAL + example("first_tool", "second_tool") if calls.again else ""
     listed = "\n".join(json.dumps(guard(tool.in_brief), ensure_ascii=False) for tool in tools)

@@ -1,27 +1,42 @@
-"""The grammar of arguments that are written field by field, as in `<parameter=city>Paris</parameter>`.
+"""The grammar of a call's arguments: one JSON object, or fields such as `<parameter=city>Paris</parameter>`.
 
-Their values may be in a model's own notation, such as Python's or `{city:<|"|>Paris<|"|>}`.
+Fields' values may be in a model's own notation, such as Python's or `{city:<|"|>Paris<|"|>}`.
 """
 
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Markers
 from bytegate_grammars.json_text import dump_json
-from bytegate_grammars.lark_writer import Shuffle
+from bytegate_grammars.lark_writer import LarkWriter, Shuffle
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.domains import UNBOUNDED, Constants, Object, String, Term
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
 from bytegate_grammars.schema.json_grammar import JsonGrammar, Punctuation
 from bytegate_grammars.schema.strings import RAW, write_string
 from bytegate_grammars.toolcalls.argument_values import KEY, kind_of, kinds_of, parameters_of
-from bytegate_grammars.toolcalls.marked_writer import ANY, MarkedWriter
+from bytegate_grammars.toolcalls.marked_text import GAP, with_gaps
+from bytegate_grammars.toolcalls.marked_writer import ANY, BLANKS, MarkedWriter
 from bytegate_grammars.toolcalls.syntax import Fields, Notation
 from bytegate_grammars.toolcalls.tools import Tool
 
 _ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-ce-f][0-9a-f]{3})"""
+_ANY_LAYOUT = Punctuation(
+    comma=f"/ ?,{BLANKS}?/",
+    colon="/ ?: ?/",
+    braces=(rf"/\{{{BLANKS}?/", rf"/{BLANKS}?\}}/"),
+    brackets=(rf"/\[{BLANKS}?/", rf"/{BLANKS}?\]/"),
+)
+
+
+@lru_cache(limits.BRANCHES)
+def object_grammar(tool: Tool) -> str:
+    """For arguments that are one JSON object: compact, spaced or indented."""
+    return JsonGrammar(tool.json.plan, _ANY_LAYOUT, LarkWriter()).write()
 
 
 class FieldsGrammar:
@@ -47,7 +62,9 @@ class FieldsGrammar:
         ]
         extras = [self._field("", term, whole) for _, term in form.extras if term in self._plan.forms]
         extra = f"{writer.terminal(_other_key(domain, whole))} {writer.either(extras)}" if extras else ""
-        empty, first, comma, last = map(writer.text, syntax[:4])
+        empty, first, comma, last = map(writer.loosely, syntax[:4])
+        if syntax.next.strip().endswith(","):
+            comma += f" {writer.text(GAP)}"
         if not members and not extra:
             return empty
         if not form.shuffle and (domain.least or domain.most < UNBOUNDED):
@@ -58,9 +75,11 @@ class FieldsGrammar:
 
     def _field(self, key: str, term: Term, loose: list[str]) -> str:
         syntax, writer, forms = self._syntax, self._writer, self._plan.forms[term]
-        before, after = writer.text(key + syntax.before), writer.text(syntax.after)
+        before, before_text = (
+            writer.text(key + with_gaps(each).lstrip(GAP)) for each in (syntax.before, syntax.before_text)
+        )
         if not syntax.after:
-            return f"{before} {self._written(forms, loose)}"
+            return f"{before} {writer.text(GAP)} {self._written(forms, loose)}"
         constants = [
             value
             for form in forms
@@ -74,16 +93,26 @@ class FieldsGrammar:
             loose.append("type")
         if listed := [literal(value) for value in constants if isinstance(value, str)]:
             texts.append(" | ".join(listed))
-        ways = [
-            f"{writer.text(key + syntax.before_text)} {writer.through(text, syntax.after)}" for text in texts
-        ]
-        # A word is one lexeme with its end, or a string that begins alike would win.
-        ways += [
-            f"{before} {writer.text(word + syntax.after)}" for word in _words(constants, syntax.notation)
-        ]
-        if others:
-            ways.append(f"{before} {self._written([*map(_only_numbers, others)], loose)} {after}")
+        ways = [f"{before_text} {way}" for text in texts for way in self._unquoted(text)]
+        for opening, closing in syntax.paddings:
+            # A word is one lexeme with its end, or a string that begins alike would win.
+            ways += [
+                f"{before} {writer.text(opening + word + closing + syntax.after)}"
+                for word in _words(constants, syntax.notation)
+            ]
+            if others:
+                value = self._written([*map(_only_numbers, others)], loose)
+                ways.append(f"{before} {writer.text(opening)} {value} {writer.text(closing + syntax.after)}")
         return " | ".join(ways) if key else writer.either(ways)
+
+    def _unquoted(self, text: str) -> list[str]:
+        """The ways to write the terminal `text` and end its field. What begins like a wrapper is one."""
+        wrappers, after, writer = self._syntax.wrappers, self._syntax.after, self._writer
+        bare = " & ".join([f"({text})", *(f"~({literal(opening)} {ANY})" for opening, _ in wrappers)])
+        wrapped = [
+            writer.through(f"{literal(opening)} ({text})", closing + after) for opening, closing in wrappers
+        ]
+        return [*wrapped, writer.through(bare if wrappers else text, after)]
 
     def _written(self, forms: list[Form], loose: list[str]) -> str:
         return self._writer.inline(
@@ -104,9 +133,7 @@ class _NotationGrammar(JsonGrammar):
     writer: MarkedWriter
 
     def __init__(self, plan: Plan, notation: Notation, vocab: Markers, loose: list[str]) -> None:
-        super().__init__(
-            plan, Punctuation(literal(notation.comma), literal(notation.colon)), MarkedWriter(vocab)
-        )
+        super().__init__(plan, _ANY_LAYOUT, MarkedWriter(vocab))
         self._notation, self._loose = notation, loose
 
     def key(self, key: str) -> str:
@@ -114,7 +141,14 @@ class _NotationGrammar(JsonGrammar):
             return super().key(key)
         is_bare = self._notation.bare_keys and re.fullmatch(KEY, key)
         spellings = [key] if is_bare else self._quoted(key)
-        return self.writer.either([self.writer.text(text + self._notation.colon) for text in spellings])
+        keys = self.writer.either([self.writer.text(text + ":") for text in spellings])
+        return f"{keys} {self.writer.text(GAP)}"
+
+    def other_key(self, text: str) -> str:
+        if self._notation.is_json:
+            return super().other_key(text)
+        with_colon = self.writer.terminal(f'{text} ":"')
+        return f"{with_colon} {self.writer.text(GAP)}"
 
     def form(self, form: Form) -> str:
         domain, writer = form.domain, self.writer

@@ -34,11 +34,31 @@ class _Channel:
         return "".join(self.texts)
 
 
+class _Respacer:
+    """JSON in any layout in, piece by piece, and the same on one line out, spaced as `json.dumps` does."""
+
+    def __init__(self) -> None:
+        self._in_string = self._is_escaped = False
+
+    def __call__(self, data: bytes) -> bytes:
+        spaced = bytearray()
+        for byte in data:
+            if self._in_string or byte not in b" \t\r\n":
+                spaced.append(byte)
+            if not self._in_string and byte in b",:":
+                spaced += b" "
+            if byte == ord('"') and not self._is_escaped:
+                self._in_string = not self._in_string
+            self._is_escaped = byte == ord("\\") and not self._is_escaped
+        return bytes(spaced)
+
+
 class Collector(ReplyParser):
     def __init__(self, spec: ReplySpec, namer: Namer) -> None:
         super().__init__(spec)
         self._namer = namer
         self._text, self._reasoning, self._json = _Channel(), _Channel(), _Channel()
+        self._respaced = _Respacer()
         self._ids: list[str] = []
         self._deltas: list[CallDelta] = []
         self._finished: list[tuple[Tool, bytes]] = []
@@ -81,10 +101,10 @@ class Collector(ReplyParser):
         self._deltas.append(CallDelta(len(self._ids) - 1, self._ids[-1], self.tool.name))
 
     def on_arguments(self, data: bytes) -> None:
-        self._json.waiting += data
+        self._json.waiting += self._respaced(data)
 
     def on_call_end(self) -> None:
-        self._finished.append((self.tool, self.arguments))
+        self._finished.append((self.tool, _Respacer()(self.arguments)))
 
     def _flush_arguments(self) -> None:
         if text := self._json.take():

@@ -7,13 +7,16 @@ from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.toolcalls import marked_text
+from bytegate_grammars.toolcalls.marked_text import CLOSE, GAP, ID, OPEN
 from bytegate_grammars.toolcalls.syntax import lead_text
 
 ANY = "/(?s:.)*/"
 SPACE = r"/[ \n]{0,4}/"
 ANY_SPACE = r"/[ \t-\r]*/"
+# A space, or a new line and its indent. Given more, a model whose next token is refused would stall there.
+BLANKS = r"( | ?(\r?\n){1,2}[ \t]{0,32})"
 
-_PARTS = re.compile(f"({marked_text.OPEN}[^{marked_text.CLOSE}]*{marked_text.CLOSE}|{marked_text.ID})")
+_PARTS = re.compile(f"({OPEN}[^{CLOSE}]*{CLOSE}|{ID}|{GAP})")
 
 
 class MarkedWriter(LarkWriter):
@@ -36,6 +39,10 @@ class MarkedWriter(LarkWriter):
             self._texts[text] = " ".join([self._part(part) for part in _PARTS.split(text) if part])
         return self._texts[text]
 
+    def loosely(self, text: str) -> str:
+        """This marked text, in any layout."""
+        return self.text(marked_text.with_gaps(text))
+
     def through(self, body: str, text: str) -> str:
         """The terminal `body`, then marked `text`.
 
@@ -50,9 +57,11 @@ class MarkedWriter(LarkWriter):
         return self.rule(self.terminal(lexeme), options="[lazy]")
 
     def _part(self, part: str) -> str:
-        if part == marked_text.ID:
+        if part == GAP:
+            return f"{self.terminal(f'/{BLANKS}/')}?"
+        if part == ID:
             return f"/{self._id_pattern}/"
-        if not part.startswith(marked_text.OPEN):
+        if not part.startswith(OPEN):
             return literal(part)
         token = self.marker_id(marked_text.spelled(part))
         if token is None:

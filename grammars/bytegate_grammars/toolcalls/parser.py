@@ -129,7 +129,7 @@ class ArgumentsParser(Scanner):
             self.fail(f"The model gave {self.tool.name!r} the unknown argument {self.key!r}.")
         is_declared = fields.before_text != fields.before
         if fields.after and found["text"] and (is_declared or "text" in self.value.kinds):
-            return self._start_raw(fields.after, is_declared or self.value.kinds == {"text"})
+            return self._go(ArgumentsParser._unquoted)
         return self._go(ArgumentsParser._value)
 
     # A value in the notation
@@ -187,6 +187,16 @@ class ArgumentsParser(Scanner):
 
     # A value without escapes, which may have to end before it is known to be a string
 
+    def _unquoted(self) -> bool:
+        fields = self._fields
+        assert fields
+        is_text = fields.before_text != fields.before or self.value.kinds == {"text"}
+        for opening, closing in fields.wrappers:
+            if found := _until(opening).match(self.unread, partial=True):
+                is_text = is_text or not opening.isspace()
+                return not found.partial and self._start_raw(closing + fields.after, is_text, found.end())
+        return self._start_raw(fields.after, is_text)
+
     def _start_raw(self, closer: str, is_text: bool, skip: int = 0) -> bool:
         self._written, self._closer, self._is_streamed = b"", _until(closer), is_text
         self.on_stretch(False, is_text)
@@ -228,7 +238,7 @@ class ReplyParser(ArgumentsParser):
         self.spec, self.calls = spec, spec.calls or FALLBACK
         self.heads = self.calls.heads if spec.tools else ()
         trigger = spec.inline_trigger if self.heads else None
-        self.answer_end = _until(trigger or "", spec.frame.suffix, space=bool(trigger))
+        self.answer_end = _until(trigger or "", spec.frame.suffix, last=spec.wrapper[1], space=bool(trigger))
         self.thinking = self.has_thought = spec.block == "open"
         self.in_call = self.has_called = False
 
@@ -243,7 +253,9 @@ class ReplyParser(ArgumentsParser):
     def _begin(self) -> bool:
         block, prefix = self.spec.thinking, self.spec.frame.prefix
         opening = (block.open,) if block and not self.has_thought else ()
-        call = _one_of(call=self.heads).match(self.unread, partial=not self.final)
+        # A call that may follow text is found as the text ends.
+        heads = () if self.spec.inline_trigger else self.heads
+        call = _one_of(call=heads).match(self.unread, partial=not self.final)
         if call and call.partial:
             return False
         # An answer may begin like a call: in JSON, or with a prefix in the place of a tool's name.
@@ -289,13 +301,24 @@ class ReplyParser(ArgumentsParser):
             if len(self.unread) < len(gap) and not self.final:
                 return False
             return self._go(ReplyParser._answer, len(gap) if self.unread.startswith(gap) else 0)
+        if opening := spec.wrapper[0]:
+            found = _one_of(wrapper=(opening,)).match(self.unread, partial=not self.final)
+            if found:
+                return not found.partial and self._go(ReplyParser._answer_after_space, found.end())
         follows = self.has_thought or spec.output or spec.frame.prefix
-        return (not follows or self._skip_space()) and self._go(ReplyParser._answer)
+        return self._go(ReplyParser._answer_after_space if follows else ReplyParser._answer)
+
+    def _answer_after_space(self) -> bool:
+        return self._skip_space() and self._go(ReplyParser._answer)
 
     def _answer(self) -> bool:
-        return bool(self._pass_until(self.answer_end, self.on_text)) and self._go(ReplyParser._head)
+        found = self._pass_until(self.answer_end, self.on_text)
+        is_last = marked_text.to_bytes(self.spec.wrapper[1]) == self.unread.strip()
+        return bool(found) and not is_last and self._go(ReplyParser._head)
 
     def _over(self) -> bool:
+        if self.has_called and self.spec.has_text_between_calls:
+            return bool(self.unread.strip()) and self._go(ReplyParser._answer)
         return self._skip_space() and bool(self._expect(_one_of(), "the end of the reply"))
 
     # Calls
@@ -331,6 +354,8 @@ class ReplyParser(ArgumentsParser):
 
     def _between_calls(self) -> bool:
         again, finish = self.calls.again, self.calls.finish.strip()
+        if self.spec.has_text_between_calls and self.calls.repeats_trigger:
+            return self._go(ReplyParser._over)
         ways = _one_of(call=(again,) if again else (), finish=(finish,) if finish else ())
         found = self._expect(ways, "another call or the end of the reply")
         if not found:
@@ -358,9 +383,12 @@ def _one_of(**groups: tuple[str, ...]) -> Pattern:
 
 
 @lru_cache(1024)
-def _until(*texts: str, space: bool = False) -> Pattern:
-    """Finds any of the texts, and with `space` the whitespace before it too. An empty one is never found."""
-    return _compiled(r"\s{0,16}" * space + f"(?:{'|'.join(map(re.escape, filter(None, texts))) or '(?!)'})")
+def _until(*texts: str, last: str = "", space: bool = False) -> Pattern:
+    """Finds any of the texts, or `last` at the very end. With `space`, the whitespace before it too."""
+    ways = [re.escape(text) for text in texts if text]
+    if last:
+        ways.append(rf"{re.escape(last)}\s*\Z")
+    return _compiled(r"\s{0,16}" * space + f"(?:{'|'.join(ways) or '(?!)'})")
 
 
 @lru_cache(1024)
@@ -368,7 +396,7 @@ def _field_start(syntax: Fields, keys: tuple[str, ...], first: bool) -> Pattern:
     """Matches up to the next value, or the `end` of the arguments."""
     joint, end = (syntax.first, syntax.empty) if first else (syntax.next, syntax.last)
     key = "|".join([*map(re.escape, sorted(keys, key=len, reverse=True)), KEY])
-    before = f"(?P<text>{re.escape(syntax.before_text)})|{re.escape(syntax.before)}"
+    before = f"(?P<text>{_loose(syntax.before_text)})|{_loose(syntax.before)}"
     return _compiled(rf"\s*+(?:(?P<end>{_loose(end)})|{_loose(joint)}\s*?(?P<key>{key})(?:{before}))")
 
 
@@ -392,7 +420,8 @@ def _quotes(quote: str) -> Iterable[str]:
 
 
 def _loose(text: str) -> str:
-    pattern = r"\s*+".join(map(re.escape, text.split()))
+    parts = marked_text.with_gaps(text).lstrip(marked_text.GAP).split(marked_text.GAP)
+    pattern = r"\s*+".join(re.escape(part.strip()) for part in parts)
     for slot, group in _SLOTS.items():
         pattern = pattern.replace(slot, group)
     return pattern

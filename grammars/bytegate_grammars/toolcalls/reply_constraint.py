@@ -12,8 +12,9 @@ from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.toolcalls import marked_text
-from bytegate_grammars.toolcalls.argument_grammar import FieldsGrammar
+from bytegate_grammars.toolcalls.argument_grammar import FieldsGrammar, object_grammar
 from bytegate_grammars.toolcalls.collector import Collector
+from bytegate_grammars.toolcalls.marked_text import GAP, with_gaps
 from bytegate_grammars.toolcalls.marked_writer import ANY, ANY_SPACE, SPACE, MarkedWriter
 from bytegate_grammars.toolcalls.parser import ReplyParser
 from bytegate_grammars.toolcalls.reply import Reply
@@ -141,7 +142,7 @@ class _ReplyGrammar:
         if spec.exact_start:
             return f"{writer.text(spec.gap(has_thought))} {body}"
         # Whitespace must commit the model neither to reasoning nor to a call.
-        return f"{writer.terminal(SPACE)} {body}" if spec.output else body
+        return self._wrapped(f"{writer.terminal(SPACE)} {body}" if spec.output else body)
 
     def _text(self) -> str:
         calls = self.spec.calls
@@ -149,24 +150,48 @@ class _ReplyGrammar:
             return _WITHOUT_OUR_TAGS
         if not calls or self.spec.tools or self.spec.frame.prefix or marked_text.OPEN in calls.trigger:
             return ANY  # A call's trigger, where there is one, wins over this as soon as it is whole.
-        return f"{ANY} & ~({ANY_SPACE if calls.bare else ANY} {literal(calls.trigger)} {ANY})"
+        if calls.bare:
+            return f"{ANY} & ~({ANY_SPACE} {_in_any_layout(calls.trigger)} {ANY})"
+        return f"{ANY} & ~({ANY} {literal(calls.trigger)} {ANY})"
+
+    def _wrapped(self, body: str) -> str:
+        """`body`, with or without each tag of the frame's wrapper."""
+        writer, (opening, closing) = self.writer, self.spec.wrapper
+        if opening:
+            body = f"({writer.through(SPACE, opening)})? {body}"
+        return f"{body} ({writer.text(closing + GAP)})?" if closing else body
 
     def _calls(self, calls: Calls, at_once: bool = False) -> str:
+        """All the calls of a reply, with any text around them. `at_once` allows none before the first."""
         writer, spec = self.writer, self.spec
-        before = self._text() if spec.inline_trigger and not spec.required and not at_once else self.space
+        has_text_before = spec.inline_trigger and not spec.required and not at_once
+        first = self._block(calls, ANY_SPACE if at_once else self._text() if has_text_before else self.space)
+        if spec.has_text_between_calls:
+            return writer.rule(f"{first} {self._block(calls, ANY)}* {self._wrapped(writer.terminal(ANY))}")
+        return writer.rule(f"{first} {writer.text(GAP)}")
+
+    def _block(self, calls: Calls, before: str) -> str:
+        """The terminal `before`, a trigger, and the calls that follow from that one trigger."""
+        writer, spec = self.writer, self.spec
         firsts = []
         for head in calls.heads:
             if calls.bare and spec.output and not spec.required:
                 firsts.append(f"{writer.terminal(SPACE)} {self._each_tool(calls, head, self._like_json)}")
                 continue
             trigger = trigger_of(head)
-            start = writer.through(ANY_SPACE if at_once else before, trigger) if trigger else ""
-            firsts.append(f"{start} {self._named(calls, head.lstrip().removeprefix(trigger))}")
-        more = f"({self._named(calls, calls.again)})*" if calls.again else ""
-        finish = calls.finish.rstrip()
-        space = writer.terminal(SPACE) if finish != calls.finish or (more and not finish) else ""
-        ending = writer.text(finish) if calls.needs_finish else f"({writer.text(finish)})?"
-        return writer.rule(f"{writer.either(firsts)} {more} {ending} {space}")
+            if calls.bare:
+                start = writer.rule(writer.terminal(f"{before} {_in_any_layout(trigger)}"), options="[lazy]")
+            else:
+                start = writer.through(before, trigger) if trigger else ""
+            rest = with_gaps(head).removeprefix(with_gaps(trigger) or GAP)
+            firsts.append(f"{start} {self._named(calls, rest + GAP)}")
+        more = ""
+        if calls.again and not (spec.has_text_between_calls and calls.repeats_trigger):
+            more = f"({self._named(calls, with_gaps(calls.again) + GAP)})*"
+        finish = writer.loosely(calls.finish)
+        return writer.rule(
+            f"{writer.either(firsts)} {more} {finish if calls.needs_finish else f'({finish})?'}"
+        )
 
     def _named(self, calls: Calls, head: str) -> str:
         before, name, after = head.partition(marked_text.NAME)
@@ -177,7 +202,7 @@ class _ReplyGrammar:
             f"{write(head.replace(marked_text.NAME, tool.alias))} {rule}"
             for tool, rule in self._arguments.items()
         ]
-        return f"{self.writer.either(ways)} {self.writer.text(calls.end)}"
+        return f"{self.writer.either(ways)} {self.writer.loosely(calls.end)}"
 
     def _like_json(self, text: str) -> str:
         """The lexer never goes back, so a call that begins like the answer must split as the answer does."""
@@ -201,10 +226,14 @@ class _ReplyGrammar:
                 ]
             rule = fields.expression
         else:
-            spaced = tool.json if calls.whitespace == "spaced" else tool.json.at(whitespace=calls.whitespace)
-            rule = self.writer.inline(spaced.grammar)
+            rule = self.writer.inline(object_grammar(tool))
         self.deferred += [Deferred(f"{tool.name}#{check.pointer}", check.keyword) for check in checks]
         return rule
+
+
+def _in_any_layout(json: str) -> str:
+    """A terminal for the start of some JSON."""
+    return f" {ANY_SPACE} ".join(map(literal, with_gaps(json).lstrip(GAP).split(GAP)))
 
 
 def _spelled(syntax: Any) -> Any:

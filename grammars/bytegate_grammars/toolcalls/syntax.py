@@ -18,8 +18,6 @@ class Notation(NamedTuple):
 
     quote: str = '"'  # Between quotes of one character, a backslash escapes. Between others, nothing does.
     bare_keys: bool = False
-    comma: str = ", "
-    colon: str = ": "
     words: tuple[str, str, str] = ("true", "false", "null")  # JSON's own are taken too.
 
     @property
@@ -31,7 +29,8 @@ class Fields(NamedTuple):
     """Arguments that are not one JSON object: `empty`, or `first` field (`next` field)... `last`.
 
     A field is its key, `before` or `before_text`, its value, and `after`. If `after` is not empty, a string
-    stands there as it is. Otherwise it is written in the notation, like any other value.
+    stands there as it is, bare or inside one of the `wrappers`. Otherwise it is written in the notation, like
+    any other value.
     """
 
     empty: str
@@ -42,6 +41,23 @@ class Fields(NamedTuple):
     before_text: str
     after: str
     notation: Notation
+    wrappers: tuple[tuple[str, str], ...] = ()  # Such as two line breaks, or the ends of a CDATA section.
+
+    @property
+    def paddings(self) -> list[tuple[str, str]]:
+        """The white space that may stand around a value of any type. The template's own way comes first."""
+        return [*(wrapper for wrapper in self.wrappers if wrapper[0].isspace()), ("", "")]
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        notation, (opening, closing), fields = self.notation, self.paddings[0], []
+        for key, value in arguments.items():
+            text = json.dumps(value, ensure_ascii=False)
+            text = dict(zip(Notation().words, notation.words, strict=True)).get(text, text)
+            if isinstance(value, str) and (self.after or len(notation.quote) > 1):
+                text = value if self.after else notation.quote + value + notation.quote
+            before = self.before_text if isinstance(value, str) else self.before
+            fields.append(key + before + opening + text + closing + self.after)
+        return self.first + self.next.join(fields) + self.last if fields else self.empty
 
 
 class Calls(NamedTuple):
@@ -52,7 +68,6 @@ class Calls(NamedTuple):
     end: str
     finish: str = ""
     fields: Fields | None = None  # None for one JSON object.
-    whitespace: str = "spaced"
     id_pattern: str = "[A-Za-z0-9]{9}"
     needs_finish: bool = True  # False if the template leaves it out after a single call.
     is_ours: bool = False  # The model knows it only from our prompt.
@@ -63,16 +78,24 @@ class Calls(NamedTuple):
         return trigger_of(self.heads[0])
 
     @property
+    def repeats_trigger(self) -> bool:
+        """Whether each call stands alone, as against in a list or a block with the others."""
+        return not self.finish.strip() and (self.again or "").strip() == self.heads[0].strip()
+
+    @property
     def bare(self) -> bool:
         """Whether a call begins as any JSON might, and so counts only at the start of a reply."""
         return self.trigger.startswith(("{", "[")) and not marked_text.TAG.match(self.trigger)
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
-        """Calls whose arguments are one JSON object, by name and arguments."""
+        """The text of calls, each given as its name and arguments."""
         text = ""
         for index, (name, arguments) in enumerate(calls):
             head = self.again if index and self.again else self.heads[0]
-            text += head.replace(NAME, name) + json.dumps(arguments, ensure_ascii=False) + self.end
+            written = (
+                self.fields.write(arguments) if self.fields else json.dumps(arguments, ensure_ascii=False)
+            )
+            text += head.replace(NAME, name).replace(ID, str(index)) + written + self.end
         return text + self.finish
 
 
@@ -88,6 +111,7 @@ class Frame(NamedTuple):
     thinking: Thinking | None = None
     prefix: str = ""
     suffix: str = ""  # It begins with a marker, and closes the answer.
+    wrapper: tuple[str, str] = ("", "")  # Tags that the model may put around the answer, or leave out.
 
 
 _CALL = f'{{"name": "{NAME}", "arguments": '
@@ -148,6 +172,22 @@ class ReplySpec:
         if self.calls is None or self.calls.bare or self.frame.prefix or self.output is not None:
             return None
         return self.calls.trigger
+
+    @property
+    def has_text_between_calls(self) -> bool:
+        """Whether free text may also follow a call. In our own syntax, that would be a made-up result."""
+        return bool(
+            self.inline_trigger
+            and not self.required
+            and self.format == "native"
+            and self.calls
+            and self.calls.again
+        )
+
+    @property
+    def wrapper(self) -> tuple[str, str]:
+        """The frame's, unless those tags could be part of the output itself."""
+        return ("", "") if self.exact_start else self.frame.wrapper
 
     @property
     def exact_start(self) -> bool:
