@@ -11,6 +11,7 @@ from bytegate_grammars.stack import with_stack
 
 _STACK_PER_LEVEL = 6_000
 _MOST_STACK = 256 * 2**20
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(
     max_items_in_row=20_000,
     initial_lexer_fuel=20_000_000,
@@ -20,8 +21,12 @@ _LIMITS = LLParserLimits(
 )
 
 
-def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
-    """A matcher at the start of `grammar`. Without a tokenizer, it reads bytes."""
+def compile_grammar(grammar: str, tokenizer: LLTokenizer | None = None, forcing: bool = False) -> LLMatcher:
+    """A matcher at the start of `grammar`. Without a tokenizer, it reads bytes.
+
+    With `forcing`, the engine follows forced text to its end in one call, even if there is no end.
+    """
+    grammar += "" if forcing else _NO_FORCING
 
     def build() -> LLMatcher:
         matcher = LLMatcher(tokenizer or byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)

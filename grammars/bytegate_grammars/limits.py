@@ -34,6 +34,12 @@ TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
 
 SKETCH_CHARACTERS = 6_000  # For a `shape`.
 CACHED_GRAMMARS = 128
+FORCED_BYTES = 256  # Read ahead at a time. Longer than most keys, and about a millisecond of work.
 STEP_SECONDS = 2.0  # Of processor time, for the engine's work on one token.
 ENDING_SECONDS = 5.0  # Of processor time, for one search for an ending.
 RETRIES = 64  # How often one output may go back after a deferred check fails.
+
+CHOICES = 128  # Of one request to the server, as at OpenAI.
+PARAMETERS = 256  # Of one request to the server. Each unknown one is compared with all of ours.
+STALL_SECONDS = 60  # A body of 8 MB takes that long at 1 Mbit/s.
+SPARE_UPLOADS = 256  # Each may hold a whole body in memory.

@@ -3,12 +3,15 @@
 import re
 import threading
 from collections import OrderedDict
+from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
-from bytegate.vocab.llguidance import grammar_for_engine, is_stuck, refuse_unspellable, to_llguidance
+from bytegate.matching.forcing import ForcedFinder
+from bytegate.vocab.llguidance import is_stuck, refuse_unspellable, to_llguidance
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
 
@@ -24,10 +27,12 @@ class CompiledGrammar:
         self.cache = cache
         self.text = text
         self.tokenizer = cache.tokenizer()
-        self.named_ids = [int(digits) for digits in re.findall(r"<\[(\d+)\]>", text)]
+        self.named_ids = [*map(int, dict.fromkeys(re.findall(r"<\[(\d+)\]>", text)))]
         self.names_stop = not cache.table.eos_ids.isdisjoint(self.named_ids)
+        # The engine finds forced text faster than `ForcedFinder`, but is safe only where there is little.
+        self.engine_forces = text.endswith(FORCES_LITTLE) and cache.table.spells_every_prefix
         try:
-            self.start: LLMatcher = compile_grammar(grammar_for_engine(cache.table, text), self.tokenizer)
+            self.start: LLMatcher = compile_grammar(text, self.tokenizer, self.engine_forces)
         except ConstraintError as error:
             if is_stuck(str(error)):
                 refuse_unspellable(cache.table, text, [])
@@ -44,6 +49,10 @@ class GrammarCache:
         self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._passing: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
+
+    @cached_property
+    def forced_finder(self) -> ForcedFinder:
+        return ForcedFinder(self.table)
 
     def tokenizer(self) -> LLTokenizer:
         with self._lock:

@@ -7,6 +7,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from time import thread_time
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -49,6 +50,7 @@ class Cursor:
         self._engine = grammar.start.deep_copy()
         self._watcher = watcher
         self._next = _UNASKED  # The token that `allows` passed last, and the watcher after it.
+        self._forced: list[int] | None = None  # None until it is asked for. Forks share the list.
         self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
         self._size = len(self.table.pieces)
         self._stops = self.table.eos_ids
@@ -141,19 +143,30 @@ class Cursor:
                 self._again(LLMatcher.consume_token, token)
             self._watcher = self._next[1]
         self._next = _UNASKED
+        self._forced = (self._forced[1:] or None) if self._forced and self._forced[0] == token else None
         self.tokens.append(token)
         if start is not None:
             self._seconds_since(start)
 
     def forced(self) -> list[int]:
-        """The ids that must come next, in the tokenizer's own split."""
+        """Ids that must come next, in the tokenizer's own split. Long text comes a stretch at a time."""
+        if self._forced is None:
+            self._forced = self._find_forced()
+        return self._forced.copy()
+
+    def _find_forced(self) -> list[int]:
+        grammar = self.grammar
         if self.stopped or self._engine.is_stopped():
             return []
-        ids = self._engine.compute_ff_tokens()
-        if self._engine.is_error():
-            ids = self._again(LLMatcher.compute_ff_tokens)
-        if ids and not self._stops.isdisjoint(ids):
-            del ids[next(index for index, token in enumerate(ids) if token in self._stops) :]
+        if grammar.engine_forces:
+            ids = self._engine.compute_ff_tokens()
+            return self._again(LLMatcher.compute_ff_tokens) if self._engine.is_error() else ids
+        finder = grammar.cache.forced_finder
+        if finder.has_choice(self._engine):
+            return []
+        start = thread_time()
+        ids = finder.find(self._engine, grammar.tokenizer, grammar.named_ids, self.tokens[-1:])
+        self._seconds_since(start)
         return ids
 
     def spell(self, text: bytes) -> list[int]:
@@ -191,7 +204,7 @@ class Cursor:
             raise UsageError(f"Cannot roll back {n} tokens: {len(self.tokens)} have been advanced.")
         del self.tokens[len(self.tokens) - n :]
         self.stopped = bool(self.tokens) and self.tokens[-1] in self._stops
-        self.violation, self._next = None, _UNASKED
+        self.violation, self._next, self._forced = None, _UNASKED, None
         if self._snapshot.length > len(self.tokens):
             self._snapshot = self._start
         if len(self.tokens) - self._snapshot.length > 2 * _SNAPSHOT_GAP:
@@ -255,10 +268,12 @@ class Cursor:
         return engine.consume_token(token) and engine.is_accepting()
 
     def _bits(self) -> bytes:
+        if self.stopped:
+            return _only(tuple(self._stops), self._size)
+        if forced := self.forced():
+            return _only((forced[0],), self._size)
         words = (ctypes.c_uint32 * ((self._size + 31) // 32))()
         address, size = ctypes.addressof(words), ctypes.sizeof(words)
-        if self.stopped:
-            return sum(1 << token for token in self._stops).to_bytes(size, "little")
         start = thread_time()
         self._engine.unsafe_compute_mask_ptr(address, size)  # `compute_bitmask` spends 5 µs on copying.
         seconds = self._seconds_since(start)
@@ -295,3 +310,12 @@ class Cursor:
         return b"".join(self.table.pieces[token] for token in tokens if token not in self._stops).decode(
             errors="replace"
         )
+
+
+@lru_cache(256)  # The same object is hashed only once.
+def _only(tokens: tuple[int, ...], size: int) -> bytes:
+    """The mask that allows just these of `size` tokens."""
+    bits = bytearray((size + 31) // 32 * 4)
+    for token in tokens:
+        bits[token >> 3] |= 1 << (token & 7)
+    return bytes(bits)

@@ -10,8 +10,6 @@ from bytegate_grammars import limits
 from bytegate_grammars.engine import compile_grammar, make_tokenizer
 from bytegate_grammars.errors import ConstraintError, VocabularyError
 
-_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-
 
 def to_llguidance(table: Table, slices: Sequence[str] | None = None) -> LLTokenizer:
     """`slices` are regexes that speed up masks: None for the engine's own, `[]` for none."""
@@ -34,14 +32,6 @@ def to_llguidance(table: Table, slices: Sequence[str] | None = None) -> LLTokeni
         raise VocabularyError(f"llguidance refuses {table.name} with slices={slices!r}: {error}") from None
 
 
-def grammar_for_engine(table: Table, grammar: str) -> str:
-    """Turns forcing off if the engine could skip forced bytes, or fail on them.
-
-    Forced text can end inside a character, or inside a word that only a longer token spells.
-    """
-    return grammar if table.spells_every_prefix else grammar + _NO_FORCING
-
-
 def is_stuck(engine_error: str) -> bool:
     """Whether the engine found no token to allow, or our encoder none to spell its forced text."""
     return "NoExtension" in engine_error or VocabularyError.__name__ in engine_error
@@ -52,15 +42,12 @@ def refuse_unspellable(table: Table, grammar: str, tokens: list[int]) -> None:
     if not table.missing_bytes or any(table.kinds[token] != TokenKind.TEXT for token in tokens):
         return
     try:
-        engine = compile_grammar(grammar + _NO_FORCING)  # On single bytes.
+        engine = compile_grammar(grammar)  # On single bytes.
     except ConstraintError:
         return
     text = b"".join(table.pieces[token] for token in tokens)
     engine.consume_tokens(list(text))
-    forced = engine.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
-    engine.consume_tokens(list(forced))
-    text += forced
-    for _ in range(4):  # The longest character.
+    for _ in range(limits.FORCED_BYTES):  # A word may be spelled only as a whole.
         mask = np.frombuffer(engine.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(mask, bitorder="little")[:255].nonzero()[0].tolist()
         if engine.is_error() or not allowed:

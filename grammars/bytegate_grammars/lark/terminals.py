@@ -128,8 +128,7 @@ def outline(grammar: str) -> Node:
     """Any text that starts as one of the engine's grammars may."""
     matcher = compile_grammar(grammar)
     allowed = matcher.compute_logit_bias()
-    forced = matcher.compute_ff_bytes()[:1]
-    firsts = [byte for byte in range(256) if allowed[byte] or byte in forced]
+    firsts = [byte for byte in range(256) if allowed[byte]]
     spans = (charsets.span(byte, byte if byte < 128 else charsets.END - 1) for byte in firsts if byte < 128)
     charset = charsets.union([*spans, charsets.span(128, charsets.END - 1) * (max(firsts, default=0) > 127)])
     return repeat(sequence(chars(charset), ANYTHING), not matcher.is_accepting(), 1)

@@ -7,8 +7,10 @@ comma, a key, a scalar. A key takes its colon along, unless blanks may surround 
 from itertools import combinations
 from typing import NamedTuple
 
+from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, String, Term
+from bytegate_grammars.schema.forced_length import forces_little
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
 from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, may_start_anyhow
 
@@ -51,7 +53,7 @@ class JsonGrammar:
         start = self.one_of(forms) if forms else self.symbol(self.plan.root)
         for name, options in self.unwritten:
             self.writer.define(name, " | ".join(dict.fromkeys(map(self.form, options))))
-        return self.writer.grammar(start)
+        return self.writer.grammar(start) + FORCES_LITTLE * (not forms and forces_little(self.plan))
 
     def symbol(self, term: Term) -> str:
         if (name := self.symbols.get(term)) is None:
