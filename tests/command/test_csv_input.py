@@ -44,6 +44,7 @@ def test_tabs_without_quoting_keep_every_row_and_quote(line, texts):
         ("a.csv", "Reviews, March\nid;prompt\n1;a", ["a"]),
         ("a.csv", "Reviews,\nBy,Ana\n,\nid,prompt\n1,a", ["a"]),
         ("a.csv", "Reviews\nprompt\na", ["a"]),
+        ("a.csv", "Reviews\n\nprompt\nReviews\nb", ["Reviews", "b"]),
         ("a.csv", "sep=;\nprompt\na, b", ["a, b"]),
         ("a.csv", "```csv\nprompt\na\n```", ["a"]),
         ("a.csv", "Prompt\n\nid;prompt\n1;a", ["a"]),
@@ -95,6 +96,13 @@ def test_the_user_settles_what_quotes_mean_where_the_file_cannot(generate_with):
         generate_with(saying("a"), "--input", "a.tsv", *flag) for flag in ([], ["--quoted"], ["--unquoted"])
     ]
     assert [(each.status, len(each.records)) for each in outcomes] == [(2, 0), (0, 1), (0, 2)]
+
+
+@pytest.mark.parametrize(("rest", "is_said"), [('2,Too dim\n3,I got the 55"', True), ('Too dim"', False)])
+def test_rows_that_stray_quotes_may_have_merged_are_named(generate_with, rest, is_said):
+    Path("a.csv").write_text(f'id,prompt\n1,"Best TV ever\n{rest}\n')
+    outcome = generate_with(saying("a"), "--input", "a.csv")
+    assert (len(outcome.records), "lines 2 to 4 are one row" in outcome.err) == (1, is_said)
 
 
 def test_lines_that_are_left_out_are_named_once(generate_with):

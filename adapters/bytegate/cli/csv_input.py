@@ -47,7 +47,8 @@ def read_table(
     if not "".join(head).strip():
         return
     start, separator, names, is_spaced = _find_header(path, head, wanted)
-    above = {"```", *(line.strip() for line in head[:start])}  # A table from a chat ends in a fence.
+    # A table from a chat ends in a fence. Joined files keep their titles, which in one column may be rows.
+    above = {"```", *(line.strip() for line in head[:start] if len(names) > 1 or line.startswith("sep="))}
     padded_quote = re.compile(f'(?:^|{re.escape(separator)}) +"(?!")')
     lines = chain(head, lines)
     if separator == "\t" and quoted is None:
@@ -81,6 +82,9 @@ def read_table(
         number += reader.line_num - 1
         if first == start + 1:
             continue
+        if quoted is None and _could_be_rows(cells, separator):
+            quoted = True  # So that it is said once.
+            note(f"{path}, lines {first} to {number} are one row: add --unquoted if their quotes are text.")
         if _folded(cells) == header:  # Joined files keep their headers, and their orders of columns.
             names = [cell.strip() for cell in cells]
             note(f"{path}, line {first}: the header comes again, and is left out.")
@@ -138,6 +142,12 @@ def _has_quoted_cells(path: str, lines: list[str], skipped: int, width: int) -> 
         fault = f"a quote opens here and closes in line {last}, so these lines are one row or several"
         _refuse(path, first, fault, "Add --quoted for one, or --unquoted for several")
     return not (lines_are_rows and (has_loose_quote or any("\t" in cell[1] for cell in cells)))
+
+
+def _could_be_rows(cells: list[str], separator: str) -> bool:
+    """Whether each line of this row has the separators of a whole row, as between two stray quotes."""
+    lines = separator.join(cells).split("\n")
+    return len(lines) > 1 and all(line.count(separator) == len(cells) - 1 > 0 for line in lines)
 
 
 def _overflows(cells: list[str], names: list[str]) -> bool:
