@@ -16,8 +16,11 @@ def share_pass(wanted: Mapping[int, int], runtime: Runtime) -> dict[int, int]:
     if len(sizes) >= _CROWD and runtime.wants_even_passes:
         # Prompts go apart, and forced text a token at a time. The pass is full enough without.
         sizes = {slot: size for slot, size in sizes.items() if size > _CROWD} or dict.fromkeys(sizes, 1)
-    room = runtime.n_batch
-    for slot in sorted(sizes, key=lambda slot: min(sizes[slot], runtime.n_batch // 4)):
+    room, enough = runtime.n_batch, runtime.costs and runtime.costs.enough
+    if enough and sum(sizes.values()) >= 2 * enough:  # A shorter rest would be a slow pass of its own.
+        room = min(room, max(enough, len(sizes)))
+    short = room // 4
+    for slot in sorted(sizes, key=lambda slot: min(sizes[slot], short)):
         sizes[slot] = min(sizes[slot], room)
         room -= sizes[slot]
     return {slot: size for slot, size in sizes.items() if size}

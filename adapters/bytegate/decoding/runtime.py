@@ -25,6 +25,7 @@ class PassCosts(NamedTuple):
     group: float  # Each group of four, which some kernels take at once.
     row: float  # Each row of logits.
     several: float = 0  # Any pass of more than one token, which may get another kernel.
+    enough: int | None = None  # Tokens. A larger pass is no cheaper for each, and holds up new requests.
 
     def of(self, tokens: int, rows: int) -> float:
         reading = self.group * (tokens // 4) + self.token * (tokens % 4 - 1) + self.several * (tokens > 1)

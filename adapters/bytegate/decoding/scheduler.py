@@ -7,14 +7,18 @@ and a stream that nobody reads blocks no one. For those who `await`, a worker th
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from bytegate.decoding.pass_sizes import choose_guesses, share_pass
 from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime
 from bytegate.decoding.task import Answer, Guess, Query, Task
+from bytegate.decoding.turns import Group, sitting_out, weight
 from bytegate_grammars.errors import GenerationError, Option, UsageError
+
+T = TypeVar("T")
 
 _WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
 _HEADER = 12
@@ -24,6 +28,9 @@ _WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while
 
 @dataclass(slots=True)
 class _Seat:
+    """A query that has a slot."""
+
+    group: Group
     task: Task
     query: Query
     reused: int
@@ -35,13 +42,22 @@ class _Seat:
         return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
 
 
+class _Waiting(NamedTuple):
+    """A query that has no slot."""
+
+    rank: int  # How many slots its request has, or will get before this one.
+    group: Group
+    task: Task
+    query: Query
+
+
 class Scheduler:
     def __init__(self, runtime: Runtime, speculate: bool = True) -> None:
         self.runtime = runtime
         self.speculates = speculate and runtime.can_trim and runtime.costs is not None
         # Ctrl-C may come between any two lines, so no fact is kept in two places.
         self._arrivals: deque[Task] = deque()
-        self._tasks: dict[Task, bool] = {}  # Oldest first, each with whether a full cache put it out.
+        self._groups: OrderedDict[object, Group] = OrderedDict()  # The one whose turn comes first is first.
         self._seats: dict[int, _Seat] = {}  # By slot, oldest first.
         self._slots = list(range(runtime.n_slots))  # Longest unused first.
         self._overflow = 0  # The tokens that were seated when the cache was last full.
@@ -110,13 +126,16 @@ class Scheduler:
 
     def _step(self) -> bool:
         while self._arrivals:
-            self._tasks.setdefault(self._arrivals[0], False)
+            task = self._arrivals[0]
+            self._groups.setdefault(_request_of(task), Group()).tasks.setdefault(task, False)
             self._arrivals.popleft()
         self._clear_seats()
-        at_stake: Iterable[Task] = self._tasks  # If the model is closed, none can go on.
+        waiting = self._waiting()
+        # If the model is closed, none can go on.
+        at_stake: Iterable[Task] = (task for group in self._groups.values() for task in group.tasks)
         try:
             with self.runtime.using():
-                has_work = self._admit()
+                has_work = self._admit(waiting)
                 at_stake = [seat.task for seat in self._seats.values()]
                 if feeds := self._feeds():
                     at_stake = [self._seats[feed.slot].task for feed in feeds]
@@ -131,11 +150,15 @@ class Scheduler:
             return bool(failed)
 
     def _run(self, feeds: list[Feed]) -> None:
+        began = time.monotonic()
         try:
             outputs = self.runtime.forward(feeds)
         except CacheFull:
             self._make_room()
             return
+        groups = {self._seats[feed.slot].group for feed in feeds}
+        for group in groups:
+            group.own_seconds = 0
         for feed, rows in zip(feeds, outputs, strict=True):
             seat = self._seats[feed.slot]
             if seat.stops and len(self.runtime.held(feed.slot)) in seat.stops:
@@ -144,6 +167,9 @@ class Scheduler:
                 seat.rows += [row.copy() for row in rows]
             else:
                 self._answer(feed.slot, [*seat.rows, *rows])
+        now = time.monotonic()
+        for group in groups:
+            group.rests_until = now + (now - began)
 
     def _answer(self, slot: int, rows: list[Logits]) -> None:
         seat = self._seats[slot]
@@ -151,39 +177,80 @@ class Scheduler:
         if seat.query.is_opening:
             asked = Query(seat.query.ids, seat.query.places)  # Without its guesser, which holds the task.
             self._opening = asked, Answer([row.copy() for row in rows], 0, seat.guessed)
+        began = time.monotonic()
         task.answer(seat.query, Answer(rows, seat.reused, seat.guessed))
+        seat.group.own_seconds += time.monotonic() - began
         if was_alone and len(task.queries) == 1 and not task.done:
-            self._seats[slot] = _Seat(task, task.queries[0], len(task.queries[0].ids))
+            self._seats[slot] = _Seat(seat.group, task, task.queries[0], len(task.queries[0].ids))
 
     def _clear_seats(self) -> None:
         for slot, seat in list(self._seats.items()):
             if seat.task.done or seat.task.paused or not seat.task.waits_for(seat.query):
                 self._vacate(slot)
+            if seat.task.done:
+                self._forget(seat.task)
 
-    def _admit(self) -> bool:
-        """Seats the oldest queries. After a task that waits for room, only much smaller ones may come."""
+    def _forget(self, task: Task) -> None:
+        """Lets go of a task that is done. Its request has had a turn, and goes to the back of the line."""
+        task.discard()
+        request = _request_of(task)
+        if group := self._groups.get(request):
+            if group.tasks.keys() <= {task}:
+                del self._groups[request]
+            else:
+                group.tasks.pop(task, None)
+                self._groups.move_to_end(request)
+
+    def _waiting(self) -> list[_Waiting]:
+        """The queries that want a slot: each request's first, then each one's second, and so on."""
         seated = {seat.query for seat in self._seats.values()}
-        free, longest, finished = self.runtime.n_slots - len(seated), self.runtime.n_ctx, []
-        for task, was_put_out in self._tasks.items():
-            if task.done:
-                finished.append(task)
-            elif not free:
+        slots_of = Counter(seat.group for seat in self._seats.values())
+        waiting: list[_Waiting] = []
+        finished, firsts = [], 0
+        for group in self._groups.values():
+            rank = slots_of[group]
+            for task in group.tasks:
+                if task.done:
+                    finished.append(task)
+                elif not task.paused and (task.needs is None or task.needs.done):
+                    for query in task.queries:
+                        if rank < self.runtime.n_slots and query not in seated and task.waits_for(query):
+                            waiting.append(_Waiting(rank, group, task, query))
+                            firsts += rank == 0
+                            rank += 1
+            if firsts >= self.runtime.n_slots:  # Thousands more may wait, and none of them could get one.
                 break
-            elif not task.paused and (task.needs is None or task.needs.done):
-                for query in [query for query in task.queries if task.waits_for(query)]:
-                    if query in seated or len(query.ids) > longest or not free:
-                        continue
-                    if was_put_out and self._seats and self._load() + len(query.ids) >= self._overflow:
-                        longest = len(query.ids) // 2
-                    else:
-                        self._seat(task, query)
-                        free -= 1
         for task in finished:
-            task.discard()
-            del self._tasks[task]
+            self._forget(task)
+        return sorted(waiting, key=lambda each: each.rank)
+
+    def _admit(self, waiting: list[_Waiting]) -> bool:
+        """Seats queries in order. After one that waits for room, only much smaller ones may come."""
+        free, longest = self.runtime.n_slots - len(self._seats), self.runtime.n_ctx
+        for rank, group, task, query in waiting:
+            if len(query.ids) > longest:
+                continue
+            if group.tasks[task] and self._seats and self._load() + len(query.ids) >= self._overflow:
+                longest = len(query.ids) // 2
+                continue
+            if free:
+                free -= 1
+            elif not self._preempt(rank):
+                break
+            self._seat(group, task, query)
         return free < self.runtime.n_slots
 
-    def _seat(self, task: Task, query: Query) -> None:
+    def _preempt(self, rank: int) -> bool:
+        """Frees a slot for a request that has `rank` of them, if another would still have more than that."""
+        slots_of = Counter(seat.group for seat in self._seats.values())
+        richest = max(slots_of, key=slots_of.__getitem__, default=None)
+        if richest is None or slots_of[richest] <= rank + 1:
+            return False
+        slots = [slot for slot, seat in self._seats.items() if seat.group is richest]
+        self._vacate(min(reversed(slots), key=lambda slot: len(self.runtime.held(slot))))  # Least is lost.
+        return True
+
+    def _seat(self, group: Group, task: Task, query: Query) -> None:
         """Gives `query` a slot that holds as much of it as any does, unless more is about to come."""
         runtime, opening = self.runtime, self._opening
         if opening and (opening[0].ids, opening[0].places) != (query.ids, query.places):
@@ -200,7 +267,7 @@ class Scheduler:
         slot = max(reversed(free), key=shared.__getitem__)
         if len(held[slot]) - shared[slot] > _WORTH_KEEPING:
             slot = free[0]
-        self._seats[slot] = _Seat(task, query, len(query.ids))
+        self._seats[slot] = _Seat(group, task, query, len(query.ids))
         if runtime.needs_checkpoints:
             # Where it parts from another sequence, and before the reply's header, which a template may drop.
             stops = {max(common), query.places[0] - _HEADER}
@@ -229,6 +296,8 @@ class Scheduler:
                     runtime.trim(slot, kept)
                 starts[slot] = len(runtime.held(slot))
                 seat.reused = min(seat.reused, starts[slot])
+        if len(self._groups) > 1:
+            starts = self._in_turn(starts)
         wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
         sizes, guesses = share_pass(wanted, runtime), {}
         if runtime.costs and self.speculates and sizes == wanted:
@@ -242,6 +311,15 @@ class Scheduler:
             guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), runtime.costs)
         return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]
 
+    def _in_turn(self, starts: dict[int, int]) -> dict[int, int]:
+        """Leaves out the slots of the requests that sit this pass out."""
+        unread: dict[Group, float] = defaultdict(float)
+        for slot, start in starts.items():
+            seat = self._seats[slot]
+            unread[seat.group] += weight(len(seat.query.ids) - start, start)
+        resting = sitting_out(unread)
+        return {slot: start for slot, start in starts.items() if self._seats[slot].group not in resting}
+
     def _feed(self, slot: int, start: int, size: int, guesses: list[Guess]) -> Feed:
         seat = self._seats[slot]
         places, seat.guessed = seat.query.places[len(seat.rows) :], guesses
@@ -250,23 +328,28 @@ class Scheduler:
         return Feed(slot, seat.query.ids[start : start + size] + [guess.token for guess in guesses], outputs)
 
     def _make_room(self) -> None:
-        """Drops an idle slot's cache, or else puts out the newest of the long sequences."""
+        """Drops an idle slot's cache, or else puts out a long sequence."""
         runtime = self.runtime
         slot = next((slot for slot in self._slots if slot not in self._seats and runtime.held(slot)), None)
         if slot is None:
-            long = max(len(seat.query.ids) for seat in self._seats.values()) / 2
-            slots = {seat.task: slot for slot, seat in self._seats.items() if len(seat.query.ids) >= long}
-            task = next(task for task in reversed(self._tasks) if task in slots)
-            slot = slots[task]
+            slot = self._slot_to_put_out()
+            seat = self._seats[slot]
             if len(self._seats) == 1:
-                task.fail(
-                    GenerationError(
-                        ["The model's cache is full: load it with a larger ", Option("n_ctx"), "."]
-                    )
-                )
-            self._tasks[task], self._overflow = True, self._load()
+                fix = "The model's cache is full: load it with a larger "
+                seat.task.fail(GenerationError([fix, Option("n_ctx"), "."]))
+            seat.group.tasks[seat.task], self._overflow = True, self._load()
             self._vacate(slot)
         runtime.trim(slot, 0)
+
+    def _slot_to_put_out(self) -> int:
+        """Takes the newest of the large requests, and the newest of its long sequences."""
+        loads: Counter[Group] = Counter()
+        for seat in self._seats.values():
+            loads[seat.group] += len(seat.query.ids)
+        group = _newest_of_large(self._groups.values(), loads)
+        seats = {seat.task: slot for slot, seat in self._seats.items() if seat.group is group}
+        lengths = {task: len(self._seats[slot].query.ids) for task, slot in seats.items()}
+        return seats[_newest_of_large(group.tasks, lengths)]
 
     def _load(self) -> int:
         return sum(len(seat.query.ids) for seat in self._seats.values())
@@ -274,6 +357,16 @@ class Scheduler:
     def _vacate(self, slot: int) -> None:
         self._slots = [*(other for other in self._slots if other != slot), slot]
         del self._seats[slot]
+
+
+def _request_of(task: Task) -> object:
+    return task if task.group is None else task.group
+
+
+def _newest_of_large(oldest_first: Reversible[T], sizes: Mapping[T, int]) -> T:
+    """Large is at least half of the largest. Always sparing the oldest lets it finish."""
+    large = max(sizes.values()) / 2
+    return next(each for each in reversed(oldest_first) if sizes.get(each, 0) >= large)
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

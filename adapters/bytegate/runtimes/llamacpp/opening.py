@@ -14,6 +14,7 @@ from llama_cpp._internals import LlamaContext
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
 from bytegate.options import check_counts, check_names, out_of_range
 from bytegate.runtimes.live_models import FOR_IMAGES
+from bytegate.runtimes.llamacpp.costs import enough_tokens, pass_costs
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent
 from bytegate.runtimes.long_rope import LongRopeRuntime
 from bytegate.vocab.readers.gguf import check_gguf
@@ -63,6 +64,7 @@ def open_gguf(
     threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
     n_batch = options.get("n_batch", options.get("n_ubatch", 512))  # A pass is as large as the lesser.
     sizes = {"n_threads": threads, "n_threads_batch": threads, "n_batch": n_batch, "n_ubatch": n_batch}
+    is_sized = bool(options.keys() & {"n_batch", "n_ubatch"})
     options = {"verbose": False, **sizes, **options}
     with quiet(options["verbose"]) as errors:
         try:
@@ -78,6 +80,8 @@ def open_gguf(
         runtime: Runtime = LlamaRuntime(llm, open_context(size), owned=llm)
         if (switch := _long_rope_switch(llm)) and switch < runtime.n_ctx:
             runtime = LongRopeRuntime(LlamaRuntime(llm, open_context(switch)), runtime, switch)
+        elif not is_sized:
+            runtime.costs = pass_costs(llm)._replace(enough=enough_tokens(llm))
         return llm, runtime
     except BaseException:
         llm.close()
