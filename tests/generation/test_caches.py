@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from llama_cpp import Llama
 
 import bytegate
 from bytegate.decoding.runtime import CacheFull, Feed, PassCosts
+from bytegate.decoding.scheduler import common_length
 from tiny_gguf import CHATML
 from tiny_models import SWITCH, LlamaCpp, Mlx, Transformers
 
@@ -42,12 +44,8 @@ def tiny(request, make):
 
 def counted(tiny, *sources, **options):
     """A model that counts the tokens that it is fed, its `readings` of the hundredth, and its `guesses`."""
-    threads = {"n_threads": 1} if isinstance(tiny, LlamaCpp) else {}
-    model = (
-        bytegate.load(*sources)
-        if sources
-        else bytegate.load(*tiny.sources, **threads, **{"n_ctx": 4096} | options)
-    )
+    options = {"n_ctx": 4096} | tiny.options | options
+    model = bytegate.load(*sources) if sources else bytegate.load(*tiny.sources, **options)
     model.runtime, model.fed, model.readings, model.guesses = model._desks[0].scheduler.runtime, 0, 0, 0
     forward = model.runtime.forward
 
@@ -70,46 +68,175 @@ def assert_fresh(tiny, model, prompt, result):
     np.testing.assert_allclose([step.logprob for step in result.steps], expected, atol=tiny.TOLERANCE)
 
 
+def noise(count, dice=None):
+    return (dice or random.Random(count)).choices(range(4, 260), k=count)
+
+
+def forward(tiny, runtime, feeds):
+    """One pass, whose logits must be those of a fresh run."""
+    expected = [[*runtime.held(feed.slot), *feed.tokens] for feed in feeds]
+    for (slot, tokens, wanted), ids, rows in zip(feeds, expected, runtime.forward(feeds), strict=True):
+        assert list(runtime.held(slot)) == ids
+        assert rows.dtype == np.float32 and len(rows) == len(wanted)
+        if wanted:
+            fresh = tiny.logits(ids)[[index - len(tokens) for index in wanted]]
+            np.testing.assert_allclose(rows, fresh, atol=tiny.TOLERANCE)
+
+
+def read(runtime, slot, tokens):
+    for start in range(0, len(tokens), runtime.n_batch):
+        runtime.forward([Feed(slot, tokens[start : start + runtime.n_batch], [])])
+
+
+def run_history(tiny, runtime, dice, steps):
+    """Random passes, checkpoints, cuts and copies on three slots. Gives how many passes found no room."""
+    refused = 0
+    for _ in range(steps):
+        feeds = []
+        for slot in dice.sample(range(3), dice.randint(1, 3)):
+            size = dice.choice([1, 1, 2, 5, 9, 33])
+            wanted = sorted(dice.sample(range(size), dice.randint(0, min(size, 3))))
+            feeds.append(Feed(slot, noise(size, dice), wanted))
+        held = [list(runtime.held(slot)) for slot in range(3)]
+        try:
+            forward(tiny, runtime, feeds)
+        except CacheFull:
+            refused += 1
+            for slot, tokens, _ in feeds:
+                assert common_length(runtime.held(slot), held[slot] + tokens) == len(runtime.held(slot))
+                runtime.trim(slot, max(len(runtime.held(slot)) - 9, 0))
+        for feed in feeds:
+            if runtime.needs_checkpoints and runtime.held(feed.slot) and dice.random() < 0.3:
+                runtime.checkpoint(feed.slot)
+
+        held = [list(runtime.held(slot)) for slot in range(3)]
+        source, target = dice.choices(range(3), k=2)
+        length = max(len(held[source]) - dice.choice([0, 0, 1, 4, 30]), 0)
+        kept = runtime.resumable(source, length)
+        assert kept == length or (kept < length and (runtime.needs_checkpoints or tiny.kind == "longrope"))
+        if dice.random() < 0.6:
+            runtime.trim(source, length) if source == target else runtime.copy(source, target, length)
+            was_lost = refused and runtime.needs_checkpoints and not runtime.held(target)
+            held[target] = [] if was_lost else held[source][:kept]
+        assert [list(runtime.held(slot)) for slot in range(3)] == held
+    return refused
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_any_run_of_calls(make, name):
     tiny, dice = make(name), random.Random(0)
-    lead = dice.choices(range(4, 260), k=SWITCH - 24 if name in MAIN else 5)
     with counted(tiny, parallel=3, n_batch=1024) as model, (runtime := model.runtime).using():
-        runtime.forward([Feed(0, lead, [])])
+        read(runtime, 0, noise(SWITCH - 24 if name in MAIN else 5, dice))
         runtime.checkpoint(0)
-        runtime.copy(0, 1, len(lead))
-        held = [lead, lead, []]
-        for _ in range(15):
-            feeds = []
-            for slot in dice.sample(range(3), dice.randint(1, 3)):
-                size = dice.choice([1, 1, 2, 5, 9, 33])
-                wanted = sorted(dice.sample(range(size), dice.randint(0, min(size, 3))))
-                feeds.append(Feed(slot, dice.choices(range(4, 260), k=size), wanted))
-            try:
-                outputs = runtime.forward(feeds)
-            except CacheFull:  # LongRoPE's short context in llama.cpp has room for one such sequence.
-                assert name == "llamacpp-longrope"
-                for feed in feeds:
-                    runtime.trim(feed.slot, len(held[feed.slot]))
-                feeds, outputs = [], []
-            for (slot, tokens, wanted), rows in zip(feeds, outputs, strict=True):
-                held[slot] = held[slot] + tokens
-                assert rows.dtype == np.float32 and len(rows) == len(wanted)
-                expected = tiny.logits(held[slot])[[index - len(tokens) for index in wanted]]
-                np.testing.assert_allclose(rows, expected, atol=tiny.TOLERANCE)
-                if runtime.needs_checkpoints and dice.random() < 0.3:
-                    runtime.checkpoint(slot)
+        runtime.copy(0, 1, len(runtime.held(0)))
+        # LongRoPE's short context in llama.cpp has room for one such sequence.
+        assert not run_history(tiny, runtime, dice, 15) or name == "llamacpp-longrope"
 
-            source, target = dice.choices(range(3), k=2)
-            length = max(len(held[source]) - dice.choice([0, 0, 1, 4, 30]), 0)
-            kept = runtime.resumable(source, length)
-            assert kept == length or (
-                kept < length and (runtime.needs_checkpoints or tiny.kind == "longrope")
-            )
-            if dice.random() < 0.6:
-                runtime.trim(source, length) if source == target else runtime.copy(source, target, length)
-                held[target] = held[source][:kept]
-            assert [list(runtime.held(slot)) for slot in range(3)] == held
+
+@pytest.mark.parametrize("name", ALL)
+def test_any_run_of_calls_in_a_cache_that_is_nearly_full(make, name):
+    tiny, dice = make(name), random.Random(name)
+    with counted(tiny, parallel=4, n_ctx=256, n_batch=128) as model, (runtime := model.runtime).using():
+        read(runtime, 3, noise(180, dice))
+        refused = run_history(tiny, runtime, dice, 20)
+        assert refused or name == "llamacpp-mamba"  # It has no cells to run out of.
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_uneven_passes_after_even_ones_on_both_sides_of_a_window(make, name):
+    tiny, dice = make(name), random.Random(0)
+    with counted(tiny, parallel=3) as model, model.runtime.using():
+        for sizes in [(9, 1, 20), (1, 1, 1), (3, 3, 3), (1, 4, 2), (1, 1, 1), (9, 1, 3), (1, 1, 1)]:
+            feeds = [Feed(slot, noise(size, dice), [size - 1]) for slot, size in enumerate(sizes)]
+            forward(tiny, model.runtime, feeds)
+
+
+def test_a_lora_changes_the_logits(make):
+    """Otherwise the tests above would pass without it."""
+    for library in ("llamacpp", "mlx"):
+        plain, adapted = (make(f"{library}-{kind}").logits([5, 6, 7]) for kind in ("dense", "lora"))
+        assert abs(plain - adapted).max() > 1
+
+
+def test_a_borrowed_llama_keeps_its_lora_in_a_batch(make):
+    tiny = make("llamacpp-lora")
+    model = bytegate.load(tiny.llama(512))
+    for prompt, result in zip("ab", model.batch(["a", "b"], WORD, **PLAIN), strict=True):
+        assert_fresh(tiny, model, prompt, result)
+
+
+def slide_past_a_checkpoint(runtime):
+    """Leaves slot 0 with a checkpoint at 40, and its window's cells there taken by others."""
+    read(runtime, 1, noise(8))
+    read(runtime, 0, noise(40))
+    runtime.checkpoint(0)
+    read(runtime, 0, noise(40))
+    runtime.trim(1, 0)
+    read(runtime, 1, noise(80))
+    runtime.trim(1, 0)
+    assert runtime.resumable(0, 45) == 40
+
+
+def test_rows_share_one_restored_window(make):
+    tiny, rows = make("llamacpp-window"), range(1, 32)
+    with counted(tiny, n_ctx=256, n_batch=128) as model, (runtime := model.runtime).using():
+        slide_past_a_checkpoint(runtime)
+        for slot in rows:  # A window for each would take twice the cache.
+            runtime.copy(0, slot, 40)
+        assert {len(runtime.held(slot)) for slot in rows} == {40}
+        forward(tiny, runtime, [Feed(slot, noise(2), [1]) for slot in rows])
+
+
+def test_a_window_that_finds_no_room_is_read_again(make, capfd):
+    tiny = make("llamacpp-ring")
+    with counted(tiny, parallel=4, n_batch=128) as model, (runtime := model.runtime).using():
+        slide_past_a_checkpoint(runtime)
+        with pytest.raises(CacheFull):
+            while True:  # Shared cells never slide out.
+                read(runtime, 1, noise(4))
+                runtime.copy(1, 2, len(runtime.held(1)))
+        capfd.readouterr()
+        runtime.copy(0, 3, 40)
+        assert not runtime.held(3) and runtime.resumable(0, 40) == 0 and capfd.readouterr() == ("", "")
+        runtime.trim(1, 0)
+        runtime.trim(2, 0)
+        forward(tiny, runtime, [Feed(0, noise(1), [0]), Feed(3, runtime.held(0)[:41], [40])])
+
+
+@pytest.mark.parametrize("seed", range(2, 7))
+@pytest.mark.parametrize("sizes", [(9, 25, 25), (9, 25, 90)], ids=["fits in parts", "does not fit"])
+@pytest.mark.parametrize("name", ["llamacpp-ring", "llamacpp-hybridring"])
+def test_windows_that_are_short_of_cells_get_no_holes(make, name, sizes, seed):
+    tiny, dice = make(name), random.Random(seed)
+    with counted(tiny, parallel=5, n_batch=128) as model, (runtime := model.runtime).using():
+        for size in (100, 70):  # Shared cells never slide out.
+            read(runtime, 3, noise(size, dice))
+            runtime.copy(3, 4, len(runtime.held(3)))
+        for _ in range(20):
+            read(runtime, dice.randrange(3), noise(dice.randint(1, 9), dice))
+        with suppress(CacheFull):
+            for _ in range(10):
+                forward(tiny, runtime, [Feed(slot, noise(sizes[slot], dice), [0]) for slot in range(3)])
+        for slot in range(3):
+            runtime.trim(slot, max(len(runtime.held(slot)) - dice.randint(1, 4), 0))
+            forward(tiny, runtime, [Feed(slot, noise(1, dice), [0])])
+
+
+@pytest.mark.parametrize(("name", "seed"), [(name, seed) for name in MAIN[:3] for seed in range(3)])
+def test_any_history_of_requests_in_a_small_cache(make, name, seed):
+    tiny, dice = make(name), random.Random(seed)
+    systems = ["".join(dice.choices("abcdefgh", k=120)) for _ in range(3)]
+
+    def prompt(system):
+        question = "".join(dice.choices("abcdefgh", k=dice.choice([3, 20, 40])))
+        return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+    with counted(tiny, n_ctx=512, n_batch=64, parallel=16) as model:
+        for count in [*dice.choices([1, 1, 1, 3], k=10), 16]:
+            system = dice.choice(systems)
+            prompts = [prompt(system) for _ in range(count)]
+            for each, result in zip(prompts, model.batch(prompts, WORD, **PLAIN), strict=True):
+                assert_fresh(tiny, model, each, result)
 
 
 def chat(tiny, model):

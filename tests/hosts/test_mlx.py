@@ -120,3 +120,17 @@ def test_misuse_raises(small):
         mlx_lm.batch_generate(*small, [[5, 6], [7, 8, 9]], logits_processors=[processor])
     with pytest.raises(GenerationError, match="banned"), processor:
         mlx_lm.generate(*small, "Go", logits_processors=processor, sampler=lambda rows: rows.argmin(-1))
+
+
+def test_weights_are_wired_and_freed_buffers_are_given_back(small, monkeypatch):
+    import mlx.core as mx
+
+    wired = []
+    monkeypatch.setattr(
+        "bytegate.runtimes.mlx.runtime.maybe_set_recommended_wired_limit", lambda: wired.append(True)
+    )
+    with bytegate.load(*small) as model:
+        mx.clear_cache()
+        model("A long prompt. " * 100, DIGITS)
+        assert wired and mx.get_cache_memory() < 2**20
+    assert not mx.get_cache_memory()

@@ -47,6 +47,9 @@ class Checkpoints(dict[int, Any]):
     def upto(self, length: int) -> "Checkpoints":
         return Checkpoints({each: state for each, state in self.items() if each <= length})
 
+    def without(self, state: Any) -> "Checkpoints":
+        return Checkpoints({length: each for length, each in self.items() if each is not state})
+
 
 class Runtime(Protocol):
     n_ctx: int  # The tokens that all slots may hold together.

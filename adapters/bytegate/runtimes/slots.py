@@ -2,7 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -79,9 +80,8 @@ class SlotRuntime(ABC):
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         if sum(map(len, self._held)) + sum(len(feed.tokens) for feed in feeds) > self.n_ctx:
             raise CacheFull
-        shared = sorted(feed for feed in feeds if len(feed.tokens) <= LONGEST_SHARED and self._shares(feed))
         logits: dict[int, Logits] = {}
-        for group in [[feed] for feed in feeds if feed not in shared] + [shared] * bool(shared):
+        for group in self._groups(feeds):
             slots = [feed.slot for feed in group]
             held = [self._held[slot] for slot in slots]
             for slot, tokens in zip(slots, held, strict=True):  # A failed pass leaves these behind.
@@ -101,6 +101,16 @@ class SlotRuntime(ABC):
                 self._take(slot)
                 self._checkpoints[slot] = Checkpoints()
 
+    def _groups(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
+        """The feeds of each call of the model."""
+        alone, shared = [], defaultdict(list)
+        for feed in sorted(feeds):
+            if len(feed.tokens) <= LONGEST_SHARED and (key := self._batch_key(feed)) is not None:
+                shared[key].append(feed)
+            else:
+                alone.append([feed])
+        return [*alone, *shared.values()]
+
     def _take(self, slot: int) -> Any:
         """Empties a slot and gives its cache, so that an interrupted change leaves nothing half done."""
         cache = self._caches[slot]
@@ -118,8 +128,8 @@ class SlotRuntime(ABC):
         """A copy without the last `cut` tokens."""
 
     @abstractmethod
-    def _shares(self, feed: Feed) -> bool:
-        """Whether it can be in one pass with others."""
+    def _batch_key(self, feed: Feed) -> Hashable | None:
+        """Feeds with the same one can share a call of the model. None if it must go alone."""
 
     @abstractmethod
     def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:

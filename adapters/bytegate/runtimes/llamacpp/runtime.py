@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import operator
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from bytegate_grammars.errors import GenerationError, UsageError
 
 _stamps = itertools.count()
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # Only the state that cannot be cut.
+_NO_ROOM = 1  # A status of llama_decode.
+_ALL_SEQUENCES = -1
 _LEARNED_POSITIONS = ("gpt2", "starcoder", "mpt")  # llama.cpp aborts past the last one.
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
@@ -38,7 +41,7 @@ class LlamaRuntime:
             self.n_ctx = llama_cpp.llama_n_ctx(context.ctx)
             if llm.metadata["general.architecture"] in _LEARNED_POSITIONS:
                 self.n_ctx = min(self.n_ctx, llama_cpp.llama_model_n_ctx_train(model))
-            self.n_batch = llama_cpp.llama_n_batch(context.ctx)
+            self.n_batch = llama_cpp.llama_n_ubatch(context.ctx)  # So that a pass is never split.
             self.n_slots = llama_cpp.llama_n_seq_max(context.ctx)
             self.can_trim = not is_recurrent(llm)
             # On a CPU, attention skips other sequences' cells only in a pass where all add as many tokens.
@@ -75,20 +78,21 @@ class LlamaRuntime:
         return self._held[slot]
 
     def resumable(self, slot: int, length: int) -> int:
-        if not self.needs_checkpoints or length >= len(self._held[slot]) or self._can_cut(slot, length):
+        if length >= len(self._held[slot]) or self._can_cut(slot, length):
             return length
         return max(self._checkpoints[slot].upto(length), default=0)
 
     def trim(self, slot: int, length: int) -> None:
-        is_cut = length < len(self._held[slot]) and self.needs_checkpoints and not self._can_cut(slot, length)
         checkpoints = self._checkpoints[slot] = self._checkpoints[slot].upto(length)
-        length = max(checkpoints, default=0) if is_cut else length
+        needs_restoring = not self._can_cut(slot, length)
+        length = max(checkpoints, default=0) if needs_restoring else length
         del self._held[slot][length:]
-        if is_cut and length:
-            state = checkpoints[length]
-            llama_cpp.llama_state_seq_set_data_ext(self._context.ctx, state, len(state), slot, _PARTIAL)
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1) and length:
-            self.trim(slot, 0)
+        is_sound = not (needs_restoring and length) or self._restore(slot, checkpoints[length])
+        if is_sound and llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
+            return
+        if not length:
+            raise GenerationError("llama.cpp could not empty a sequence's cache: load the model again.")
+        self.trim(slot, 0)  # It will be read again.
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.trim(target, 0)
@@ -98,25 +102,64 @@ class LlamaRuntime:
 
     def checkpoint(self, slot: int) -> None:
         context = self._context.ctx
-        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, slot, _PARTIAL))()
-        llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), slot, _PARTIAL)
-        self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
+        with quiet(self._llm.verbose):
+            state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, slot, _PARTIAL))()
+            written = llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), slot, _PARTIAL)
+        if 0 < written == len(state):
+            self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
 
     def _can_cut(self, slot: int, length: int) -> bool:
-        """A sliding window may have dropped what the kept tokens need."""
-        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        """Whether dropping the tokens after `length` leaves all that the next one needs."""
+        if not self.needs_checkpoints or length > llama_cpp.llama_memory_seq_pos_max(self._memory, slot):
+            return True
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)  # A sliding window drops its start.
         return self.can_trim and 0 <= oldest <= max(0, length - self._window)
 
+    def _restore(self, slot: int, state: Any) -> bool:
+        """Takes a slot back to the checkpoint at which its `held` tokens end. False if there is no room."""
+        tokens = self._held[slot]
+        # A restored window takes cells of its own, and another slot's can be shared.
+        for other, theirs in enumerate(self._held):
+            if other != slot and theirs[: len(tokens)] == tokens and self._can_cut(other, len(tokens)):
+                is_empty = llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
+                llama_cpp.llama_memory_seq_cp(self._memory, other, slot, -1, -1)
+                return bool(is_empty)
+        with quiet(self._llm.verbose):
+            read = llama_cpp.llama_state_seq_set_data_ext(
+                self._context.ctx, state, len(state), slot, _PARTIAL
+            )
+        if read != len(state):  # Otherwise each row of a batch would count on it, and then read alone.
+            self._checkpoints = [each.without(state) for each in self._checkpoints]
+        return bool(read == len(state))
+
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        batch = self._batch.fill(feeds, self._held)
+        # llama.cpp may split an uneven pass into even parts. As it tries whether those fit, it can drop cells
+        # that a window still needs, and no status says so.
+        sizes = sorted({len(feed.tokens) for feed in feeds})
+        may_split = bool(self._window) and len(sizes) > 1
+        if self.can_trim or not may_split:
+            return self._decode(feeds, may_split)
+        rows = {}  # Beside a recurrent state it always would, so we do that for it.
+        for size in sizes:
+            part = [feed for feed in feeds if len(feed.tokens) == size]
+            for feed, logits in zip(part, self._decode(part, may_split=False), strict=True):
+                rows[feed.slot] = logits.copy()
+        return [rows[feed.slot] for feed in feeds]
+
+    def _decode(self, feeds: Sequence[Feed], may_split: bool) -> list[Logits]:
+        size = self._size_of_windows() if may_split else None
         with quiet(self._llm.verbose) as errors:
-            status = llama_cpp.llama_decode(self._context.ctx, batch)
-        if status == 1:
-            raise CacheFull
-        if status:
+            status = llama_cpp.llama_decode(self._context.ctx, self._batch.fill(feeds, self._held))
+        if status not in (0, _NO_ROOM):
             for feed in feeds:
                 self.trim(feed.slot, 0)
             raise GenerationError(f"llama.cpp could not run the model (status {status}): {' '.join(errors)}")
+        if may_split and (self._size_of_windows() != size if status else self._overran_a_window(feeds)):
+            for slot in range(self.n_slots):  # Any of them may have holes now.
+                self.trim(slot, 0)
+            raise CacheFull
+        if status:
+            raise CacheFull
         for feed in feeds:
             self._held[feed.slot] += feed.tokens
         rows = self._logits(sum(len(feed.outputs) for feed in feeds))
@@ -131,6 +174,15 @@ class LlamaRuntime:
             self._closed = True
             if self._owned is not None:
                 self._owned.close()
+
+    def _size_of_windows(self) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._context.ctx, _ALL_SEQUENCES, _PARTIAL))
+
+    def _overran_a_window(self, feeds: Sequence[Feed]) -> bool:
+        """Whether the last pass took cells that its own first tokens could see. A whole pass never does."""
+        oldest = (llama_cpp.llama_memory_seq_pos_min(self._memory, feed.slot) for feed in feeds)
+        needed = (max(len(self._held[feed.slot]) - self._window + 1, 0) for feed in feeds)
+        return any(map(operator.gt, oldest, needed))
 
     def _logits(self, count: int) -> Logits:
         if not count:

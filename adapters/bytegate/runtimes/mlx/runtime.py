@@ -4,15 +4,20 @@ It gives no `costs`, and so does not guess: on a CPU, a further token costs up t
 """
 
 import copy
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import ConcatenateKVCache, KVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, ConcatenateKVCache, KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from bytegate.decoding.runtime import Feed, Logits
 from bytegate.runtimes.slots import LONGEST_SHARED, SlotRuntime
+
+# MLX keeps freed buffers for reuse, and a growing cache never fits them again. mlx-lm clears them as often.
+_PASSES_BETWEEN_CLEARS = 256
 
 
 class _Row(NamedTuple):
@@ -30,9 +35,17 @@ class MlxRuntime(SlotRuntime):
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         super().__init__(model, n_ctx, n_batch, n_slots)
         self._width = logits_width(model)
-        self._joins = all(
-            hasattr(x, "merge") and not getattr(x, "keep", 0) for x in _layers(self._new_cache())
-        )
+        self._joins = _can_join(model)
+        # Attention masks padding. A recurrent state may take it in, though its cache is told the lengths.
+        self._masks_padding = all(type(x) in (KVCache, RotatingKVCache) for x in _layers(self._new_cache()))
+        self._passes = 0
+        # Otherwise macOS pages a large model out between passes. The limit is the whole process's, and other
+        # models may need it, so it stays, as in mlx-lm's server.
+        maybe_set_recommended_wired_limit()
+
+    def close(self) -> None:
+        super().close()
+        mx.clear_cache()
 
     def _new_cache(self) -> Any:
         return make_prompt_cache(self._model)
@@ -47,12 +60,21 @@ class MlxRuntime(SlotRuntime):
         _compute(twin)
         return twin
 
-    def _shares(self, feed: Feed) -> bool:
-        return self._joins and bool(self._held[feed.slot])
+    def _batch_key(self, feed: Feed) -> Hashable | None:
+        cache = self._caches[feed.slot]
+        if not (self._joins and cache):
+            return None
+        if self._masks_padding:
+            return "padded"
+        # A state may be smaller for a sequence's first few tokens, and merging would stretch it.
+        layers = _layers(cache.batch if isinstance(cache, _Row) else cache)
+        states = [state for layer in layers if isinstance(layer, ArraysCache) for state in layer.cache]
+        return len(feed.tokens), *(state.shape[1:] for state in states if state is not None)
 
     def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:
-        batch = self._join(caches)
         sizes = [len(feed.tokens) for feed in feeds]
+        # Once a batch's sliding window has turned, mlx-lm masks it rightly for one token only.
+        batch = self._join(caches, anew=max(sizes) > 1 and not self.can_trim)
         padding = [max(sizes) - size for size in sizes]
         tokens = mx.array([[*feed.tokens, *[0] * pad] for feed, pad in zip(feeds, padding, strict=True)])
         padded = batch if any(padding) else ()
@@ -71,14 +93,18 @@ class MlxRuntime(SlotRuntime):
         for layer in padded:
             layer.finalize()
         _compute(batch, logits)
+        self._passes += 1
+        if max(sizes) > LONGEST_SHARED or self._passes % _PASSES_BETWEEN_CLEARS == 0:
+            mx.clear_cache()
         caches[:] = (
             [batch] if len(feeds) == 1 else [_Row(batch, place, len(feeds)) for place in range(len(feeds))]
         )
         return np.array(logits)
 
-    def _join(self, caches: list[Any]) -> Any:
+    def _join(self, caches: list[Any], anew: bool) -> Any:
         rows = [cache for cache in caches if isinstance(cache, _Row)]
-        if len({id(row.batch) for row in rows}) == 1 and len(rows) == len(caches) == rows[0].size:
+        is_whole = len({id(row.batch) for row in rows}) == 1 and len(rows) == len(caches) == rows[0].size
+        if is_whole and not anew:
             return rows[0].batch
         for slot, cache in enumerate(self._caches):
             if isinstance(cache, _Row) and len(caches) > 1:  # An idle one would keep its whole batch alive.
@@ -92,6 +118,19 @@ class MlxRuntime(SlotRuntime):
 def logits_width(model: Any) -> int:
     """No setting has this under one name, and a shape needs no computing."""
     return int(model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1])
+
+
+def _can_join(model: Any) -> bool:
+    """Whether the model takes a batch of caches. MLX is lazy, so trying it computes next to nothing."""
+    cache = make_prompt_cache(model)
+    if any(getattr(layer, "keep", 0) for layer in _layers(cache)):  # A batch would drop the kept tokens.
+        return False
+    try:
+        model(mx.array([[0]]), cache=cache)
+        model(mx.array([[0], [0]]), cache=[layer.merge([layer, layer]) for layer in cache])
+    except Exception:
+        return False
+    return True
 
 
 def _layers(cache: Any) -> list[Any]:

@@ -45,8 +45,8 @@ class TransformersRuntime(SlotRuntime):
                 twin.crop(-cut)
         return twin
 
-    def _shares(self, feed: Feed) -> bool:
-        return self._packs
+    def _batch_key(self, feed: Feed) -> str | None:
+        return "packed" if self._packs else None
 
     def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:
         with torch.inference_mode():
