@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import tokenizers
+from huggingface_hub.utils import filter_repo_objects
 from tokenizers import Tokenizer
 
 from bytegate import TokenKind, Vocabulary, VocabularyError
@@ -65,6 +66,27 @@ def test_a_hub_id_brings_its_configuration():
     assert (vocab.eos_ids, vocab.bos_id, vocab.pad_id, vocab.adds_bos) == ({2}, 1, 2, False)
     assert "<|im_start|>" in vocab.chat_template
     assert len(Vocabulary.load("google-t5/t5-small:tokenizer.json")) == 32_100
+
+
+def test_a_download_has_the_template_for_tools_and_no_other_models_files(config, tmp_path, monkeypatch):
+    files = {
+        "tokenizer.json": json.dumps(config),
+        "chat_template.jinja": "plain",
+        "additional_chat_templates/tool_use.jinja": "with tools",
+        "original/ranks.tiktoken": "",
+        "model.safetensors": "",
+    }
+
+    def snapshot_download(repo, **patterns):
+        for name in filter_repo_objects(files, **patterns):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(files[name])
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    table = Vocabulary.load("some/model", eos="<|end|>").table
+    assert (table.chat_template, table.tool_template) == ("plain", "with tools")
+    assert len([*tmp_path.rglob("*.*")]) == 3
 
 
 def test_added_tokens_are_markers_or_text(config):

@@ -32,7 +32,8 @@ def download(repo: str, **where: Any) -> Path:
 
     names = [name for layout in _LAYOUTS[:-1] for name in layout]
     names += [f"{name}.json" for name in _SETTINGS] + [*_TEMPLATES.values()]
-    return Path(snapshot_download(repo, allow_patterns=names, ignore_patterns=["*/*"], **where))
+    nested = [f"*/{name}" for name in names]  # A star also matches folders, which hold other models.
+    return Path(snapshot_download(repo, allow_patterns=names, ignore_patterns=nested, **where))
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
