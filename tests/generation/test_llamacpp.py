@@ -9,6 +9,7 @@ import pytest
 
 import bytegate
 from bytegate import UsageError
+from bytegate.runtimes.llamacpp.opening import open_gguf
 from support import ROOT, run_python
 from tiny_gguf import CHATML, write
 
@@ -49,6 +50,14 @@ def test_loading_is_silent_and_the_context_is_useful(gguf_path, capfd):
 def test_a_bad_source_or_option_is_named(gguf_path, source, options, message):
     with pytest.raises(UsageError, match=message):
         bytegate.load(source or gguf_path, **options)
+
+
+@pytest.mark.parametrize(("processors", "quota", "threads"), [(64, 2, 2), (64, 64, 32), (6, 6, 4), (2, 2, 2)])
+def test_the_default_threads_keep_within_a_quota(tmp_path, monkeypatch, processors, quota, threads):
+    monkeypatch.setattr("os.cpu_count", lambda: processors)
+    monkeypatch.setattr("loky.cpu_count", lambda: quota)
+    llm, _ = open_gguf(str(write(tmp_path / "tiny.gguf", "llama")))
+    assert llm.n_threads == llm.n_threads_batch == threads
 
 
 def test_a_folder_with_one_gguf_and_a_quantized_cache(gguf_path, tmp_path):

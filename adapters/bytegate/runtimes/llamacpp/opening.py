@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import llama_cpp
+import loky
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
@@ -60,8 +61,7 @@ def open_gguf(
     if n_ctx and n_ctx > limits.CONTEXT:
         raise out_of_range("n_ctx", n_ctx, f"at most {limits.CONTEXT:,}")
     check_gguf(path)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = options.get("n_threads") or max(cores // 2, min(cores, 4))  # Hyperthreads do not help.
+    threads = options.get("n_threads") or _default_threads()
     n_batch = options.get("n_batch", options.get("n_ubatch", 512))  # A pass is as large as the lesser.
     sizes = {"n_threads": threads, "n_threads_batch": threads, "n_batch": n_batch, "n_ubatch": n_batch}
     is_sized = bool(options.keys() & {"n_batch", "n_ubatch"})
@@ -86,6 +86,11 @@ def open_gguf(
     except BaseException:
         llm.close()
         raise
+
+
+def _default_threads() -> int:
+    """Hyperthreads do not help, and one thread past a container's quota stalls all the others."""
+    return int(min(max((os.cpu_count() or 1) // 2, 4), loky.cpu_count()))
 
 
 def second_runtime(llm: Llama, parallel: int | None) -> LlamaRuntime:
@@ -117,7 +122,7 @@ def shared_context(llm: Llama, n_ctx: int, parallel: int | None, flash_attn: boo
     if parallel and parallel > most:
         raise out_of_range("parallel", parallel, f"{most}, the most that llama.cpp allows with this context")
     params.n_seq_max = min(params.n_seq_max, most)
-    params.n_batch = params.n_ubatch = min(params.n_batch, params.n_ubatch)  # So that a pass fails whole.
+    params.n_batch = params.n_ubatch = min(params.n_batch, params.n_ubatch)
     params.kv_unified = params.no_perf = True
     if flash_attn is None:  # With it, a sequence pays only for its own part of the cache.
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import loky
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -46,6 +47,8 @@ def open_transformers(
     _refuse_encoder(model.config)
     config = model.config.get_text_config(decoder=True)
     n_ctx = context_size(n_ctx, getattr(config, "max_position_embeddings", None))
+    if model is not source:  # torch's own default ignores a container's quota.
+        n_threads = n_threads or min(torch.get_num_threads(), loky.cpu_count())
     if n_threads:
         torch.set_num_threads(n_threads)
     _try_out(model, vocab)
