@@ -22,7 +22,7 @@ class ScriptedRuntime:
         self.needs_checkpoints, self.checkpoints = not can_trim, [Checkpoints()] * n_slots
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
-        self.passes = []
+        self.passes, self.closed = [], False
 
     def using(self):
         return nullcontext()
@@ -63,7 +63,7 @@ class ScriptedRuntime:
         return outputs
 
     def close(self):
-        pass
+        self.closed = True
 
 
 def scripted_model(score, vocab=None, chat_template=None, **options):

@@ -1,29 +1,34 @@
 """Memory levels off, however many schemas and requests come."""
 
+import pytest
+
 from support import ROOT, run_python
 
+# It reads the memory in use. The peak would not do: a child starts with its parent's.
 GROWTH = """
-    import resource, sys
+    import sys
     sys.path.append(sys.argv[1])
-    import bytegate
+    import psutil, bytegate
     from scripted import random_model
 
-    def megabytes():
-        unit = 2**20 if sys.platform == "darwin" else 2**10
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
-
-    model, count = random_model(0), int(sys.argv[2])
+    model, count, kept = random_model(0), int(sys.argv[2]), []
     for n in range(count):
         {work}
         model.runtime.passes.clear()
         if n == count // 3:
-            warm = megabytes()
-    print(megabytes() - warm)
+            warm = psutil.Process().memory_info().rss
+    print((psutil.Process().memory_info().rss - warm) / 2**20)
 """
+NINE_LETTERS = 'bytegate.regex("[a-z]{9}")'
 
 
 def growth(work, count):
+    """Megabytes, over the last two thirds of `count` runs of `work`."""
     return float(run_python(GROWTH.format(work=work), ROOT / "tests", count))
+
+
+def test_a_leak_shows():
+    assert growth(f"kept.append(model.start(str(n), {NINE_LETTERS}))", 2000) > 4
 
 
 def test_memory_is_flat_over_5000_schemas():
@@ -32,5 +37,16 @@ def test_memory_is_flat_over_5000_schemas():
 
 
 def test_memory_is_flat_over_2000_requests_half_of_them_abandoned():
-    work = 's = model.stream(str(n), bytegate.regex("[a-z]{9}")); next(s) if n % 2 else list(s)'
-    assert growth(work, 2000) < 2
+    assert growth(f"s = model.stream(str(n), {NINE_LETTERS}); next(s) if n % 2 else list(s)", 2000) < 2
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        'model([1] * 500, {"const": "all forced"})',
+        'next(model.start([1] * 500, bytegate.regex("forced, and then [a-z]+")).polls())',
+    ],
+    ids=["all forced", "dropped at once"],
+)
+def test_memory_is_flat_over_2000_requests_that_need_no_pass(work):
+    assert growth(f"{work}; assert not model.runtime.passes", 2000) < 2

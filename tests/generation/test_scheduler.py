@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bytegate
-from bytegate import UsageError
+from bytegate import GenerationError, UsageError
+from bytegate.decoding.runtime import PassCosts
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.task import Query, Task
 from scripted import ScriptedRuntime, preferring, random_model, saying, scripted_model
@@ -58,6 +59,56 @@ def test_a_failed_pass_fails_only_its_own_tasks(kind):
     results = scripted_model(score, n_slots=2).batch([[n] for n in range(10)], bool)
     assert [n for n, result in enumerate(results) if result.error] == [4, 5]
     assert isinstance(results[5].error, kind)
+
+
+def submitted(scheduler, guess=None):
+    def work():
+        yield [Query([1, 2], [2], guess=guess)]
+
+    scheduler.submit(task := Task(work()))
+    return task
+
+
+def test_a_failed_guess_fails_only_its_own_task():
+    scheduler = Scheduler(ScriptedRuntime(lambda ids: [0], costs=PassCosts(0.1, 0.1, 0)))
+    faulty, other = submitted(scheduler, lambda: 1 / 0), submitted(scheduler)
+    scheduler.step()
+    assert isinstance(faulty.error, ZeroDivisionError) and other.done and not other.error
+    scheduler.check_health()
+
+
+def test_a_model_is_unhealthy_while_it_is_stuck(monkeypatch):
+    inside, released = threading.Event(), threading.Event()
+    scheduler = Scheduler(ScriptedRuntime(lambda ids: (inside.set(), released.wait(), [0])[2]))
+    step = threading.Thread(target=scheduler.step, args=[submitted(scheduler)])
+    step.start()
+    try:
+        inside.wait()
+        scheduler.check_health()  # It is only busy.
+        monkeypatch.setattr("bytegate.decoding.scheduler._STUCK_SECONDS", -1)
+        with pytest.raises(GenerationError, match="stuck"):
+            scheduler.check_health()
+    finally:
+        released.set()
+        step.join()
+    scheduler.check_health()  # It is only idle.
+
+
+def test_a_model_is_unhealthy_while_its_passes_fail():
+    def broken(ids):
+        raise OSError("The device is lost")
+
+    scheduler = Scheduler(runtime := ScriptedRuntime(broken))
+    scheduler.run_in_background = scheduler.step
+    scheduler.step(submitted(scheduler))
+    for score in (broken, broken, lambda ids: [0]):
+        runtime.score = score
+        with pytest.raises(GenerationError, match="device is lost"):
+            scheduler.check_health()
+    scheduler.check_health()  # No request had to come to show that.
+    runtime.close()
+    with pytest.raises(UsageError, match="closed"):
+        scheduler.check_health()
 
 
 def test_a_source_that_raises_loses_no_result():

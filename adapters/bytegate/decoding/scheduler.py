@@ -7,14 +7,14 @@ and a stream that nobody reads blocks no one. For those who `await`, a worker th
 import os
 import threading
 import time
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping, Reversible, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from bytegate.decoding.pass_sizes import choose_guesses, share_pass
 from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime
-from bytegate.decoding.task import Answer, Guess, Query, Task
+from bytegate.decoding.task import Answer, Guess, Query, Task, Work
 from bytegate.decoding.turns import Group, sitting_out, weight
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
@@ -41,6 +41,13 @@ class _Seat:
     def next_stop(self, start: int) -> int:
         return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
 
+    def guess(self) -> list[Guess]:
+        try:
+            return self.query.guess() if self.query.guess else []
+        except Exception as error:  # It is this task's code, so the others in the pass go on.
+            self.task.fail(error)
+            return []
+
 
 class _Waiting(NamedTuple):
     """A query that has no slot."""
@@ -56,7 +63,7 @@ class Scheduler:
         self.runtime = runtime
         self.speculates = speculate and runtime.can_trim and runtime.costs is not None
         # Ctrl-C may come between any two lines, so no fact is kept in two places.
-        self._arrivals: deque[Task] = deque()
+        self._arrivals: dict[Task, None] = {}  # Any thread may change it, so loops go over a copy.
         self._groups: OrderedDict[object, Group] = OrderedDict()  # The one whose turn comes first is first.
         self._seats: dict[int, _Seat] = {}  # By slot, oldest first.
         self._slots = list(range(runtime.n_slots))  # Longest unused first.
@@ -70,6 +77,7 @@ class Scheduler:
         self._has_worker, self._wants_worker = threading.Lock(), False
         self._process: int | None = None
         self._step_began = time.monotonic()
+        self._failure: str | None = None  # Why the last step failed, until a pass works again.
 
     def check_process(self) -> None:
         """A fork copies locks as they are, and none of the threads that hold them or compute passes."""
@@ -87,10 +95,16 @@ class Scheduler:
             raise UsageError(CLOSED)
         if self._busy.locked() and (seconds := time.monotonic() - self._step_began) > _STUCK_SECONDS:
             raise GenerationError(f"The model has been stuck in one step for {seconds:.0f} s: restart it.")
+        if failure := self._failure:
+            self.submit(Task(_one_pass()))  # If it was one request's fault, the next check will pass.
+            self.run_in_background()
+            raise GenerationError(f"The model's last pass failed with {failure}. If that lasts, restart it.")
 
     def submit(self, task: Task) -> None:
-        if not task.done:  # If all its output is forced, no step may ever come to let go of it.
-            self._arrivals.extend(filter(None, [task.needs, task]))
+        # An output that is all forced, or dropped early, needs no step, so none may come to let go of it.
+        for ended in [each for each in list(self._arrivals) if each.done]:
+            self._arrivals.pop(ended, None)
+        self._arrivals |= dict.fromkeys(filter(None, [task.needs, task]))
 
     def step(self, task: Task | None = None) -> bool:
         """Runs a step unless `task` is done, or waits for another thread's. False if there was no work."""
@@ -125,15 +139,13 @@ class Scheduler:
             self.run_in_background()
 
     def _step(self) -> bool:
-        while self._arrivals:
-            task = self._arrivals[0]
+        for task in list(self._arrivals):
             self._groups.setdefault(_request_of(task), Group()).tasks.setdefault(task, False)
-            self._arrivals.popleft()
-        self._clear_seats()
-        waiting = self._waiting()
-        # If the model is closed, none can go on.
-        at_stake: Iterable[Task] = (task for group in self._groups.values() for task in group.tasks)
+            self._arrivals.pop(task, None)
+        at_stake: Iterable[Task] = self._tasks()  # If the model is closed, none can go on.
         try:
+            self._clear_seats()
+            waiting = self._waiting()
             with self.runtime.using():
                 has_work = self._admit(waiting)
                 at_stake = [seat.task for seat in self._seats.values()]
@@ -144,10 +156,15 @@ class Scheduler:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
+            self._failure = repr(error)
             failed = [task for task in at_stake if not task.done]
             for task in failed:
                 task.fail(error)
             return bool(failed)
+
+    def _tasks(self) -> Iterator[Task]:
+        for group in self._groups.values():
+            yield from group.tasks
 
     def _run(self, feeds: list[Feed]) -> None:
         began = time.monotonic()
@@ -156,6 +173,7 @@ class Scheduler:
         except CacheFull:
             self._make_room()
             return
+        self._failure = None
         groups = {self._seats[feed.slot].group for feed in feeds}
         for group in groups:
             group.own_seconds = 0
@@ -272,12 +290,14 @@ class Scheduler:
             # Where it parts from another sequence, and before the reply's header, which a template may drop.
             stops = {max(common), query.places[0] - _HEADER}
             self._seats[slot].stops = [stop for stop in stops if stop >= max(shared) + _WORTH_WAITING]
-        if shared[slot] < max(shared):
-            try:
+        try:
+            if shared[slot] < max(shared):
                 runtime.copy(shared.index(max(shared)), slot, max(shared))
-            except Exception as error:
-                task.fail(error)
-                return
+            elif runtime.needs_checkpoints and not opening:
+                runtime.trim(slot, shared[slot])  # A restore may fail, and the next query needs to know.
+        except Exception as error:
+            task.fail(error)
+            return
         if opening and common_length(runtime.held(slot), wanted) == len(wanted):
             self._seats[slot].guessed = guessed = opening[1].guessed
             # Leave the cache as the first call had it, so that the passes that follow are the same too.
@@ -301,11 +321,10 @@ class Scheduler:
         wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
         sizes, guesses = share_pass(wanted, runtime), {}
         if runtime.costs and self.speculates and sizes == wanted:
-            ending = {slot: self._seats[slot].query for slot in sizes}
             guessers = {
-                slot: query.guess
-                for slot, query in ending.items()
-                if query.guess and starts[slot] + sizes[slot] == len(query.ids)
+                slot: seat.guess
+                for slot, seat in self._seats.items()
+                if slot in sizes and seat.query.guess and starts[slot] + sizes[slot] == len(seat.query.ids)
             }
             room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
             guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), runtime.costs)
@@ -357,6 +376,10 @@ class Scheduler:
     def _vacate(self, slot: int) -> None:
         self._slots = [*(other for other in self._slots if other != slot), slot]
         del self._seats[slot]
+
+
+def _one_pass() -> Work[None]:
+    yield [Query([0], [1])]
 
 
 def _request_of(task: Task) -> object:

@@ -89,9 +89,11 @@ class Task:
         return False
 
     def waits_for(self, query: Query) -> bool:
-        return not self.done and query in self.queries and query not in self._answers
+        return not self.done and query not in self._answers and query in self.queries
 
     def answer(self, query: Query, answer: Answer) -> None:
+        if self.done:
+            return
         if len(self._answers) + 1 < len(self.queries):  # The next pass would overwrite the rows.
             self._answers[query] = answer._replace(rows=[row.copy() for row in answer.rows])
         else:
