@@ -19,6 +19,7 @@ ALL = [
     "tools",
     "wire",
     "serving",
+    "fairness",
 ]
 LIBRARIES = ["llama-cpp-python", "llguidance", "outlines", "xgrammar", "glrmask", "numpy"]
 
