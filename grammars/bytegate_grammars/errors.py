@@ -62,6 +62,10 @@ class PromptTooLong(UsageError):
         return PromptTooLong, (self.prompt_tokens, self.n_ctx)
 
 
+class TemplateRefusal(UsageError):
+    """A chat template failed within its limits, so another form of the conversation is worth a try."""
+
+
 class VocabularyError(BytegateError):
     """A vocabulary cannot be read exactly, or cannot spell what is asked of it."""
 

@@ -4,11 +4,11 @@ import json
 import math
 import re
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache, wraps
+from time import monotonic
 from types import BuiltinMethodType, FunctionType, GeneratorType
 from typing import Any, NoReturn
 
@@ -21,12 +21,14 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from bytegate_grammars import limits
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import TemplateRefusal, UsageError
 
 _meter: ContextVar["_Meter"] = ContextVar("meter")
 # Filters that pick or count, and so never turn a list into text.
 _PICKING = {"length", "count", "first", "last", "default", "d", "items", "dictsort", "list", "map", "attr"}
 _PICKING |= {"select", "reject", "selectattr", "rejectattr", "reverse"}
+_COMPARING = {"in", "==", "eq", "equalto", "!=", "ne", ">", "gt", "greaterthan", ">=", "ge", "<", "lt"}
+_COMPARING |= {"lessthan", "<=", "le"}
 _TEXTS = (str, bytes)
 _CONTAINERS: tuple[type, ...] = (dict, list, tuple, type({}.items()), type({}.values()))
 _ITEM = 64  # What an item of a container counts as, beyond its text.
@@ -57,19 +59,28 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         outer = _meter.set(_Meter())
         try:
             return template.render(variables)
+        except _OverLimit as error:
+            raise UsageError(
+                f"The chat template was stopped: {error}. "
+                "Shorten the conversation, or pass load() another template as chat_template=."
+            ) from None
         except Exception as error:  # A template fails in any way that Python can.
-            raise UsageError(f"The chat template refuses this conversation: {error}") from None
+            raise TemplateRefusal(f"The chat template refuses this conversation: {error}") from None
         finally:
             _meter.reset(outer)
 
     return render
 
 
+class _OverLimit(Exception):
+    pass
+
+
 class _Meter:
     """The time and memory that one rendering may use."""
 
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + limits.TEMPLATE_SECONDS
+        self._deadline = monotonic() + limits.TEMPLATE_SECONDS
         self._bytes_left = limits.TEMPLATE_BYTES
 
     def charge(self, value: Any) -> Any:
@@ -82,9 +93,9 @@ class _Meter:
     def require(self, size: int) -> None:
         """Room for one value is a small part of all, since most are measured only once they are made."""
         if size * 16 > limits.TEMPLATE_BYTES or self._bytes_left < 0:
-            raise TemplateError("it makes text or lists that are too large")
-        if time.monotonic() > self._deadline:
-            raise TemplateError(f"it runs for more than {limits.TEMPLATE_SECONDS:g} s")
+            raise _OverLimit("it makes text or lists that are too large")
+        if monotonic() > self._deadline:
+            raise _OverLimit(f"it runs for more than {limits.TEMPLATE_SECONDS:g} s")
 
     def foresee(self, name: str, subject: Any, others: Sequence[Any]) -> None:
         """Refuses a filter or method that would need too much memory in one step."""
@@ -115,12 +126,15 @@ class _Meter:
 
 
 class _Metering(NodeTransformer):
-    """Puts a charge on what the sandbox has no hook for: loops, slices, `~` and output."""
+    """Puts a charge on what the sandbox has no hook for: loops, comparisons, slices, `~` and output."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = _through("charge", node.iter)
+            node.iter, node.test = _through("charge", node.iter), node.test and _through("charge", node.test)
+            node.body.insert(0, nodes.ExprStmt(_through("charge", nodes.Const(None)), lineno=node.lineno))
+        elif isinstance(node, nodes.Operand) and not isinstance(node.expr, nodes.Const):
+            node.expr = _through("weigh", node.expr)
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("charge_text", part) for part in node.nodes]
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
@@ -198,6 +212,12 @@ def _charge(_: Context, value: Any) -> Any:
 
 
 @pass_context
+def _weigh(_: Context, value: Any) -> Any:
+    _meter.get().weigh([value])
+    return value
+
+
+@pass_context
 def _charge_text(_: Context, value: Any) -> Any:
     meter = _meter.get()
     if not isinstance(value, str):
@@ -224,6 +244,7 @@ def _raise(message: str) -> NoReturn:
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
 _SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, fromjson=json.loads)
 _SANDBOX.filters = {name: _metered(name, function) for name, function in _SANDBOX.filters.items()}
-_SANDBOX.filters.update(charge=_charge, charge_text=_charge_text)
+_SANDBOX.filters.update(charge=_charge, charge_text=_charge_text, weigh=_weigh)
+_SANDBOX.tests |= {name: _metered(name, _SANDBOX.tests[name]) for name in _COMPARING}
 del _SANDBOX.globals["lipsum"]
 _SANDBOX.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
