@@ -54,9 +54,9 @@ def load_json_at(text: str, start: int, *, finite: bool = True, unique: bool = T
         value, end = decode(text, start) if brackets < 500 else with_stack(2**23, lambda: decode(text, start))
         if brackets > limits.VALUE_NESTING:
             level = [value]
-            for _ in range(limits.VALUE_NESTING + 1):
+            for _ in range(limits.VALUE_NESTING):
                 level = gc.get_referents(*level)
-            if level:
+            if any(isinstance(inner, list | dict) for inner in level):
                 raise RecursionError
     except RecursionError:
         raise ValueError(f"it nests over {limits.VALUE_NESTING} deep") from None

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from bytegate_grammars.constraint import HEADER
+from bytegate_grammars.deadline import check_deadline
 
 _BITS = 64  # In a rule's parameter.
 
@@ -25,6 +26,7 @@ class LarkWriter:
         return name
 
     def define(self, name: str, body: str) -> None:
+        check_deadline()
         self._lines.append(f"{name}: {body}" if body else f'{name}: ""')
 
     def rule(self, body: str, kind: str = "rule", options: str = "") -> str:
@@ -111,6 +113,11 @@ class Shuffle(NamedTuple):
 
     def may_repeat(self, members: int) -> bool:
         return self.first_free_bit + members - self.required > _BITS
+
+
+def all_of(terminals: Sequence[str]) -> str:
+    """Text that matches each. With `&`, one step of the engine can take time exponential in their number."""
+    return f"~({' | '.join(f'~{each}' for each in terminals)})" if terminals[1:] else terminals[0]
 
 
 def _if(way: str, *conditions: object) -> str:

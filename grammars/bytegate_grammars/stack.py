@@ -3,7 +3,10 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from time import thread_time
 from typing import TypeVar
+
+from bytegate_grammars.deadline import count_seconds
 
 T = TypeVar("T")
 
@@ -15,11 +18,11 @@ def with_stack(size: int, work: Callable[[], T]) -> T:
     """Runs `work` with at least `size` bytes of stack: if need be, on a thread of its own."""
     if size <= _MAIN_STACK_BYTES and threading.current_thread() is threading.main_thread():
         return work()
-    outcome: Future[T] = Future()
+    outcome: Future[tuple[T, float]] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result((work(), thread_time()))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -29,4 +32,6 @@ def with_stack(size: int, work: Callable[[], T]) -> T:
             threading.Thread(target=run, daemon=True).start()
         finally:
             threading.stack_size(usual)
-    return outcome.result()
+    result, seconds = outcome.result()
+    count_seconds(seconds)
+    return result

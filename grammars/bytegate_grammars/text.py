@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.lark_writer import all_of
 from bytegate_grammars.quoting import bare_labels, excerpt, listing, require_unicode
 from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes import Translated, from_python
@@ -59,10 +61,11 @@ def choice(options: Iterable[T]) -> Constraint[T]:
 
 
 class Regex(Constraint[str]):
+    @compiling()
     def __init__(self, pattern: str, flags: int, module: str) -> None:
         self._arguments = pattern, flags, module
         self._meaning = from_python(pattern, flags, import_module(module))
-        parts = " & ".join(f"/{part}/" for part in self._meaning.render_parts())
+        parts = all_of([f"/{part}/" for part in self._meaning.render_parts()])
         self._grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n"
         self._recognizer = Recognizer(self._grammar, f"the pattern {excerpt(pattern)}")
         if not self._meaning.parts_exact:

@@ -238,3 +238,8 @@ def test_a_pattern_is_made_once_and_pickles():
     constraint = bytegate.regex("a+", re.IGNORECASE)
     assert bytegate.regex("a+", re.IGNORECASE) is constraint is not bytegate.regex("a+")
     assert pickle.loads(pickle.dumps(constraint)).parse("aA") == "aA"
+
+
+@pytest.mark.parametrize("pattern", [r"(a){0}b(?(1)c|d)", r"(?:(a)[^\s\S])?bd\1?"])
+def test_a_group_that_never_matches_may_be_referred_to(pattern):
+    assert accepts(bytegate.regex(pattern), "bd") and not accepts(bytegate.regex(pattern), "bc")

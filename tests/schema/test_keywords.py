@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bytegate import json_schema
+from bytegate import GenerationError, json_schema
 from support import accepts
 
 INT, STR, NUM = {"type": "integer"}, {"type": "string"}, {"type": "number"}
@@ -196,3 +196,12 @@ def test_too_many_combinations_are_deferred_under_the_name_that_was_written():
     constraint = json_schema({"dependencies": {f"a{i}": [f"b{i}"] for i in range(9)}})
     assert constraint.deferred == (("", "dependencies"),)
     assert verdicts(constraint, [{"a8": 1, "b8": 1}, {"a8": 1}]) == [True, False]
+
+
+@pytest.mark.parametrize("pattern", [r"^(a|\.)\1$", r"^(?:a|\.){2,2147483647}$", r"(?<=^[a.]+)[a.]$"])
+def test_a_key_pattern_that_the_validator_cannot_read_is_still_checked(pattern):
+    constraint = json_schema({"items": {"patternProperties": {pattern: {"type": "integer"}}}})
+    assert constraint.parse('[{"aa": 1, "xx": "text"}, {"..": 2}]')
+    for wrong in '[{"aa": "text"}]', '[{"aa": 1}, {"..": "text"}]':
+        with pytest.raises(GenerationError, match="does not satisfy"):
+            constraint.parse(wrong)

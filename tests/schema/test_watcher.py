@@ -50,7 +50,7 @@ def watch(schema, text):
             ('{"kind": "set", "value": ["a", "a"', '"a"'),
         ),
         ({"anyOf": [tagged("set", SET), tagged("list", {})]}, '{"kind": "list", "value": ["a", "a"]}', None),
-        ({}, "[" * 202, ("[" * 202, "[")),
+        ({}, "[" * 202, ("[" * 201, "[")),
     ],
     ids=lambda value: str(value)[:25],
 )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.gbnf.reading import read_rules
 from bytegate_grammars.rules.lexemes import split_into_lexemes
 from bytegate_grammars.rules.writing import as_lark
@@ -21,5 +22,6 @@ def gbnf(grammar: "str | os.PathLike[str] | LlamaGrammar", root: str = "root") -
 
 
 @lru_cache(maxsize=limits.CACHED_GRAMMARS)
+@compiling()
 def _gbnf(text: str, root: str) -> Grammar:
     return Grammar(as_lark(split_into_lexemes(read_rules(text, root))), (gbnf, (text, root)))

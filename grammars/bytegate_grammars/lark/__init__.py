@@ -11,6 +11,7 @@ from llguidance import LLMatcher
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.lark.lexemes import Endless, split_terminals
 from bytegate_grammars.lark.lookaround import without_lookaround
@@ -30,6 +31,7 @@ def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
 
 
 class Lark(Grammar):
+    @compiling()
     def __init__(self, text: str) -> None:
         parser = LarkParser(text)
         rules = Meaning(parser, parser.read(), {}).rules

@@ -95,7 +95,7 @@ def pattern(written: str, flags: str) -> Node:
     """In Python's syntax, as `lark` reads it, or else in Rust's, as llguidance does."""
     source = f"(?{flags}){written}" if flags else written
     if len(source) > limits.PATTERN_LENGTH:
-        if re.search(r"[?*+{]", re.sub(r"\\.|\(\?", "", source)):
+        if _repeats(source):
             message = f"this pattern has repeats and over {limits.PATTERN_LENGTH:,} characters"
             refuse("", 0, message, "split it into terminals")
         return unread(f"/{source}/")
@@ -119,14 +119,22 @@ def pattern(written: str, flags: str) -> Node:
 def unread(expression: str) -> Node:
     """One of the engine's expressions, for it alone to read."""
     try:
-        return Opaque((), (expression,), outline(f"start: {expression}\n"))
+        start = outline(f"start: {expression}\n", is_foreign=True)
     except ConstraintError as error:
         refuse("", 0, complaint(error), "correct it")
+    return Opaque(
+        (), (expression,), start, unread_repeats=_repeats(expression) if expression[0] == "/" else 0
+    )
 
 
-def outline(grammar: str) -> Node:
+def _repeats(source: str) -> int:
+    """How many parts of a pattern are repeated, or have an empty option."""
+    return len(re.findall(r"[?*+{]|[(:|](?=\|)|\|\)", re.sub(r"\\.|\(\?", "x", source)))
+
+
+def outline(grammar: str, is_foreign: bool = False) -> Node:
     """Any text that starts as one of the engine's grammars may."""
-    matcher = compile_grammar(grammar)
+    matcher = compile_grammar(grammar, is_foreign=is_foreign)
     allowed = matcher.compute_logit_bias()
     firsts = [byte for byte in range(256) if allowed[byte]]
     spans = (charsets.span(byte, byte if byte < 128 else charsets.END - 1) for byte in firsts if byte < 128)

@@ -23,15 +23,19 @@ from bytegate_grammars.regexes.tree import (
     ANYTHING,
     EMPTY,
     START,
+    Conditional,
     Node,
+    Reference,
     Repeat,
     items_of,
     options_of,
     sequence,
+    walk,
 )
 from bytegate_grammars.regexes.writing import write
 
 _FLAGS = {"a": "ASCII", "i": "IGNORECASE", "m": "MULTILINE", "s": "DOTALL", "x": "VERBOSE", "u": "UNICODE"}
+_SMALL = 1_000  # Nodes of a tree.
 
 
 # Writes one set of characters, given as sorted pairs of its first and last code points, as one atom.
@@ -53,6 +57,11 @@ class Translated:
     @property
     def exact(self) -> bool:
         return self._whole[1]
+
+    @cached_property
+    def suits_any_library(self) -> bool:
+        """Whether `engine` is exact, and small even to a library that writes its counts out."""
+        return self.exact and _written_out(self._whole[0]) <= _SMALL
 
     def render(self, spell: Spell | None = None) -> str:
         """`engine` without its anchors, to stand between slashes in Lark."""
@@ -91,7 +100,10 @@ class Translated:
 
     @cached_property
     def _backtracking(self) -> Any:
-        return regex.compile(write(self.tree), regex.V0, cache_pattern=False)
+        # A group that can never match has left the tree, but something may still refer to it.
+        groups = {part.group for part in walk([self.tree]) if isinstance(part, Reference | Conditional)}
+        unset = "".join(f"(?P<g{group}>){{0}}" for group in groups)
+        return regex.compile(unset + write(self.tree), regex.V0, cache_pattern=False)
 
 
 def without_dialect(pattern: str) -> str:
@@ -158,15 +170,21 @@ def _read(parser: PatternParser) -> Node:
         refuse(parser.pattern, parser.at, "its groups nest too deeply", "flatten them")
     if tree.depth >= DEEPEST:
         refuse(parser.pattern, 0, f"its options and repeats nest over {DEEPEST} deep", "flatten them")
-    if _unrolled(tree) > limits.PATTERN_REPEATS + tree.size:
+    if _unrolled(tree) > limits.PATTERN_REPEATS:
         message = f"its minimum counts come to over {limits.PATTERN_REPEATS:,}"
         refuse(parser.pattern, 0, message, "lower them")
     return tree
 
 
-def _unrolled(tree: Node) -> int:
-    size = sum(map(_unrolled, tree.children)) or 1
-    return size * max(tree.least, 1) if isinstance(tree, Repeat) else size
+def _unrolled(tree: Node, times: int = 1) -> int:
+    """How many atoms the minimum counts make, once they are written out."""
+    times *= max(tree.least, 1) if isinstance(tree, Repeat) else 1
+    return sum(_unrolled(child, times) for child in tree.children) if tree.children else times * (times > 1)
+
+
+def _written_out(tree: Node) -> int:
+    size = sum(map(_written_out, tree.children)) or tree.size
+    return size * (tree.most or tree.least + 1) if isinstance(tree, Repeat) else size
 
 
 def _rendered(tree: Node, spell: Spell | None) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from types import ModuleType
 
+from bytegate_grammars.deadline import check_deadline
+
 Charset = tuple[int, ...]
 
 END = 0x110000
@@ -31,6 +33,7 @@ def holds(charset: Charset, point: int) -> bool:
 
 
 def union(charsets: Iterable[Charset]) -> Charset:
+    check_deadline()
     flips: list[int] = []
     for start, stop in sorted(run for charset in charsets for run in spans(charset)):
         if flips and start <= flips[-1]:

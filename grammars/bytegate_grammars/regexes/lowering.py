@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from bytegate_grammars.regexes.effort import is_too_dear
 from bytegate_grammars.regexes.lookaround import TooComplex, without_lookaround
 from bytegate_grammars.regexes.tree import (
     ANYTHING,
@@ -43,7 +44,7 @@ def lower(tree: Node) -> tuple[Node, bool]:
             exact = attempt == 0 and not tree.features & CAPTURES
             groups = [part for part in walk([tree]) if isinstance(part, Capture)] if not exact else []
             plain = without_lookaround(without_atomic(tree) if exact else _loosened(keeps, groups, tree))
-            if plain.depth <= DEEPEST and plain.size <= 10_000 + 8 * tree.size:
+            if plain.depth <= DEEPEST and plain.size <= 10_000 + 8 * tree.size and not is_too_dear(plain):
                 return plain, exact
     return ANYTHING, False
 

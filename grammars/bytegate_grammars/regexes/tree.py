@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bytegate_grammars.deadline import check_deadline
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 
@@ -18,8 +19,10 @@ class Node:
     """Never changed once made. Trees share subtrees, so whatever needs a walk is worked out once, here."""
 
     own_features = 0
+    unread_repeats = 0  # In text that only the engine reads.
 
     def __post_init__(self) -> None:
+        check_deadline()
         self.key: tuple[Any, ...] = (type(self), *vars(self).values())
         self.hash = hash(self.key)
         self.features: int = self.own_features
@@ -188,5 +191,6 @@ def rebuilt(tree: Node, change: Callable[[Node], Node]) -> Node:
 def walk(trees: Iterable[Node]) -> Iterator[Node]:
     pending = list(trees)
     while pending:
+        check_deadline()
         yield (tree := pending.pop())
         pending += tree.children

@@ -14,6 +14,7 @@ from itertools import groupby
 from operator import or_
 from typing import NamedTuple
 
+from bytegate_grammars.deadline import check_deadline
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 from bytegate_grammars.regexes.tree import (
@@ -244,6 +245,7 @@ class _Lexer:
         self.compare = cache(self._compare)
 
     def spend(self, steps: int) -> None:
+        check_deadline()
         self.steps_left -= steps
         if self.steps_left < 0:
             raise GivenUp

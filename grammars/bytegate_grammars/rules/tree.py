@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from bytegate_grammars.regexes.tree import (
@@ -69,6 +69,7 @@ class Opaque(Branch):
 
     words: tuple[str, ...]
     outline: Node  # A plain tree that matches all of it, and perhaps more.
+    unread_repeats: int = field(default=0, kw_only=True)
     own_features = OPAQUE
 
 

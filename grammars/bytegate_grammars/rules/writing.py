@@ -5,8 +5,10 @@ from functools import cache
 from itertools import groupby
 
 from bytegate_grammars.constraint import HEADER
-from bytegate_grammars.lark_writer import LarkWriter
+from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.lark_writer import LarkWriter, all_of
 from bytegate_grammars.quoting import literal
+from bytegate_grammars.regexes.effort import is_too_dear
 from bytegate_grammars.regexes.tree import Chars, Either, Node, Repeat, Sequence, items_of, sequence
 from bytegate_grammars.regexes.writing import write, write_count
 from bytegate_grammars.rules.tree import (
@@ -45,6 +47,8 @@ def as_lark(rules: dict[str, Node]) -> Pieces:
             case Token(marker):
                 markers.append(marker)
                 return f"\0{len(markers) - 1}\0"
+            case Opaque(items, ("", " & ", *_)) if sum(not _is_negation(item) for item in items) > 1:
+                return writer.rule(all_of([*map(grouped, items)]), "TEXT")
             case Opaque(items, words):
                 text = words[0] + "".join(map(str.__add__, map(grouped, items), words[1:]))
                 if isinstance(tree, Sealed):
@@ -52,6 +56,11 @@ def as_lark(rules: dict[str, Node]) -> Pieces:
                 return writer.rule(text, "TEXT")
             case Terminal(body):
                 return grouped(body)
+            case Lexeme(body) if is_too_dear(body):
+                raise ConstraintError(
+                    "The grammar has thousands of optional parts in a row, once its names are filled in, "
+                    "which is too many for the engine: use a count such as {0,100}."
+                )
             case Lexeme(body) if isinstance(body, Named | Opaque):
                 return written(body)
             case Lexeme(body):
@@ -80,6 +89,10 @@ def as_lark(rules: dict[str, Node]) -> Pieces:
         writer.define(names[name] + "::_" * (name in parametric), written(body))
     pieces = writer.grammar(names[TOP]).removeprefix(HEADER).split("\0")
     return [markers[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def _is_negation(tree: Node) -> bool:
+    return isinstance(tree, Opaque) and tree.words[0].endswith("~")
 
 
 def _kind(name: str) -> str:

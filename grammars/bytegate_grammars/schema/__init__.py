@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Markers, Watcher
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
 from bytegate_grammars.lark_writer import LarkWriter
@@ -36,6 +37,7 @@ class JsonConstraint(Constraint[T_co]):
     _formats: Sequence[Format] = ()  # Those of a Python type.
     _whole_sketch = ""
 
+    @compiling()
     def __init__(
         self,
         text: str,
@@ -88,6 +90,7 @@ class JsonConstraint(Constraint[T_co]):
         return text or None
 
     @cached_property
+    @compiling()
     def grammar(self) -> str:
         return JsonGrammar(self.plan, WHITESPACE[self.whitespace], LarkWriter()).write()
 

@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bytegate_grammars.constraint import Deferred
+from bytegate_grammars.deadline import check_deadline
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.formats import Format
 
@@ -49,6 +50,7 @@ def both(first: Term, second: Term) -> Term:
         return second
     if not second or first is NOTHING:
         return first
+    check_deadline()
     return first + tuple(part for part in second if part not in first)
 
 
@@ -98,6 +100,7 @@ UNBOUNDED = 2**64  # For a length or a count.
 def translated(pattern: str) -> "Translated":
     from bytegate_grammars.regexes import from_schema  # Slow to import, and most schemas have no pattern.
 
+    check_deadline()
     return from_schema(pattern)
 
 
@@ -259,6 +262,7 @@ Domain = Constants | String | Number | Array | Object
 
 def meet(first: Domain, second: Domain) -> Domain | None:
     """The values in both, or None if there are plainly none."""
+    check_deadline()
     if isinstance(second, Constants) and not isinstance(first, Constants):
         first, second = second, first
     if isinstance(first, Constants):

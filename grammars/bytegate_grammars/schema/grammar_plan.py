@@ -13,6 +13,7 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
+from bytegate_grammars.deadline import check_deadline
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.json_text import Path, dump_json, pointer_to
 from bytegate_grammars.lark_writer import Shuffle
@@ -84,6 +85,7 @@ class Form:
 
 def _form_of(case: Case, term: Term, solver: Solver, plan: "Plan") -> Form | None:
     """None if no value fits."""
+    check_deadline()
     domain, _, deferred = case
     if isinstance(domain, String | Number):
         if not (terminal := write_string(domain) if isinstance(domain, String) else write_number(domain)):
@@ -362,6 +364,7 @@ def _finite(found: dict[Term, list[Form]]) -> dict[Term, list[Form]]:
 
     unknown = list(reversed(found))  # Children mostly come first, so few rounds are needed.
     while unknown:
+        check_deadline()
         before = len(finite)
         for term in unknown:
             if any(map(is_finite, found[term])):

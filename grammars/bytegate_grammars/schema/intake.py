@@ -31,8 +31,9 @@ def to_text(schema: Any) -> str:
         except (TypeError, ValueError, RecursionError) as error:
             _check_values(schema)
             refuse("", "schema", f"it is not JSON ({error})", "use only dicts, lists, strings and numbers")
-    if len(schema) > limits.SCHEMA_BYTES:
-        message = f"it takes {len(schema):,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
+    size = len(schema) if schema.isascii() else len(schema.encode(errors="surrogatepass"))
+    if size > limits.SCHEMA_BYTES:
+        message = f"it takes {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
         refuse("", "schema", message, _TRIM)
     return str(schema)
 
@@ -75,7 +76,7 @@ def to_document(text: str) -> Any:
 def _check_values(schema: Any) -> None:
     level: list[tuple[Any, Any]] = [(schema, None)]  # A value, and the way back from it as (key, way).
     count = characters = 0
-    for _ in range(limits.SCHEMA_NESTING + 1):
+    for depth in range(limits.SCHEMA_NESTING + 1):
         deeper: list[tuple[Any, Any]] = []
         for value, way in level:
             if isinstance(value, str):
@@ -85,6 +86,9 @@ def _check_values(schema: Any) -> None:
                 if not value.isascii() and any("\ud800" <= character <= "\udfff" for character in value):
                     _refuse_at(way, f"{excerpt(value)} holds a lone surrogate", "remove it")
             elif isinstance(value, dict | list | tuple):
+                if depth == limits.SCHEMA_NESTING:
+                    message = f"it nests over {limits.SCHEMA_NESTING} deep, or contains itself"
+                    _refuse_at(way, message, "move parts to $defs, and use $ref")
                 count += len(value)
                 if count > limits.SCHEMA_VALUES:
                     _refuse_at(None, f"it holds over {limits.SCHEMA_VALUES:,} values", "split it up")
@@ -97,11 +101,7 @@ def _check_values(schema: Any) -> None:
                 value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
             ):
                 _refuse_at(way, f"{excerpt(repr(value))} is not a JSON value", "replace or remove it")
-        if not deeper:
-            return
         level = deeper
-    message = f"it nests over {limits.SCHEMA_NESTING} deep, or contains itself"
-    _refuse_at(level[0][1], message, "move parts to $defs, and use $ref")
 
 
 def _refuse_at(way: Any, message: str, fix: str) -> NoReturn:

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars import limits
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.quoting import bare_labels, listing, shortened
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import (
@@ -43,6 +44,7 @@ class _TooLong(Exception):
 
 
 @lru_cache(limits.CACHED_GRAMMARS)
+@compiling()
 def sketch(schema: Schema, room: int) -> tuple[str, bool]:
     """The fullest within `room` characters, and whether that is all there is to say."""
     expander = Expander()

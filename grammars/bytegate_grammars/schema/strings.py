@@ -14,6 +14,7 @@ from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.json_text import dump_json
+from bytegate_grammars.lark_writer import all_of
 from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.domains import UNBOUNDED, String, Terminal, translated
 
@@ -82,7 +83,8 @@ def write_string(domain: String, spelling: Spelling = JSON) -> Terminal | None:
         if is_wanted:
             wanted += parts
         elif exact:
-            unwanted.append(" & ".join(parts))
+            unwanted.append(all_of(parts))
+    wanted = wanted and [all_of(wanted)]
     terminals = (
         RAW_QUOTED if each.terminal == QUOTED and not quote else each.terminal for each in domain.formats
     )

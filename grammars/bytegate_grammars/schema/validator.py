@@ -5,7 +5,8 @@ it has nothing to fetch.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
@@ -80,30 +81,59 @@ def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
 
 
 def _build(root: Schema) -> Predicate:
-    import jsonschema_rs
+    export = _Export({})
+    check = export.compile(root)
+    if not export.odd_patterns:
+        return check
 
-    export = _Export()
-    document = export.inline(root)
-    if export.targets:
-        # Each target may add more.
-        document["$defs"] = {str(i): export.inline(target) for i, target in enumerate(export.targets)}
-    try:
-        return jsonschema_rs.Draft202012Validator(
-            document,
-            formats=export.formats,
-            validate_formats=True,
-            offline=True,
-            pattern_options=jsonschema_rs.FancyRegexOptions(syntax="engine", size_limit=2**28),
-        ).is_valid
-    except ValueError as error:
-        raise GenerationError(f"The output cannot be validated: {str(error)[:300]}") from None
+    # The library cannot call us for a key's pattern. So it is given the value's keys that the pattern finds.
+    @lru_cache(8)
+    def check_for(*found: frozenset[str]) -> Predicate:
+        return _Export(dict(zip(export.odd_patterns, found, strict=True))).compile(root)
+
+    def check_with_keys(value: Any) -> bool:
+        keys = set(_keys(value))
+        found = (frozenset(filter(translated(pattern).matches, keys)) for pattern in export.odd_patterns)
+        return check_for(*found)(value)
+
+    return check_with_keys
+
+
+def _keys(value: Any) -> Iterator[str]:
+    values = [value]
+    for each in values:
+        if isinstance(each, dict):
+            yield from each
+            values += each.values()
+        elif isinstance(each, list):
+            values += each
 
 
 class _Export:
-    def __init__(self) -> None:
+    def __init__(self, found_keys: Mapping[str, frozenset[str]]) -> None:
+        self.found_keys = found_keys
+        self.odd_patterns: dict[str, None] = {}  # Of keys. The library would refuse or misread them.
         self.targets: list[Schema] = []
         self.formats: dict[str, Callable[..., bool]] = {}
         self._numbers: dict[Schema, int] = {}
+
+    def compile(self, root: Schema) -> Predicate:
+        import jsonschema_rs
+
+        document = self.inline(root)
+        if self.targets:
+            # Each target may add more.
+            document["$defs"] = {str(i): self.inline(target) for i, target in enumerate(self.targets)}
+        try:
+            return jsonschema_rs.Draft202012Validator(
+                document,
+                formats=self.formats,
+                validate_formats=True,
+                offline=True,
+                pattern_options=jsonschema_rs.FancyRegexOptions(syntax="engine", size_limit=2**28),
+            ).is_valid
+        except ValueError as error:
+            raise GenerationError(f"The output cannot be validated: {str(error)[:300]}") from None
 
     def inline(self, schema: Schema) -> dict[str, Any]:
         plain: dict[str, Any] = {}
@@ -123,7 +153,8 @@ class _Export:
                 also.append(self._format(value.allows))
             elif keyword == "patternProperties":
                 plain[keyword] = {
-                    _key_pattern(p, i): self.inline(s) for i, (p, s) in enumerate(value.items())
+                    self._key_pattern(pattern) + "(?:)" * i: self.inline(child)  # Two may translate alike.
+                    for i, (pattern, child) in enumerate(value.items())
                 }
             elif keyword in ("properties", "dependentSchemas"):
                 plain[keyword] = {key: self.inline(child) for key, child in value.items()}
@@ -141,7 +172,11 @@ class _Export:
         self.formats[name := f"own {len(self.formats)}"] = allows
         return {"format": name}
 
+    def _key_pattern(self, pattern: str) -> str:
+        from bytegate_grammars.regexes.writing import escape
 
-def _key_pattern(pattern: str, index: int) -> str:
-    meaning = translated(pattern)
-    return (meaning.engine if meaning.exact else pattern) + "(?:)" * index  # Two may translate alike.
+        if (meaning := translated(pattern)).suits_any_library:
+            return meaning.engine
+        self.odd_patterns[pattern] = None
+        keys = self.found_keys.get(pattern)
+        return f"^(?:{'|'.join(map(escape, keys))})$" if keys else r"[^\s\S]"

@@ -126,7 +126,7 @@ class _Watched(NamedTuple):
 
     def begin(self, first: int, start: int) -> "_Watched":
         plan, held, is_member = self.plan, self.hold, self.is_set
-        if self.depth > limits.VALUE_NESTING:
+        if self.depth >= limits.VALUE_NESTING and first in b"{[":
             raise Violation(f"Values may nest only {limits.VALUE_NESTING} deep.", start)
         if held is None and (is_member or self.wants_key):
             held = start
