@@ -1,6 +1,13 @@
 import json
+import os
+import subprocess
+import sys
 
-from support import run_python
+import pytest
+
+from bytegate import ConstraintError, lark
+from bytegate_grammars import limits
+from support import ROOT, run_python
 
 # Each would crash, hang or exhaust memory in a dependency. None: it must work. Else, words of the refusal.
 CASES = {
@@ -13,6 +20,13 @@ CASES = {
     "regex('((a{1000}){1000}){1000}')": "minimum counts",
     r"regex(r'(?:\w+\b.{0,50}){1,500}')": None,
     r"regex('(a' + 'b?' * 3_000 + ')' + r'\1' * 4_000)": None,
+    "walk(regex('b' + 'a?' * 8_000), 'baa')": None,
+    "walk(regex(''.join(f'(?=.*a{n})' for n in range(30)) + '.*'), 'a1')": None,
+    "walk(json_schema({'pattern': '^' + ''.join(f'(?=.*a{n})' for n in range(30))}), '\"a1')": None,
+    "walk(lark('start: ' + ' & '.join(f'/z|b.*a{n}.*/' for n in range(30))), 'ba1')": None,
+    "gbnf('root ::= [xy] [xy] r0\\n' + chain('r{0} ::= r{1} r{1}', 14) + 'r14 ::= [a]?')": "optional parts",
+    "lark('start: U\\nU: T T T\\nT: /(?U)' + 'a?' * 2_000 + '/')": "optional parts",
+    "lark('start: /' + '(a|)' * 20_000 + '/')": "over 16,384 characters",
     "from_schema('(' * 5_000)": "nest over 200",
     "from_schema('a{99999999999999}')": "count is over",
     r"from_schema(r'^(a|aa)+\1$').matches('a' * 80 + '!')": "backtracks for over 1 s",
@@ -40,11 +54,18 @@ CASES = {
 
 SCRIPT = """
     import json, sys, threading
-    from bytegate import BytegateError, choice, gbnf, lark, regex
+    from bytegate import BytegateError, Vocabulary, choice, gbnf, json_schema, lark, regex
     from bytegate_grammars.regexes import from_schema
 
     def chain(line, count):
         return "".join(line.format(number, number + 1) + "\\n" for number in range(count))
+
+    def walk(constraint, text):
+        vocab = Vocabulary.from_tokens([*(bytes([byte]) for byte in range(256)), b"<stop>"], eos=256)
+        matcher = vocab.matcher(constraint)
+        for byte in text.encode():
+            assert matcher.mask()[byte]
+            matcher.advance(byte)
 
     def run():
         for case in json.loads(sys.argv[1]):
@@ -63,3 +84,22 @@ def test_oversized_input_works_or_is_refused_on_a_small_stack():
     outcomes = map(json.loads, run_python(SCRIPT, json.dumps(list(CASES))).splitlines())
     for (case, expected), outcome in zip(CASES.items(), outcomes, strict=True):
         assert outcome is None if expected is None else expected in (outcome or ""), (case, outcome)
+
+
+def test_the_deadline_stops_the_engine_itself(monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.2)
+    before = sum(os.times()[:4])
+    with pytest.raises(ConstraintError, match=r"over 0\.2 s to compile"):
+        lark("start: /(?U)" + "[ -\U0010ffff]" * 3_000 + "/i")  # Each class takes it milliseconds to fold.
+    assert sum(os.times()[:4]) - before < 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer's caps are Linux's")
+@pytest.mark.parametrize("kind", ["lark", "gbnf", "regex", "json_schema"])
+def test_fuzzing_finds_no_fault(kind):
+    command = [sys.executable, ROOT / "tests/fuzzing.py", kind, "--cases", "40"]
+    *faults, counts = subprocess.run(
+        command, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.splitlines()
+    assert not faults
+    assert json.loads(counts)["parsed"] >= 10 and json.loads(counts)["refused"] >= 3

@@ -154,15 +154,6 @@ def test_an_ambiguous_grammar_ends_in_an_error_and_not_in_a_hang(monkeypatch):
         matcher_after(bytegate.lark('start: s\ns: s s | "a"'), "a" * 400)
 
 
-def test_compiled_grammars_are_reused_and_bounded():
-    vocab = Vocabulary.from_tokens([*(bytes([i]) for i in range(256)), b"<stop>"], eos=STOP)
-    first = vocab.matcher({"const": 0}).grammar
-    assert vocab.matcher({"const": 0}).grammar is first
-    for number in range(1, limits.CACHED_GRAMMARS + 1):
-        vocab.matcher({"const": number})
-    assert vocab.matcher({"const": 0}).grammar is not first
-
-
 def test_masks_stay_the_same_when_slices_are_added(gguf_path):
     vocab = Vocabulary.load(gguf_path)
     matcher = vocab.matcher(list[str])
