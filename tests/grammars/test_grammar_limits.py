@@ -37,6 +37,7 @@ CASES = {
     "lark('start: T0\\n' + chain('T{0}: T{1} T{1}', 60) + 'T60: /[ab]/')": "too large",
     "lark('start: ' + '(' * 28 + '\"a\"' + ')' * 28)": None,
     "lark('start: ' + ' | '.join(f'\"{n}\"' for n in range(19_000))).parse('18999')": None,
+    "lark('start: p::0\\np::_: \"a\" (p::incr(_))?')": "changes its parameter",
     "lark('start: ' + '~' * 100_000)": "nest over 28",
     "lark('start: /' + 'a?' * 100_000 + '/')": "over 16,384 characters",
     "lark('start: T\\nT: ' + '\"a\"? ' * 100_000)": "over 8,192 repeats",

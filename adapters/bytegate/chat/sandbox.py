@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import lru_cache, wraps
 from time import monotonic
 from types import BuiltinMethodType, FunctionType, GeneratorType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
@@ -245,6 +245,6 @@ _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ex
 _SANDBOX.filters.update(tojson=_tojson, from_json=json.loads, fromjson=json.loads)
 _SANDBOX.filters = {name: _metered(name, function) for name, function in _SANDBOX.filters.items()}
 _SANDBOX.filters.update(charge=_charge, charge_text=_charge_text, weigh=_weigh)
-_SANDBOX.tests |= {name: _metered(name, _SANDBOX.tests[name]) for name in _COMPARING}
+_SANDBOX.tests |= {name: _metered(name, cast(Any, _SANDBOX.tests[name])) for name in _COMPARING}
 del _SANDBOX.globals["lipsum"]
 _SANDBOX.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
