@@ -15,6 +15,7 @@ from timing import print_table, spread
 from workloads import TEXT, WHOLE, record, small_tasks
 
 PAUSE = 0.3  # Seconds between small requests, on average.
+SMALL = small_tasks(10_000)
 AMBIGUOUS = 'root ::= s "!"\ns ::= s s | s s s | [a-z ]'
 
 
@@ -41,32 +42,30 @@ def large_requests():
         "20,000 options": (*long("Pick one.", {"enum": [f"{words(2)} {n}" for n in range(20_000)]}), 7),
         "2,000 properties": (*long("Count.", record(**{f"key{n}": WHOLE for n in range(2000)})), 7),
         "An ambiguous grammar": (*free("Tell a story.", grammar=AMBIGUOUS, max_tokens=1000), 10),
-        "A prompt of 7,500 tokens": (*free(words(7500), max_tokens=1), 40),
+        "A prompt of 7,500 tokens": (*free(words(7500), max_tokens=1), 30),
     }
 
 
-async def measure(url):
-    tasks, dice, rows = small_tasks(10_000), random.Random(0), []
+async def measure(url, path, body, patience):
+    dice = random.Random(0)
     async with httpx2.AsyncClient(base_url=url, timeout=300, trust_env=False) as client:
 
         async def small():
-            (path, body), began = chat(*next(tasks)), time.perf_counter()
+            (path, body), began = chat(*next(SMALL)), time.perf_counter()
             (await client.post(path, json=body)).raise_for_status()
             return time.perf_counter() - began
 
-        for name, (path, body, patience) in large_requests().items():
-            await small()  # What the last large one left is over.
-            alone, beside = [await small() for _ in range(3)], []
-            large = asyncio.create_task(client.post(path, json=body))
-            deadline = time.perf_counter() + patience
-            while not beside or (not large.done() and time.perf_counter() < deadline):
-                await asyncio.sleep(dice.uniform(0, 2 * PAUSE))
-                beside.append(await small())
-            if not large.cancel():
-                large.result().raise_for_status()
-            ratios = (f"{seconds / median(alone):.1f}x" for seconds in (median(beside), max(beside)))
-            rows.append([name, spread(alone), len(beside), *ratios])
-    return rows
+        await small()  # What the last large one left is over after this.
+        alone, beside = [await small() for _ in range(3)], []
+        large = asyncio.create_task(client.post(path, json=body))
+        deadline = time.perf_counter() + patience
+        while not beside or (not large.done() and time.perf_counter() < deadline):
+            await asyncio.sleep(dice.uniform(0, 2 * PAUSE))
+            beside.append(await small())
+        if not large.cancel():
+            large.result().raise_for_status()
+    ratios = (f"{seconds / median(alone):.1f}x" for seconds in (median(beside), max(beside)))
+    return spread(alone), len(beside), *ratios
 
 
 if __name__ == "__main__":
@@ -75,5 +74,5 @@ if __name__ == "__main__":
         print_table(
             "A small record beside one large request, SmolLM2-135M",
             ["Large request", "The small one alone", "Times sent beside it", "Median", "Slowest"],
-            asyncio.run(measure(url)),
+            ([name, *asyncio.run(measure(url, *large))] for name, large in large_requests().items()),
         )
