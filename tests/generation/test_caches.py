@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
+import llama_cpp
 import numpy as np
 import pytest
 from llama_cpp import Llama
@@ -237,6 +238,32 @@ def test_any_history_of_requests_in_a_small_cache(make, name, seed):
             prompts = [prompt(system) for _ in range(count)]
             for each, result in zip(prompts, model.batch(prompts, WORD, **PLAIN), strict=True):
                 assert_fresh(tiny, model, each, result)
+
+
+@pytest.mark.parametrize("call", ["llama_state_seq_get_data_ext", "llama_state_seq_set_data_ext"])
+def test_a_state_that_llama_cpp_cannot_save_or_restore_is_read_again(make, monkeypatch, call):
+    tiny, refused = make("llamacpp-hybrid"), []
+    monkeypatch.setattr(f"llama_cpp.{call}", lambda *_: refused.append(call) or 0)
+    system = {"role": "system", "content": RULES[:200]}
+    prompts = [[system, {"role": "user", "content": f"Question {n}, if you please?"}] for n in range(6)]
+    with counted(tiny) as model:
+        for prompt, result in zip(prompts, model.batch(prompts, WORD, **PLAIN), strict=True):
+            assert_fresh(tiny, model, prompt, result)
+    assert refused
+
+
+@pytest.mark.parametrize("status", [2, -1, -2, -3])
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_pass_that_llama_cpp_fails_leaves_no_trace(make, monkeypatch, kind, status):
+    tiny, decode = make(f"llamacpp-{kind}"), llama_cpp.llama_decode
+    with counted(tiny) as model:
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(bytegate.GenerationError, match=f"status {status}"),
+        ):
+            patch.setattr("llama_cpp.llama_decode", lambda *arguments: decode(*arguments) or status)
+            model(RULES[:50], WORD)
+        assert_fresh(tiny, model, RULES[:60], model.generate(RULES[:60], WORD, **PLAIN))
 
 
 def chat(tiny, model):
