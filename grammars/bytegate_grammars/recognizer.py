@@ -47,7 +47,19 @@ class Recognizer:
                     f"The output {excerpt(text)} does not match {self.subject}: it {what}.", text
                 )
             self._start = self._compile()  # Copies share a lexer, which earlier texts may have filled up.
-        raise GenerationError(
+        raise self._too_complex(text)
+
+    def matches(self, text: str, partial: bool) -> bool:
+        """Whether `text`, which has no markers, is a whole output or, if `partial`, the start of one."""
+        matcher, data = self.start(), list(text.encode(errors="surrogatepass"))
+        found = matcher.try_consume_tokens(data) == len(data) and (partial or matcher.is_accepting())
+        if matcher.is_error():
+            self._start = self._compile()
+            raise self._too_complex(text)
+        return found
+
+    def _too_complex(self, text: str) -> GenerationError:
+        return GenerationError(
             f"The output is too complex to check against {self.subject}: simplify that.", text
         )
 

@@ -13,9 +13,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
 from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.lark_writer import all_of
 from bytegate_grammars.quoting import bare_labels, excerpt, listing, require_unicode
-from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes import Translated, from_python
 from bytegate_grammars.regexes.writing import escape
 
@@ -65,9 +63,7 @@ class Regex(Constraint[str]):
     def __init__(self, pattern: str, flags: int, module: str) -> None:
         self._arguments = pattern, flags, module
         self._meaning = from_python(pattern, flags, import_module(module))
-        parts = all_of([f"/{part}/" for part in self._meaning.render_parts()])
-        self._grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n"
-        self._recognizer = Recognizer(self._grammar, f"the pattern {excerpt(pattern)}")
+        self._recognizer = self._meaning.recognizer
         if not self._meaning.parts_exact:
             self.deferred = (Deferred("", "pattern"),)
         if len(pattern) <= _LONGEST_SHAPE and pattern.isprintable():
@@ -83,7 +79,7 @@ class Regex(Constraint[str]):
         return choice(self.labels).listing(room)
 
     def grammar_for(self, vocab: Markers) -> str:
-        return self._grammar
+        return self._recognizer.grammar
 
     def parse(self, text: str) -> str:
         self._recognizer.read(text)  # Takes linear time, where a backtracking match may take for ever.

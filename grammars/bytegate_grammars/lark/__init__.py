@@ -54,7 +54,7 @@ class Lark(Grammar):
                 )
             if "is_self_ref" in str(error):
                 message = "a call that changes its parameter is in a group or repeat, or after a look-around"
-                parser.fail(0, message, "move that part to a rule of its own, and call it with ::_")
+                parser.fail(0, message, "write each case as an option of the rule itself")
             parser.fail(0, complaint(error), "correct the parametric rule that this names")
         self._schemas = parser.schemas
         self.deferred = tuple(

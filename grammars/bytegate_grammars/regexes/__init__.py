@@ -13,8 +13,11 @@ from typing import Any
 import regex
 
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.lark_writer import all_of
 from bytegate_grammars.quoting import excerpt, require_unicode
+from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes.charsets import spans
 from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser, RustParser
 from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
@@ -35,7 +38,7 @@ from bytegate_grammars.regexes.tree import (
 from bytegate_grammars.regexes.writing import write
 
 _FLAGS = {"a": "ASCII", "i": "IGNORECASE", "m": "MULTILINE", "s": "DOTALL", "x": "VERBOSE", "u": "UNICODE"}
-_SMALL = 1_000  # Nodes of a tree.
+_LIGHT, _HEAVIEST = 2_000, 120_000  # Nodes of a tree, with its counts written out.
 
 
 # Writes one set of characters, given as sorted pairs of its first and last code points, as one atom.
@@ -48,6 +51,12 @@ class Translated:
     def __init__(self, pattern: str, tree: Node) -> None:
         self.pattern = pattern
         self.tree = tree
+        # The `regex` module writes minimum counts out, with a copy of each class, in up to 1 kB a node.
+        self._weight = _written_out(tree, to_the_most=False)
+        self._may_backtrack = self._weight + 2 * tree.size <= _HEAVIEST  # It is also slow to read them.
+        if not self._may_backtrack and not self.parts_exact:
+            message = "it needs a deferred check, and its counts and Unicode classes are too many for one"
+            refuse(pattern, 0, message, "lower the counts, or use ASCII classes")
 
     @property
     def engine(self) -> str:
@@ -61,7 +70,7 @@ class Translated:
     @cached_property
     def suits_any_library(self) -> bool:
         """Whether `engine` is exact, and small even to a library that writes its counts out."""
-        return self.exact and _written_out(self._whole[0]) <= _SMALL
+        return self.exact and _written_out(self._whole[0], to_the_most=True) <= _LIGHT
 
     def render(self, spell: Spell | None = None) -> str:
         """`engine` without its anchors, to stand between slashes in Lark."""
@@ -75,10 +84,19 @@ class Translated:
     def parts_exact(self) -> bool:
         return all(exact for _, exact in self._parts)
 
+    @cached_property
+    def recognizer(self) -> Recognizer:
+        """Of the parts, with their grammar."""
+        parts = all_of([f"/{part}/" for part in self.render_parts()])
+        return Recognizer(f"{HEADER}start: TEXT\nTEXT: {parts}\n", f"the pattern {excerpt(self.pattern)}")
+
     def matches(self, text: str, partial: bool = False) -> bool:
         """Whether `text` is one of the strings or, if `partial`, may be the start of one."""
+        if not self._may_backtrack:
+            return self.recognizer.matches(text, partial)
+        compiled = self._backtracking if self._weight <= _LIGHT else _compile_heavy(self.tree)
         try:
-            return bool(self._backtracking.fullmatch(text, partial=partial, timeout=limits.PATTERN_SECONDS))
+            return bool(compiled.fullmatch(text, partial=partial, timeout=limits.PATTERN_SECONDS))
         except (TimeoutError, MemoryError):
             raise GenerationError(
                 f"The pattern {excerpt(self.pattern)} backtracks for over {limits.PATTERN_SECONDS:g} s on "
@@ -100,10 +118,17 @@ class Translated:
 
     @cached_property
     def _backtracking(self) -> Any:
-        # A group that can never match has left the tree, but something may still refer to it.
-        groups = {part.group for part in walk([self.tree]) if isinstance(part, Reference | Conditional)}
-        unset = "".join(f"(?P<g{group}>){{0}}" for group in groups)
-        return regex.compile(unset + write(self.tree), regex.V0, cache_pattern=False)
+        return _compile(self.tree)
+
+
+def _compile(tree: Node) -> Any:
+    # A group that can never match has left the tree, but something may still refer to it.
+    groups = {part.group for part in walk([tree]) if isinstance(part, Reference | Conditional)}
+    unset = "".join(f"(?P<g{group}>){{0}}" for group in groups)
+    return regex.compile(unset + write(tree), regex.V0, cache_pattern=False)
+
+
+_compile_heavy = lru_cache(8)(_compile)
 
 
 def without_dialect(pattern: str) -> str:
@@ -182,9 +207,9 @@ def _unrolled(tree: Node, times: int = 1) -> int:
     return sum(_unrolled(child, times) for child in tree.children) if tree.children else times * (times > 1)
 
 
-def _written_out(tree: Node) -> int:
-    size = sum(map(_written_out, tree.children)) or tree.size
-    return size * (tree.most or tree.least + 1) if isinstance(tree, Repeat) else size
+def _written_out(tree: Node, to_the_most: bool) -> int:
+    size = sum(_written_out(child, to_the_most) for child in tree.children) or tree.size
+    return size * ((to_the_most and tree.most) or tree.least or 1) if isinstance(tree, Repeat) else size
 
 
 def _rendered(tree: Node, spell: Spell | None) -> str:
