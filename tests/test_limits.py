@@ -154,7 +154,7 @@ def test_a_shape_is_whole_until_it_outgrows_its_room():
 
 def test_forced_text_comes_whole_until_it_fills_a_stretch():
     def forced(length):
-        return len(byte_vocab().matcher(regex(f"a{{{length}}}")).forced())
+        return len(byte_vocab().matcher(lark(f'start: A "."?\nA: /a{{{length}}}/')).forced())
 
     assert forced(limits.FORCED_BYTES - 1) == limits.FORCED_BYTES - 1
     assert limits.FORCED_BYTES // 2 < forced(limits.FORCED_BYTES + 1) <= limits.FORCED_BYTES

@@ -10,7 +10,15 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
+from bytegate_grammars.constraint import (
+    FORCES_LITTLE,
+    HEADER,
+    Constraint,
+    Deferred,
+    Markers,
+    Violation,
+    Watcher,
+)
 from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.quoting import bare_labels, excerpt, listing, require_unicode
@@ -20,6 +28,7 @@ from bytegate_grammars.regexes.writing import escape
 T = TypeVar("T")
 
 _LONGEST_SHAPE = 400
+_LONGEST_FORCED_AT_ONCE = 10_000
 _WORDS = re.compile(r"(\((?:\?:)?)?(\w[\w -]*(?:\|\w[\w -]*)+)(?(1)\))")  # yes|no, or (yes|no)
 
 
@@ -132,6 +141,7 @@ class Choice(Constraint[T]):
         for text in *self._options, *self._notes.values():
             require_unicode(text)
         self._grammar = f"{HEADER}start: /(?:{'|'.join(map(escape, self._options))})/\n"
+        self._grammar += FORCES_LITTLE * (max(map(len, self._options)) <= _LONGEST_FORCED_AT_ONCE)
 
     @cached_property
     def shape(self) -> str | None:  # type: ignore[override]

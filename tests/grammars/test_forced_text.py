@@ -72,13 +72,13 @@ def test_endless_forced_text_ends_at_max_tokens(tmp_path, request):
 
 def test_long_text_is_forced_in_the_tokenizers_own_split(vocab):
     text = " ".join(f"Internationally, café number {number} was unremarkable." for number in range(40))
-    matcher = vocab.matcher(bytegate.gbnf(f'root ::= "{text}"'))
+    matcher = vocab.matcher(bytegate.gbnf(f'root ::= "{text}" | "{text}" "x" root "x"'))
     while forced := matcher.forced():
         assert len(vocab.decode_bytes(forced)) <= limits.FORCED_BYTES
         for token in forced:
             assert matcher.mask().nonzero()[0].tolist() == [token]
             matcher.advance(token)
-    assert matcher.tokens == vocab.encode(text) and matcher.must_stop
+    assert matcher.tokens == vocab.encode(text) and matcher.can_stop
 
 
 def test_named_tokens_are_forced_with_the_text_around_them(vocab):
@@ -115,6 +115,25 @@ RECORD = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}, "b": {"for
 )
 def test_the_engine_looks_for_forced_text_only_where_there_is_little(schema, is_little):
     assert byte_vocab().matcher(schema).grammar.engine_forces == is_little
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "is_little"),
+    [
+        ("regex", r"Date: \d{4}(-\d\d)*", True),
+        ("regex", "[xy](a{300}){300}", False),
+        ("regex", "(?=(a{97})+$)(?=(a{101})+$)(a{103})+", False),
+        ("choice", ["yes", "no"], True),
+        ("choice", ["a" * 100_000], False),
+        ("gbnf", 'root ::= "id" number\nnumber ::= [0-9]+', True),
+        ("gbnf", 'root ::= [xy] ("a"{300}){300}', False),
+        ("gbnf", 'root ::= "a" root', False),
+        ("stock", "json", True),
+    ],
+    ids=range(9),
+)
+def test_so_it_does_in_text(kind, source, is_little):
+    assert byte_vocab().matcher(getattr(bytegate, kind)(source)).grammar.engine_forces == is_little
 
 
 def test_a_short_schema_says_nothing_of_the_grammar_around_it():

@@ -13,13 +13,14 @@ from typing import Any
 import regex
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import HEADER
+from bytegate_grammars.constraint import FORCES_LITTLE, HEADER
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.lark_writer import all_of
 from bytegate_grammars.quoting import excerpt, require_unicode
 from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes.charsets import spans
 from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser, RustParser
+from bytegate_grammars.regexes.effort import forces_little, written_out
 from bytegate_grammars.regexes.lowering import DEEPEST, conjuncts, lower
 from bytegate_grammars.regexes.reading import PatternParser, refuse
 from bytegate_grammars.regexes.tree import (
@@ -52,7 +53,7 @@ class Translated:
         self.pattern = pattern
         self.tree = tree
         # The `regex` module writes minimum counts out, with a copy of each class, in up to 1 kB a node.
-        self._weight = _written_out(tree, to_the_most=False)
+        self._weight = written_out(tree, to_the_most=False)
         self._may_backtrack = self._weight + 2 * tree.size <= _HEAVIEST  # It is also slow to read them.
         if not self._may_backtrack and not self.parts_exact:
             message = "it needs a deferred check, and its counts and Unicode classes are too many for one"
@@ -70,7 +71,7 @@ class Translated:
     @cached_property
     def suits_any_library(self) -> bool:
         """Whether `engine` is exact, and small even to a library that writes its counts out."""
-        return self.exact and _written_out(self._whole[0], to_the_most=True) <= _LIGHT
+        return self.exact and written_out(self._whole[0], to_the_most=True) <= _LIGHT
 
     def render(self, spell: Spell | None = None) -> str:
         """`engine` without its anchors, to stand between slashes in Lark."""
@@ -88,7 +89,9 @@ class Translated:
     def recognizer(self) -> Recognizer:
         """Of the parts, with their grammar."""
         parts = all_of([f"/{part}/" for part in self.render_parts()])
-        return Recognizer(f"{HEADER}start: TEXT\nTEXT: {parts}\n", f"the pattern {excerpt(self.pattern)}")
+        is_short = len(self._parts) == 1 and forces_little(self._parts[0][0])
+        grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n{FORCES_LITTLE * is_short}"
+        return Recognizer(grammar, f"the pattern {excerpt(self.pattern)}")
 
     def matches(self, text: str, partial: bool = False) -> bool:
         """Whether `text` is one of the strings or, if `partial`, may be the start of one."""
@@ -205,11 +208,6 @@ def _unrolled(tree: Node, times: int = 1) -> int:
     """How many atoms the minimum counts make, once they are written out."""
     times *= max(tree.least, 1) if isinstance(tree, Repeat) else 1
     return sum(_unrolled(child, times) for child in tree.children) if tree.children else times * (times > 1)
-
-
-def _written_out(tree: Node, to_the_most: bool) -> int:
-    size = sum(_written_out(child, to_the_most) for child in tree.children) or tree.size
-    return size * ((to_the_most and tree.most) or tree.least or 1) if isinstance(tree, Repeat) else size
 
 
 def _rendered(tree: Node, spell: Spell | None) -> str:

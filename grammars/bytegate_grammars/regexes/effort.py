@@ -1,8 +1,4 @@
-"""Telling which patterns are too dear for the engine's lexer, which checks its own limits only between bytes.
-
-Before a part that may be empty, the lexer lists all that could come first in it and after it. So a row of
-such parts, as in `a?b?c?`, takes time and memory as the square of its length.
-"""
+"""How much work a pattern makes for native code, which we cannot interrupt."""
 
 from functools import cache, reduce
 from typing import NamedTuple
@@ -10,6 +6,7 @@ from typing import NamedTuple
 from bytegate_grammars.regexes.tree import Chars, Either, Node, Repeat, Sequence, Wrapper
 
 _MOST_STEPS = 5_000_000  # A row of about 3,000, on which the engine would run out of fuel anyway.
+_SHORT = 10_000
 
 
 class _Effort(NamedTuple):
@@ -19,7 +16,23 @@ class _Effort(NamedTuple):
     steps: int
 
 
+def written_out(tree: Node, to_the_most: bool) -> int:
+    """Its size with each repeat's body copied: as often as it must come, or else as it may."""
+    size = sum(written_out(child, to_the_most) for child in tree.children) or tree.size
+    return size * ((to_the_most and tree.most) or tree.least or 1) if isinstance(tree, Repeat) else size
+
+
+def forces_little(plain: Node) -> bool:
+    """Forced text is never longer than the shortest way to finish a match."""
+    return plain.size <= _SHORT and written_out(plain, to_the_most=False) <= _SHORT
+
+
 def is_too_dear(tree: Node) -> bool:
+    """Whether one byte could take the engine's lexer too long.
+
+    Before a part that may be empty, it lists all that could come first in it and after it. So a row of such
+    parts, as in `a?b?c?`, takes time and memory as the square of its length.
+    """
     if tree.size**2 < _MOST_STEPS and not tree.features:
         return False
 

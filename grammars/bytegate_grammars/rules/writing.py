@@ -4,15 +4,16 @@ import re
 from functools import cache
 from itertools import groupby
 
-from bytegate_grammars.constraint import HEADER
+from bytegate_grammars.constraint import FORCES_LITTLE, HEADER
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.lark_writer import LarkWriter, all_of
 from bytegate_grammars.quoting import literal
-from bytegate_grammars.regexes.effort import is_too_dear
+from bytegate_grammars.regexes.effort import forces_little, is_too_dear
 from bytegate_grammars.regexes.tree import Chars, Either, Node, Repeat, Sequence, items_of, sequence
 from bytegate_grammars.regexes.writing import write, write_count
 from bytegate_grammars.rules.tree import (
     IRREGULAR,
+    OPAQUE,
     PARAMETRIC,
     TOP,
     Guarded,
@@ -87,7 +88,9 @@ def as_lark(rules: dict[str, Node]) -> Pieces:
     parametric = {call.name for body in rules.values() for call in calls(body) if call.argument}
     for name, body in rules.items():
         writer.define(names[name] + "::_" * (name in parametric), written(body))
-    pieces = writer.grammar(names[TOP]).removeprefix(HEADER).split("\0")
+    top = rules[TOP]  # With several lexemes, one may take in what should end it, and force text for ever.
+    is_short = isinstance(top, Lexeme) and not top.features & OPAQUE and forces_little(top)
+    pieces = (writer.grammar(names[TOP]).removeprefix(HEADER) + FORCES_LITTLE * is_short).split("\0")
     return [markers[int(piece)] if index % 2 else piece for index, piece in enumerate(pieces)]
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.constraint import FORCES_LITTLE, Constraint
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.user_grammar import Grammar
 
@@ -26,7 +26,7 @@ def stock(name: str) -> Constraint[str]:
 class _Stock(Grammar):
     def __init__(self, name: str) -> None:
         text = Path(__file__).with_name(f"{name}.lark").read_text(encoding="utf-8")
-        super().__init__([text], (stock, (name,)))
+        super().__init__([text, FORCES_LITTLE], (stock, (name,)))
         self._name, self.shape = name, _SHAPES[name]
 
     def json_start(self, output: bytes) -> int | None:
