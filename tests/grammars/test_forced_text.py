@@ -122,7 +122,7 @@ def test_the_engine_looks_for_forced_text_only_where_there_is_little(schema, is_
     [
         ("regex", r"Date: \d{4}(-\d\d)*", True),
         ("regex", "[xy](a{300}){300}", False),
-        ("regex", "(?=(a{97})+$)(?=(a{101})+$)(a{103})+", False),
+        ("regex", "(?=(a{3})+$)(?=(a{5})+$)(a{7})+", False),
         ("choice", ["yes", "no"], True),
         ("choice", ["a" * 100_000], False),
         ("gbnf", 'root ::= "id" number\nnumber ::= [0-9]+', True),
