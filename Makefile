@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 export PYTHONPATH := examples
 
-.PHONY: demo test lint bench accuracy conformance package
+.PHONY: demo test lint bench accuracy accuracy-peers conformance package
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -20,8 +20,12 @@ lint: .venv/.test
 bench: .venv/.bench .venv-guidance/.done
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
-accuracy: .venv/.bench
+accuracy: .venv/.test
 	for each in benchmarks/accuracy_*.py; do $(BIN)/python $$each || exit; done
+
+accuracy-peers: .venv/.bench
+	$(BIN)/python benchmarks/accuracy_answers.py Granite SmolLM2 --peers
+	$(BIN)/python benchmarks/accuracy_copying.py --peers
 
 conformance: .venv/.demo
 	$(BIN)/python benchmarks/conformance.py

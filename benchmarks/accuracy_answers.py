@@ -1,83 +1,75 @@
-"""Right answers on labelled data: one of many labels, slots, records, and what confidence tells.
+"""Right answers on public data, for three families of model: with bytegate, a plain mask, and no mask.
 
-The peers get the same model and instruction, alone and with the schema in the prompt. All are greedy.
+All are greedy and do not reason.
+
+- Plain mask: the best allowed token each time, after a prompt with a sketch. No lead-in, scoring or repair.
+- No mask: after bytegate's prompt. The text counts if it begins with the option, or holds a JSON object.
+- With --peers, llama-cpp-python's grammar and outlines too, with the schema in their prompt.
 """
 
 import argparse
 import json
-import random
-from functools import cache
+import re
+from contextlib import suppress
+from statistics import mean
 from typing import Literal
 
-import numpy as np
-
 import bytegate
-import contenders
-from convert_model import cached_gguf
 from timing import print_table
-from workloads import answers
+from workloads import FAMILIES, answers, family_gguf
 
-INSTRUCTIONS = {
-    "labels": "Classify the intent of the message.",
-    "many-labels": "Classify the intent of the message.",
-    "slots": "Extract the fields from the text. Use null for what it does not say.",
-    "records": "Extract the fields from the text. Use null for what it does not say.",
-}
-MAX_TOKENS = 250
-# Model-labelled questions, to see that scoring options does not harm plain ones.
-CAPITALS = """
-France Paris, Italy Rome, Spain Madrid, Germany Berlin, Japan Tokyo, Egypt Cairo, Canada Ottawa,
-Kenya Nairobi, Peru Lima, Norway Oslo, Greece Athens, Cuba Havana, Austria Vienna, Poland Warsaw,
-Ireland Dublin, Portugal Lisbon, Russia Moscow, China Beijing, Sweden Stockholm, Thailand Bangkok
-"""
-TRUTHS = """
-Is ice cold?, Can birds fly?, Is the sun a star?, Do fish swim?, Is two an even number?,
-Is Paris in France?, Do cows give milk?, Is sugar sweet?, Is a week longer than a day?, Do cats have tails?,
-Is water wet?, Is snow white?, Are lemons sour?, Is an elephant bigger than a mouse?, Do bees make honey?
-"""
-FALSEHOODS = """
-Is fire cold?, Can pigs fly?, Is the moon a star?, Do stones swim?, Is three an even number?,
-Is Rome in Japan?, Do dogs lay eggs?, Is salt sweet?, Is an hour longer than a day?, Do snakes have legs?,
-Is the sky green?, Is coal white?, Are bananas blue?, Is an ant bigger than a horse?, Do cows make honey?
-"""
+CHOICES = ["sentiment", "spam", "language", "exam", "routing"]
+INTENTS = ["credit_cards", "kitchen_and_dining"]
+CLASSIFY = "Classify the intent of the message."
+EXTRACT = "Extract the fields from the text. Use null for what it does not say."
+MAX_TOKENS = 200
+OWN = ["bytegate", "Plain mask", "No mask"]
 
 
-def questions():
-    pairs, dice = [pair.split() for pair in CAPITALS.split(",")], random.Random(0)
-    for country, city in pairs:
-        cities = dice.sample([city, *dice.sample([other for _, other in pairs if other != city], 3)], 4)
-        yield "capitals", f"What is the capital of {country}?", Literal[*cities], city
-    for texts, truth in (TRUTHS, True), (FALSEHOODS, False):
-        for text in map(str.strip, texts.split(",")):
-            yield "bool", text, bool, truth
-            yield "yes or no", text, bytegate.choice(["yes", "no"]), "yes" if truth else "no"
+def sample(kind, part, count):
+    """Cases with an instruction, an output and its schema."""
+    if kind in ("slots", "records"):
+        cases = sorted(answers(kind, part, count), key=lambda case: case["task"])  # To share their prompts.
+        return [case | {"system": EXTRACT, "output": case["schema"]} for case in cases]
+    cases = [
+        each
+        for each in answers("choices" if kind in CHOICES else "labels", part, 10**6)
+        if each["task"] == kind
+    ]
+    return [
+        {"system": CLASSIFY, "schema": {"enum": case["labels"]}}
+        | case
+        | {"output": bool if True in case["labels"] else Literal[*case["labels"]]}
+        for case in cases[:count]
+    ]
 
 
-def quoted(schema):
-    """The schema with each free string as a quote."""
-    parts = schema["properties"].items()
-    return schema | {
-        "properties": {key: part if "enum" in part else part | {"format": "quote"} for key, part in parts}
-    }
+def own_values(model, case):
+    options = {"system": case["system"], "thinking": False, "max_tokens": MAX_TOKENS}
+    *_, ours = model.start(case["text"], case["output"], **options)
+    free = unmasked(model, ours.result.prompt_text, case)
+    # A bias, even of nothing, turns off scoring and the lead-in.
+    *_, plain = model.start(case["text"], case["output"], repair=False, logit_bias={0: 0}, **options)
+    values = [None if last.result.error else last.result.value for last in (ours, plain)]
+    return dict(zip(OWN, [*values, free], strict=True))
 
 
-def ours(model, name, cases, output, shots=0, system=True):
-    """The results, in the order of the cases. Examples come from the end of the half for tuning."""
-    results = {}
-    for task in dict.fromkeys(case["task"] for case in cases):
-        rows = {index: case for index, case in enumerate(cases) if case["task"] == task}
-        shown = [case for case in answers(name, "tune", 10**6)[::-1] if case["task"] == task][:shots]
-        options = {"examples": [(case["text"], case["expected"]) for case in shown], "max_tokens": MAX_TOKENS}
-        options |= {"system": INSTRUCTIONS[name] if system else None, "logprobs": "schema" in cases[0]}
-        found = model.batch(
-            [case["text"] for case in rows.values()], output(next(iter(rows.values()))), **options
-        )
-        results |= dict(zip(rows, found, strict=True))
-    return [results[index] for index in range(len(cases))]
+def unmasked(model, prompt, case):
+    text, is_choice = "", "labels" in case
+    # As text, so that the model may begin its answer in the prompt's last token.
+    for chunk in model.start(prompt, raw=True, max_tokens=12 if is_choice else MAX_TOKENS):
+        text += chunk.text
+        if is_choice and (word := re.match(r"\W*(\w+)\W", text + " " * bool(chunk.result))):
+            return next((each for each in case["labels"] if is_same(word[1], each)), None)
+        with suppress(ValueError):
+            return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    return None
 
 
 def peers(path, threads):
-    """By name, a function from an instruction, a text and a schema to a value."""
+    """By name, a function from a case to a value."""
+    import contenders
+
     llm, outlines = contenders.open_llama(str(path), threads), contenders.with_outlines(str(path), threads)
     vocab = bytegate.Vocabulary.load(path)
     render = bytegate.ChatFormat(vocab.chat_template, vocab).render
@@ -89,42 +81,34 @@ def peers(path, threads):
         )
         return reply["choices"][0]["message"]["content"]
 
-    def asked(write, shows_schema):
-        def answer(instruction, text, schema):
-            instruction += f" Answer in JSON with this schema: {json.dumps(schema)}" * shows_schema
-            try:
-                return json.loads(
-                    write(
-                        [{"role": "system", "content": instruction}, {"role": "user", "content": text}],
-                        schema,
-                    )
-                )
-            except ValueError:
-                return None
+    def with_outlines(messages, schema):
+        return outlines([{"ids": render(messages, thinking=False), "schema": json.dumps(schema)}])[0]
+
+    def asked(write):
+        def answer(case):
+            system = f"{case['system'] or ''} Answer in JSON with this schema: {json.dumps(case['schema'])}"
+            messages = [
+                {"role": "system", "content": system.strip()},
+                {"role": "user", "content": case["text"]},
+            ]
+            with suppress(ValueError):
+                return json.loads(write(messages, case["schema"]))
 
         return answer
 
-    writers = {
-        "llama-cpp-python": built_in,
-        "outlines": lambda messages, schema: outlines(
-            [{"ids": render(messages), "schema": json.dumps(schema)}]
-        )[0],
-    }
-    return {
-        name + ", schema in the prompt" * shows: asked(write, shows)
-        for name, write in writers.items()
-        for shows in (0, 1)
-    }
+    return {"llama-cpp-python": asked(built_in), "outlines": asked(with_outlines)}
 
 
 def is_same(found, expected):
     return str(found).strip().lower() == str(expected).lower()
 
 
-def f1(values, cases):
-    """Over the fields that are not null."""
+def score(values, cases):
+    """The share of right options, or else F1 over the fields that are not null."""
+    if "labels" in cases[0]:
+        return mean(is_same(value, case["expected"]) for value, case in zip(values, cases, strict=True))
     pairs = [
-        ((value or {}).get(key), wanted)
+        (value.get(key) if isinstance(value, dict) else None, wanted)
         for value, case in zip(values, cases, strict=True)
         for key, wanted in case["expected"].items()
     ]
@@ -132,109 +116,40 @@ def f1(values, cases):
     return 2 * right / sum((found is not None) + (wanted is not None) for found, wanted in pairs)
 
 
-def not_in_text(values, cases):
-    found = [
-        item in case["text"]
-        for value, case in zip(values, cases, strict=True)
-        for key, item in (value or {}).items()
-        if isinstance(item, str) and "enum" not in case["schema"]["properties"].get(key, {})
-    ]
-    return f"{found.count(False)} of {len(found)}"
-
-
-def auroc(pairs):
-    """The odds that a right answer has more confidence than a wrong one."""
-    right, wrong = (
-        np.array([odds for odds, is_right in pairs if is_right == side]) for side in (True, False)
-    )
-    return (
-        f"{((right[:, None] > wrong) + (right[:, None] == wrong) / 2).mean():.2f}"
-        if len(right) and len(wrong)
-        else ""
-    )
-
-
-def label_rows(model, name, cases, others):
-    outputs = {
-        "choice": lambda case: bytegate.choice(case["labels"]),
-        "Literal": lambda case: Literal[*case["labels"]],
-    }
-    runs = [("choice", True, 0)] + [("Literal", True, 0), ("choice", False, 0)] * (name == "labels")
-    for kind, system, shots in runs:
-        results = ours(model, name, cases, outputs[kind], shots, system)
-        pairs = [
-            (r.probabilities[r.value], r.value == c["expected"]) for r, c in zip(results, cases, strict=True)
+def rows(model, others, names, size, given):
+    scores = {}
+    for kind in given.kinds:
+        cases = sample(kind, given.part, size if kind in CHOICES + INTENTS else size // 3)
+        found = [
+            own_values(model, case) | {name: peer(case) for name, peer in others.items()} for case in cases
         ]
-        label = f"bytegate, `{kind}`" + ", no instruction" * (not system)
-        yield [label, f"{np.mean([is_right for _, is_right in pairs]):.0%}", auroc(pairs)]
-    for peer, answer in others.items():
-        right = [answer(INSTRUCTIONS[name], c["text"], {"enum": c["labels"]}) == c["expected"] for c in cases]
-        yield [peer, f"{np.mean(right):.0%}", ""]
-
-
-def field_rows(model, name, cases, others):
-    runs = [("bytegate", dict, 0), ("bytegate, quotes", quoted, 0)]
-    for label, change, shots in runs + [("bytegate, quotes, four examples", quoted, 4)] * (name == "slots"):
-        results = ours(model, name, cases, lambda case, change=change: change(case["schema"]), shots)
-        values = [None if result.error else result.value for result in results]
-        pairs = [
-            (field.confidence, is_same(field.value, case["expected"][pointer[1:]]))
-            for result, case in zip(results, cases, strict=True)
-            for pointer, field in result.fields.items()
-        ]
-        yield [label, f"{f1(values, cases):.2f}", not_in_text(values, cases), auroc(pairs)]
-    for peer, answer in others.items():
-        values = [answer(INSTRUCTIONS[name], case["text"], case["schema"]) for case in cases]
-        yield [peer, f"{f1(values, cases):.2f}", not_in_text(values, cases), ""]
-
-
-def question_rows(model):
-    for kind in ("capitals", "bool", "yes or no"):
-        _, texts, outputs, expected = zip(*(each for each in questions() if each[0] == kind), strict=True)
-        # A bias turns scoring off.
-        runs = (model.batch(texts, list(outputs), logit_bias=bias) for bias in (None, {0: 0}))
+        scores[kind] = [score([each[name] for each in found], cases) for name in names]
+        yield [kind, len(cases), *(f"{each:.0%}" for each in scores[kind])]
+    if choices := [scores[kind] for kind in CHOICES + INTENTS if kind in scores]:
         yield [
-            kind,
-            *(
-                f"{sum(r.value == e for r, e in zip(run, expected, strict=True))} of {len(texts)}"
-                for run in runs
-            ),
+            f"Mean of {len(choices)} kinds of choice",
+            "",
+            *(f"{mean(each):.1%}" for each in zip(*choices, strict=True)),
         ]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=[*INSTRUCTIONS, "questions"])
-    parser.add_argument("--sizes", nargs="+", default=["1.7B", "360M"])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=[*FAMILIES], help=", ".join(FAMILIES))
+    parser.add_argument("--kinds", nargs="+", default=[*CHOICES, *INTENTS, "records", "slots"])
     parser.add_argument("--part", choices=["tune", "report"], default="report")
-    parser.add_argument("--scale", type=float, default=1, help="of the sample: 150 labels and 40 of the rest")
+    parser.add_argument("--size", type=int, help="texts of each kind of choice; fields get a third of that")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--peers", action="store_true")
     given = parser.parse_args()
-    for size in given.sizes:
-        path = cached_gguf(f"HuggingFaceTB/SmolLM2-{size}-Instruct", "Q4_0")
-        others = cache(lambda path=path: {} if given.no_peers else peers(path, given.threads))
-        with bytegate.load(path, n_threads=given.threads) as model:
-            for name in given.sets:
-                if name == "questions":
-                    print_table(
-                        f"SmolLM2-{size}, plain questions",
-                        ["Kind", "Scored", "Token by token"],
-                        question_rows(model),
-                    )
-                elif size == given.sizes[0] or name == "labels":
-                    cases = answers(name, given.part, round((150 if name == "labels" else 40) * given.scale))
-                    cases.sort(key=lambda case: case["task"])  # So that each library reuses its prompt.
-                    rows, header = (
-                        (field_rows, ["F1", "Values not in the text", "AUROC"])
-                        if "schema" in cases[0]
-                        else (label_rows, ["Right", "AUROC"])
-                    )
-                    print_table(
-                        f"SmolLM2-{size}, {name}, {len(cases)} texts",
-                        ["", *header],
-                        rows(model, name, cases, others()),
-                    )
+    for family in given.models:
+        path, size = family_gguf(family), given.size or (24 if family == "SmolLM3" else 48)
+        others = peers(path, given.threads) if given.peers else {}
+        names = [*OWN, *others]
+        with bytegate.load(path, n_ctx=2048, n_threads=given.threads) as model:
+            print_table(family, ["Kind", "Texts", *names], rows(model, others, names, size, given))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Whether a value that stands in the prompt comes back right: with our mask, with none, and with the peers'.
+"""Whether a value that stands in the prompt comes back right: with repairs, a plain mask, and none.
 
+Its kinds are those that the repairs were written for, so it finds faults and is no measure of accuracy.
 All get the same prompt tokens and are greedy. Pydantic reads each output, and it is right if it equals the
 value. With no mask, the reply is begun with the first key, and read up to the end of its first JSON value.
 """
@@ -18,8 +19,8 @@ from pydantic import AnyUrl, Field, HttpUrl, MongoDsn, PostgresDsn, TypeAdapter,
 
 import bytegate
 import contenders
-from convert_model import cached_gguf
 from timing import print_table
+from workloads import family_gguf
 
 NAMES = ["José", "Zoë", "Müller", "Søren", "Ana", "Björk", "Renée", "Tom", "Chloé", "André"]
 WORDS = ["Save", "Open", "Cancel", "Print", "Retry", "Export", "Share", "Help"]
@@ -116,7 +117,7 @@ def contestants(path, threads, peers):
     def unmasked(key, record, prompt):
         opening, text = f'{{"{key}":', ""
         ids = model.chat_format.render(prompt, output=record) + model.vocab.encode(opening)
-        for chunk in model.start(ids, max_tokens=MAX_TOKENS, allow_repeats=True):
+        for chunk in model.start(ids, max_tokens=MAX_TOKENS):
             if "}" in (text := text + chunk.text) and (opening + text).count("{") <= text.count("}"):
                 break
         return (opening + text)[: (opening + text).rfind("}") + 1]
@@ -132,16 +133,20 @@ def contestants(path, threads, peers):
 
     yield "bytegate", lambda key, record, prompt: model.generate(prompt, record, max_tokens=MAX_TOKENS).text
     yield "no mask", unmasked
+    yield (
+        "plain mask",
+        lambda key, record, prompt: model.generate(prompt, record, max_tokens=MAX_TOKENS, repair=False).text,
+    )
     if peers:
         contenders.MAX_TOKENS = MAX_TOKENS
         yield "built-in grammar", peer(contenders.with_built_in(str(path), threads))
         yield "llguidance", peer(contenders.with_llguidance(str(path), threads))
 
 
-def measure(size, given):
-    path, rows = cached_gguf(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), list(cases(given.rounds, given.seed))
+def measure(family, given):
+    path, rows = family_gguf(family), list(cases(given.rounds, given.seed))
     right, texts = {}, {}
-    for name, write in contestants(path, given.threads, not given.no_peers):
+    for name, write in contestants(path, given.threads, given.peers):
         right[name], texts[name] = set(), {}
         for index, (_, key, record, prompt, value) in enumerate(rows):
             try:
@@ -167,20 +172,20 @@ def measure(size, given):
     table.append(
         ["Kept of those right with no mask", *(f"{count}/{len(right['no mask'])}" for count in kept)]
     )
-    print_table(f"Copying, SmolLM2-{size}, right of {given.rounds}", ["Kind", *right], table)
+    print_table(f"Copying, {family}, right of {given.rounds}", ["Kind", *right], table)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["135M", "360M"])
-    parser.add_argument("--rounds", type=int, default=12, help="prompts of each kind")
+    parser.add_argument("models", nargs="*", default=["Granite", "SmolLM2"])
+    parser.add_argument("--rounds", type=int, default=2, help="prompts of each kind")
     parser.add_argument("--seed", type=int, default=1, help="0 was used for tuning")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--peers", action="store_true")
     parser.add_argument("--show", action="store_true", help="print every wrong output of bytegate's")
     given = parser.parse_args()
-    for size in given.sizes:
-        measure(size, given)
+    for family in given.models:
+        measure(family, given)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class Costs:
     def __init__(self, path, threads):
         self.seconds = {}
         with bytegate.load(path, n_threads=threads) as model:
-            runtime = model._desks[0].scheduler.runtime
+            runtime = model.scheduler.runtime
             runtime.forward([Feed(0, range(100, 100 + CACHED), [])])
             for _ in range(5):
                 for size in SIZES:

@@ -5,7 +5,14 @@ import lzma
 import random
 from pathlib import Path
 
+from convert_model import GRANITE_REPO, cached_gguf
+
 CORPUS = Path(__file__).parents[2] / "shared" / "corpus" / "maskbench.jsonl.xz"
+FAMILIES = {
+    "Granite": (GRANITE_REPO, "Q8_0"),
+    "SmolLM2": ("HuggingFaceTB/SmolLM2-360M-Instruct", "Q8_0"),
+    "SmolLM3": ("HuggingFaceTB/SmolLM3-3B", "Q4_0"),
+}
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": kind} for kind in ("string", "integer", "number", "boolean"))
 NAMES = ["Ana Lopez", "Tom Becker", "Priya Nair", "Wei Zhang", "Olga Petrova", "Sam Okafor", "Lena Fischer"]
@@ -13,6 +20,10 @@ CITIES = ["Lisbon", "Berlin", "Chennai", "Toronto", "Nairobi", "Melbourne", "Kra
 JOBS = ["nurse", "civil engineer", "teacher", "pastry chef", "bus driver", "data analyst"]
 GOODS = ["desk lamp", "coffee grinder", "wool blanket", "bicycle pump", "garden hose", "chess set"]
 STATES = ["pending", "shipped", "delivered", "cancelled"]
+
+
+def family_gguf(name):
+    return cached_gguf(*FAMILIES[name])
 
 
 def record(**properties):

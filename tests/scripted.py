@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_right
 from contextlib import nullcontext
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -114,7 +115,9 @@ def meaning(text, vocab, **options):
 
     def score(ids):
         written = vocab.decode_bytes(ids[len(ids) - ids[::-1].index(opening) :]).removeprefix(b"assistant\n")
-        at, index = 0, 0
+        if written == b'{"answer":':
+            return np.where(np.arange(len(vocab)) == vocab.encode(f" {text}")[0], 30.0, 0)
+        at, index, written = 0, 0, written.removeprefix(b'{"answer": ')
         while index < len(written):
             escaped = json.dumps(wanted[at : at + 1].decode("latin-1"))[1:-1].encode()
             is_escaped = len(escaped) == 2 and written[index:].startswith(escaped)
@@ -131,18 +134,24 @@ def meaning(text, vocab, **options):
     return scripted_model(score, vocab, vocab.chat_template, **options)
 
 
+LEAD_INS = ['{"answer": ', "Answer: ", "The best label for this is ", "The answer is "]
+
+
 def writing(text, vocab, chat_template=None, **options):
-    """Sure of each token of `text`, markers read. It keeps its place by counting, not by searching."""
-    tokens = [*vocab.encode(text, special=True), min(vocab.eos_ids)]
-    ends = list(accumulate(len(vocab[token]) for token in tokens))
+    """Sure of each token of `text`, markers read. It keeps its place by counting, white space aside."""
     opening = vocab.encode("<|im_start|>assistant\n", special=True)
+
+    @cache
+    def plan(lead_in):
+        tokens = [*vocab.encode(lead_in + text, special=True), min(vocab.eos_ids)]
+        return tokens, list(accumulate(len(vocab[token]) for token in tokens)), (lead_in + text).encode()
 
     def score(ids):
         start = len(ids) - ids[::-1].index(opening[0]) - 1 + len(opening)
         reply = vocab.decode_bytes(ids[start:], special=True)
-        if reply == b'{"answer":':
-            return np.where(np.arange(len(vocab)) == vocab.encode(f" {text}")[0], 30, 0).astype(np.float32)
-        at = len(reply.removeprefix(b'{"answer": ').removeprefix(b"Answer: "))
+        lead_in = next((each for each in LEAD_INS if reply.startswith(each.strip().encode())), "")
+        tokens, ends, wanted = plan("" if text.startswith(lead_in) and text[:1] == "{" else lead_in)
+        at = _place_in(wanted, reply)
         index = min(bisect_right(ends, at), len(tokens) - 1)
         token, rest = tokens[index], vocab[tokens[index]][at - ends[index] :]
         if rest != vocab[token] and token not in vocab.eos_ids:  # Forced text has ended inside it.
@@ -152,3 +161,13 @@ def writing(text, vocab, chat_template=None, **options):
         return logits
 
     return scripted_model(score, vocab, chat_template or vocab.chat_template, **options)
+
+
+def _place_in(wanted, reply):
+    at, blanks = 0, b" \t\r\n"
+    for byte in reply:
+        if byte not in blanks:
+            at = len(wanted) - len(wanted[at:].lstrip()) + 1 if at < len(wanted) else at + 1
+        elif wanted[at : at + 1] == bytes([byte]):
+            at += 1
+    return at

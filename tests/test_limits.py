@@ -5,11 +5,11 @@ import re
 import threading
 
 import pytest
+from bytegate.decoding.backtracking import Backtracker
 
 import bytegate
 from bytegate import BytegateError, ConstraintError, GenerationError, choice, gbnf, json_schema, lark, regex
 from bytegate.chat.sandbox import compile_template
-from bytegate.decoding.backtracking import Backtracker
 from bytegate_grammars import limits
 from bytegate_grammars.regexes import from_python
 from scripted import preferring, random_model

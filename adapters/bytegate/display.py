@@ -64,4 +64,9 @@ def _rows(result: Any) -> Iterator[list[str]]:
     for pointer, field in result.fields.items() if not result.probabilities else ():
         value = json.dumps(field.value, ensure_ascii=False) if pointer else result.text
         confidence = "" if field.confidence is None else f"{field.confidence:.0%}"
-        yield [pointer or "value", value, confidence, "overruled" * field.overruled]
+        yield [
+            pointer or "value",
+            value,
+            confidence,
+            "overruled" if field.overruled else "repaired" * field.repaired,
+        ]

@@ -13,9 +13,11 @@ from bytegate import agent
 from bytegate.agent import Run
 from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
+from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
-from bytegate.generation import Generation, run_batch
-from bytegate.request import Desk, Options, Prompt, Request
+from bytegate.requests.generation import Generation, run_batch
+from bytegate.requests.options import Options
+from bytegate.requests.preparing import Backend, Preparer, Prompt
 from bytegate.results import Chunk, Result
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Output
@@ -48,7 +50,7 @@ class Model:
         self.vocab = vocab
         self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab)
         self.n_ctx = runtime.n_ctx
-        self._desks = [Desk(runtime, vocab.table, speculate)]  # The last one serves batches.
+        self._backends = [Backend(runtime, vocab.table, speculate)]  # The last one serves batches.
         self._batch_runtime = batch_runtime
         self._lock = threading.Lock()
 
@@ -95,9 +97,24 @@ class Model:
         """Chunks whose text is never taken back. Dropping or closing the stream frees the model."""
         return blocking(_raising(self.start(prompt, output, **options).polls()))
 
-    def start(self, prompt: Prompt, output: object = None, **options: Unpack[Options]) -> Generation:
-        """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise."""
-        return Request(self.chat_format, self._desks[0], options).start(prompt, output)
+    def start(
+        self, prompt: Prompt, output: object = None, *, group: object = None, **options: Unpack[Options]
+    ) -> Generation:
+        """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise.
+
+        Those with the same `group` take turns with other requests as one.
+        """
+        return Generation(
+            Preparer(self.chat_format, self._backends[0], options, group).prepare(prompt, output)
+        )
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._backends[0].scheduler
+
+    def check_health(self) -> None:
+        """Raises if the model cannot serve."""
+        self.scheduler.check_health()
 
     @overload
     def batch(
@@ -144,28 +161,24 @@ class Model:
     ) -> Iterator[Result[Any]]:
         """`batch`, reading prompts and yielding results as it goes."""
         pairs = _pairs(prompts, output)
-        self._desks[0].scheduler.check_process()
-        with (
-            self._lock,
-            self._desks[0].scheduler.runtime.using(),
-        ):  # A closed model fails the call, not each row.
+        self.scheduler.check_process()
+        with self._lock, self.scheduler.runtime.using():  # A closed model fails the call, not each row.
             if self._batch_runtime is not None:
-                self._desks.append(
-                    Desk(self._batch_runtime(), self.vocab.table, self._desks[0].scheduler.speculates)
+                self._backends.append(
+                    Backend(self._batch_runtime(), self.vocab.table, self.scheduler.speculates)
                 )
                 self._batch_runtime = None
-        request = Request(self.chat_format, self._desks[-1], options)
+        backend = self._backends[-1]
+        preparer = Preparer(self.chat_format, backend, options)
 
         def start(index: int, prompt: Prompt, output: object) -> Generation | BytegateError:
             try:
-                return request.start(prompt, output, index)
+                return Generation(preparer.prepare(prompt, output), index)
             except BytegateError as error:
                 return error
 
-        results = run_batch(
-            (start(index, *pair) for index, pair in enumerate(pairs)),
-            self._desks[-1].scheduler.runtime.n_slots,
-        )
+        generations = (start(index, *pair) for index, pair in enumerate(pairs))
+        results = run_batch(generations, backend.scheduler.runtime.n_slots)
         return (
             _with_progress(results, len(prompts) if isinstance(prompts, Sized) else None)
             if progress
@@ -257,8 +270,8 @@ class Model:
         """Frees what `load` made. A model that was passed to `load` stays open for its owner."""
         with self._lock:
             self._batch_runtime = None
-            for desk in reversed(self._desks):
-                desk.scheduler.runtime.close()
+            for backend in reversed(self._backends):
+                backend.scheduler.runtime.close()
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,7 @@ from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from bytegate.chat import CallDelta, Reply
-from bytegate.decoding.transcript import Step
-from bytegate.decoding.writing import FinishReason
+from bytegate.decoding.transcript import FinishReason, Step
 from bytegate_grammars.json_text import Leaf, leaves
 
 T_co = TypeVar("T_co", covariant=True)
@@ -37,14 +36,16 @@ class Field:
     span: tuple[int, int] | None = None  # Of a quote, in characters of the source.
     confidence: float | None = None  # With logprobs=True.
     overruled: bool = False  # The constraint refused what the model was sure of, inside it.
+    repaired: bool = False  # The model's own text for it was not valid, and we respelled it.
 
 
-class Spelling(NamedTuple):
+class Written(NamedTuple):
     """What `fields` is made from, if anyone asks."""
 
     pieces: list[bytes]  # Of the steps.
     is_json: bool
     spans: dict[str, tuple[int, int]]
+    probability: float | None  # Of the option, if it was scored.
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,17 @@ class Result(Reply, Generic[T_co]):
     error: BaseException | None = None
     probabilities: dict[Any, float] | None = field(default=None, repr=False)  # Of options, likeliest first.
     source: str | None = field(default=None, repr=False)  # What the quotes come from.
-    _spelling: Spelling | None = field(default=None, repr=False, compare=False)
+    prompt: list[int] = field(default_factory=list, repr=False)  # What the model read, with our words.
+    prompt_text: str = field(default="", repr=False)
+    stop_string: str | None = field(default=None, repr=False)  # The one that ended the text.
+    _written: Written | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         """Each leaf of the value, by its JSON pointer. A bare value is at ""."""
-        if self._spelling is None:
+        if self._written is None:
             return {}
-        (pieces, is_json, spans), text = self._spelling, self.text.encode()
+        (pieces, is_json, spans, probability), text = self._written, self.text.encode()
         origin = b"".join(pieces).rfind(text)
         ends = [end - origin for end in accumulate(map(len, pieces))]
         found = leaves(text) if is_json else [Leaf((), 0, len(text))]
@@ -77,17 +81,18 @@ class Result(Reply, Generic[T_co]):
             fields[leaf.pointer] = Field(
                 json.loads(text[leaf.start : leaf.end]) if is_json else self.value,
                 spans.get(leaf.pointer),
-                self._confidence(own, pieces),
+                self._confidence(own, pieces, probability),
                 any(step.overruled for step in self.steps[first:last]),
+                any(step.source == "repaired" for step in self.steps[min(first, own.start) : last]),
             )
             first = last
         return fields
 
-    def _confidence(self, indexes: range, pieces: list[bytes]) -> float | None:
+    def _confidence(self, indexes: range, pieces: list[bytes], probability: float | None) -> float | None:
         if any(step.logprob is None for step in self.steps[:1]):
             return None
-        if self.probabilities:
-            return next(iter(self.probabilities.values()))
+        if probability is not None:
+            return probability
 
         def is_layout(step: Step, piece: bytes) -> bool:
             """A mark that we chose says how the model likes our layout, and nothing of the value."""

@@ -1,7 +1,7 @@
 """A constraint: a grammar for the engine, the checks a grammar cannot make, and a way to read the output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bytegate_grammars.errors import ConstraintError
@@ -53,11 +53,20 @@ class Watcher(Protocol):
         """Raises `Violation` if the output may not end here."""
 
 
+class JsonPart(NamedTuple):
+    """The JSON value that an unfinished output is inside."""
+
+    start: int  # In bytes of the output.
+    plan: Any = None  # Of the schema that governs it, if one does,
+    path: tuple[str | int, ...] = ()  # and its place in that schema.
+
+
 class Constraint(ABC, Generic[T_co]):
     """What a model may write. Immutable, picklable, and independent of any vocabulary."""
 
     deferred: tuple[Deferred, ...] = ()
     shape: str | None = None  # A one-line sketch of the output, to put in the prompt.
+    call_openings: Sequence[bytes] = ()  # How a tool call begins, where an answer may come in its place.
 
     @property
     def grammar(self) -> str:
@@ -65,8 +74,8 @@ class Constraint(ABC, Generic[T_co]):
         return self.grammar_for(_NoVocabulary())
 
     @property
-    def labels(self) -> dict[str, str]:
-        """If the whole output is one of a list: each as it is written, and as a person would name it."""
+    def labels(self) -> dict[str, Any]:
+        """If the whole output is one of a list: each option, by its text. No validator has seen them."""
         return {}
 
     def listing(self, room: int) -> str | None:
@@ -105,8 +114,8 @@ class Constraint(ABC, Generic[T_co]):
 
         return read
 
-    def json_start(self, output: bytes) -> int | None:
-        """Where the JSON value begins that an unfinished output, with markers spelled, is inside."""
+    def json_at(self, output: bytes) -> JsonPart | None:
+        """For an unfinished output, with its markers spelled."""
         return None
 
     def watcher(self) -> Watcher | None:

@@ -50,16 +50,17 @@ class UsageError(BytegateError, ValueError):
 class PromptTooLong(UsageError):
     """The prompt leaves no room in the model's context."""
 
-    def __init__(self, prompt_tokens: int, n_ctx: int) -> None:
-        self.prompt_tokens, self.n_ctx = prompt_tokens, n_ctx
+    def __init__(self, prompt_tokens: int, n_ctx: int, is_estimate: bool = False) -> None:
+        self.prompt_tokens, self.n_ctx, self.is_estimate = prompt_tokens, n_ctx, is_estimate
         message = (
-            f"The prompt has {prompt_tokens:,} tokens and the context holds {n_ctx:,}. Cut at least "
-            f"{prompt_tokens + 1 - n_ctx:,} tokens, and more for the output, or load the model with a larger "
+            f"The prompt has {'about ' * is_estimate}{prompt_tokens:,} tokens and the context holds "
+            f"{n_ctx:,}. Cut at least {prompt_tokens + 1 - n_ctx:,} tokens, and more for the output, "
+            "or load the model with a larger "
         )
         super().__init__([message, Option("n_ctx"), " if it was trained on more."], parameter="prompt")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PromptTooLong, (self.prompt_tokens, self.n_ctx)
+        return PromptTooLong, (self.prompt_tokens, self.n_ctx, self.is_estimate)
 
 
 class TemplateRefusal(UsageError):

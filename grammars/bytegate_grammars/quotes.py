@@ -11,7 +11,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
-from bytegate_grammars.constraint import Constraint, Markers, Violation, Watcher
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Violation, Watcher
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 from bytegate_grammars.json_text import (
     BRACKET,
@@ -27,9 +28,7 @@ from bytegate_grammars.json_text import (
 )
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
-from bytegate_grammars.schema.domains import Constants, Object
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
-from bytegate_grammars.schema.grammar_plan import Form
 
 Span = tuple[int, int]
 
@@ -54,14 +53,50 @@ def needs_source(grammar: str) -> bool:
     return QUOTE_MARK in grammar and (QUOTED in grammar or RAW_QUOTED in grammar)
 
 
+class Source:
+    """A text to quote from."""
+
+    def __init__(self, text: str) -> None:
+        if not (isinstance(text, str) and text.strip()) or _SURROGATE(text):
+            raise UsageError([Option("source", text), " has no text to quote: pass the words as a str."])
+        if len(text) > limits.SOURCE_CHARACTERS:
+            fault = f" has {len(text):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}"
+            raise UsageError([Option("source"), f"{fault}: split it, and quote from each part."])
+        self.text = text
+
+    @cached_property
+    def units(self) -> list[str]:
+        """A quote is a run of these."""
+        import regex
+
+        return list(regex.findall(_UNIT, self.text))
+
+    def places(self, quote: str) -> list[Span]:
+        found, at = [], self.text.find(quote) if quote else -1
+        while at >= 0:
+            if at in self._edges and at + len(quote) in self._edges:
+                found.append((at, at + len(quote)))
+            at = self.text.find(quote, at + 1)
+        return found
+
+    def continuations(self, known: str, more: str) -> list[str] | None:
+        """What follows `known` in the source and reads as `more`. None if only more text could tell."""
+        words = map(re.escape, more.split())
+        found = re.findall(re.escape(known) + r"(\s*" + r"\s+".join(words) + ")", self.text, re.IGNORECASE)
+        return [*dict.fromkeys(found)] if more.strip() else None
+
+    @cached_property
+    def _edges(self) -> set[int]:
+        return set(accumulate(map(len, self.units), initial=0))
+
+
 class Quoting(Constraint[Any]):
     """A constraint whose quotes come from `source`. In all else it is `inner`."""
 
-    def __init__(self, inner: Constraint[Any], source: str, output: Constraint[Any] | None = None) -> None:
+    def __init__(self, inner: Constraint[Any], source: Source, output: Constraint[Any] | None = None) -> None:
         """`output` is the part of `inner` that describes the answer, if that is not all of it."""
-        if not (isinstance(source, str) and source.strip()) or _SURROGATE(source):
-            raise UsageError([Option("source", source), " has no text to quote: pass the words as a str."])
         self.inner, self.source, self.deferred, self.shape = inner, source, inner.deferred, inner.shape
+        self.call_openings = inner.call_openings
         output = output or inner
         self._json = output if isinstance(output, JsonConstraint) else None
 
@@ -73,10 +108,10 @@ class Quoting(Constraint[Any]):
     def grammar_for(self, vocab: Markers) -> str:
         grammar = self.inner.grammar_for(vocab)
         if QUOTED in grammar:
-            escaped = dump_json("\udcff".join(self._units))[1:-1].split("\udcff")
+            escaped = dump_json("\udcff".join(self.source.units))[1:-1].split("\udcff")
             grammar = grammar.replace(QUOTED, _stretches(escaped, _ESCAPED_EDGE, r"(?:[^\\]|\\.)"))
         if RAW_QUOTED in grammar:
-            grammar = grammar.replace(RAW_QUOTED, _stretches(self._units, r"\S", "(?s:.)"))
+            grammar = grammar.replace(RAW_QUOTED, _stretches(self.source.units, r"\S", "(?s:.)"))
         return grammar
 
     def parse(self, text: str) -> Any:
@@ -94,20 +129,23 @@ class Quoting(Constraint[Any]):
     def sketch(self, room: int) -> str | None:
         return self.inner.sketch(room)
 
-    def json_start(self, output: bytes) -> int | None:
-        return self.inner.json_start(output)
+    def write(self, value: Any) -> str:
+        return self.inner.write(value)
+
+    def json_at(self, output: bytes) -> JsonPart | None:
+        return self.inner.json_at(output)
 
     def watcher(self) -> Watcher | None:
         inner = self.inner.watcher()
-        return (
-            _ListWatcher(self, inner, self.json_start(b"")) if self._json and self._json.has_lists else inner
-        )
+        if not (self._json and self._json.has_lists):
+            return inner
+        return _ListWatcher(self, inner, 0 if self.inner is self._json else None)
 
     def spans(self, answer: str) -> dict[str, Span]:
         """By JSON pointer. A quote that comes again in a list gets its next place."""
         spans, seen = {}, Counter[Any]()
         for leaf, quote in self._quotes(answer.encode(), ()):
-            if places := self.places(quote):
+            if places := self.source.places(quote):
                 key = quote, tuple(step for step in leaf.path if isinstance(step, str))
                 spans[leaf.pointer] = places[min(seen[key], len(places) - 1)]
                 seen[key] += 1
@@ -116,31 +154,13 @@ class Quoting(Constraint[Any]):
                 raise GenerationError(message, answer)
         return spans
 
-    def places(self, quote: str) -> list[Span]:
-        found, at = [], self.source.find(quote) if quote else -1
-        while at >= 0:
-            if at in self._edges and at + len(quote) in self._edges:
-                found.append((at, at + len(quote)))
-            at = self.source.find(quote, at + 1)
-        return found
-
-    def optional_quotes(self, path: Path) -> list[str]:
-        """The keys of the object at `path` that hold a quote or null, if it has several."""
-        if self._json is None:
-            return []
-        forms = self._json.plan.forms_at
-        keys = [key for form in forms(path) if isinstance(form.domain, Object) for key in form.domain.keys]
-        keys = [key for key in keys if self._json.quotes_at((*path, key)) == [True]]
-        keys = [key for key in keys if any(map(_is_null, forms((*path, key))))]
-        return keys if len(keys) > 1 else []
-
     def is_used_up(self, item: OpenValue, text: Rope, end: int) -> bool:
         """Whether a list has this item already, as often as its quotes stand in the source."""
         items = item.parent
         if not (items.first == BRACKET and items.closed and self._json and self._json.is_list(items.path)):
             return False
         written = between(text, item.start, end)
-        counts = [len(self.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
+        counts = [len(self.source.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
         return 0 < max(counts, default=0) <= between(text, items.start, item.start).count(written)
 
     def _quotes(self, data: bytes, path: Path) -> list[tuple[Leaf, str]]:
@@ -149,20 +169,6 @@ class Quoting(Constraint[Any]):
             for leaf in (leaves(data) if self._json else ())
             if data[leaf.start] == QUOTE and self._json and any(self._json.quotes_at(path + leaf.path))
         ]
-
-    @cached_property
-    def _units(self) -> list[str]:
-        import regex
-
-        return list(regex.findall(_UNIT, self.source))
-
-    @cached_property
-    def _edges(self) -> set[int]:
-        return set(accumulate(map(len, self._units), initial=0))
-
-
-def _is_null(form: Form) -> bool:
-    return isinstance(form.domain, Constants) and None in form.domain.values
 
 
 def _stretches(units: list[str], edge: str, character: str) -> str:
@@ -189,9 +195,9 @@ class _ListWatcher(NamedTuple):
         inner, start = self.inner and self.inner.after(piece, marker), self.start
         if start is None:
             before = self.before + piece
-            if not _MAY_OPEN(piece) or (start := self.quoting.json_start(before)) is None:
+            if not _MAY_OPEN(piece) or (part := self.quoting.json_at(before)) is None:
                 return _ListWatcher(self.quoting, inner, None, before)
-            piece = before[start:]
+            start, piece = part.start, before[part.start :]
 
         def check(item: OpenValue, text: Rope, end: int) -> None:
             if self.quoting.is_used_up(item, text, end):

@@ -147,9 +147,9 @@ class Choice(Constraint[T]):
     def shape(self) -> str | None:  # type: ignore[override]
         return self.sketch(limits.SKETCH_CHARACTERS)
 
-    @cached_property
-    def labels(self) -> dict[str, str]:
-        return {text: text for text in self._options}
+    @property
+    def labels(self) -> dict[str, T]:
+        return self._options
 
     def sketch(self, room: int) -> str | None:
         labels = self.listing(room - len("one of: "))

@@ -1,6 +1,5 @@
-"""Calls in our own syntax, and when the model is made to answer instead."""
+"""Calls in our own syntax."""
 
-import numpy as np
 import pytest
 
 from bytegate import ChatFormat, Reply, ToolCall
@@ -10,7 +9,7 @@ from templates import accepts, format_for
 
 TOOLS = [tool("f", ["a"], a="integer") | {"description": "Fits."}, tool("g")]
 ASK = {"role": "user", "content": "Hi"}
-ONE, TWO = (f'<tool_call>[{{"name": "f", "arguments": {{"a": {a}}}}}]</tool_call>' for a in (1, 2))
+ONE = '<tool_call>[{"name": "f", "arguments": {"a": 1}}]</tool_call>'
 MADE = ToolCall("1", "f", {"a": 1})
 AFTER = [ASK, Reply(tool_calls=[MADE]), MADE.answer("7")]
 CHAT = format_for(SOURCES["no tools"])
@@ -45,44 +44,15 @@ def test_our_tags_are_never_text(options):
     ] * 4
 
 
-def torn(text, odds, fitting_odds=0, lead=""):
-    """Begins `text` with these log-odds, and otherwise says "No". A tool's own description has the others."""
-    vocab = CHAT.vocab
-    calls, declines = (saying(lead + each, vocab).runtime.score for each in (text, "No"))
+@pytest.mark.parametrize("messages", [[ASK], AFTER], ids=["first", "again after its result"])
+def test_a_call_that_the_model_likes_best_is_made(messages):
+    says = saying(ONE, CHAT.vocab).runtime.score
 
     def score(ids):
-        prompt, _, said = vocab.decode(ids).rpartition("assistant\n")
-        if said != lead:
-            return 3 * (declines if said.startswith(f"{lead}N") else calls)(ids)
-        logits = np.full(len(vocab), -20.0)
-        logits[[ord("N"), ord("<")]] = 0, fitting_odds if prompt.endswith("user\nFits.\n") else odds
+        logits = 3 * says(ids)
+        if CHAT.vocab.decode(ids).endswith("assistant\n"):
+            logits[ord("N")] = logits.max() - 0.5
         return logits
 
-    return scripted_model(score, vocab, CHAT.template)
-
-
-@pytest.mark.parametrize(
-    ("messages", "model", "options", "expected"),
-    [
-        ([ASK], torn(ONE, 1, 2), {}, [1]),
-        ([ASK], torn(ONE, 1, 4), {}, "No"),
-        ([ASK], torn(ONE, 1, 4), {"tool_choice": "required"}, [1]),
-        ([ASK], torn(ONE, 6, 12), {}, [1]),
-        ([ASK], torn("<b>7</b>", 1, 4), {}, "<b>7</b>"),
-        ([ASK], torn(ONE, 6), {"tool_choice": "none"}, "No"),
-        (AFTER, torn(ONE, 3), {}, "No"),
-        (AFTER, torn(ONE, 3, lead="So: "), {}, "So: No"),
-        (AFTER, torn(ONE, 6), {}, [1]),
-        (AFTER, torn(TWO, 1, 4), {}, [2]),
-        ([*AFTER, Reply("7"), ASK], torn(ONE, 3), {}, [1]),
-    ],
-    ids=[
-        *("fits", "fits far worse", "is required", "is sure", "is no call", "is forbidden"),
-        *("repeats", "repeats after text", "polls", "goes on", "is asked again"),
-    ],
-)
-def test_a_call_is_weighed(messages, model, options, expected):
-    result = model.chat(messages, tools=TOOLS, max_tokens=80, logprobs=True, **options)
-    assert ([call.arguments["a"] for call in result.tool_calls] or result.text) == expected
-    if expected == "No":  # The odds that are reported stay the model's own.
-        assert result.steps[0].logprob < np.log(0.5)
+    result = scripted_model(score, CHAT.vocab, CHAT.template).chat(messages, tools=TOOLS)
+    assert called(result) == [("f", {"a": 1})]

@@ -48,7 +48,7 @@ def test_with_thinking_off_the_first_token_is_constrained(markers, name, off):
         bytegate.Reply("a", "b"),
         {"role": "user", "content": "<think>"},
     ]
-    turn = chat.turn(earlier, output=bool, thinking=off)
+    turn = chat.turn(earlier, output=bool, thinking=off, describe=False)
     assert chat.vocab.decode(turn.prompt, special=True).endswith("<think>\n\n</think>\n\n")
     assert chat.vocab.matcher(turn.constraint).mask().nonzero()[0].tolist() == list(b"ft")
 

@@ -72,7 +72,9 @@ def read(chat, turn, text):
 )
 def test_thinking_sets_the_templates_own_switch(source, thinking, in_prompt, text):
     chat = format_for(source)
-    turn = chat.turn([USER, {"role": "assistant", "content": "Yes"}, USER], output=bool, thinking=thinking)
+    turn = chat.turn(
+        [USER, {"role": "assistant", "content": "Yes"}, USER], output=bool, thinking=thinking, describe=False
+    )
     assert spelled(chat, turn).endswith(in_prompt) or spelled(chat, turn).startswith(in_prompt)
     reply = read(chat, turn, text)
     assert (reply.reasoning, reply.value) == ("Hm." * ("Hm." in text), True)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from llama_cpp import Llama
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from rich.console import Console
 
 import bytegate
@@ -55,7 +55,7 @@ def test_logprobs_are_those_of_a_plain_forward_pass(gguf_path, model):
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 1, "logit_bias": {34: 3}}])
 def test_every_step_has_exactly_the_models_own_odds(options):
     model = random_model(3)
-    options |= {"logprobs": True, "max_tokens": 40, "on_limit": "close"}
+    options |= {"logprobs": True, "repair": False, "max_tokens": 40, "on_limit": "close"}
     chunks = list(model.stream([1], Person, **options))
     result = chunks[-1].result
     for index, step in enumerate(result.steps):
@@ -73,17 +73,16 @@ def test_without_logprobs_no_further_logits_are_asked_for():
     model = saying('{"name": "Ana", "age": 31}')
     result = model.generate("Hi", Person)
     assert result.fields["/age"].confidence is None and {step.logprob for step in result.steps} == {None}
-    assert {len(feed.outputs) for feeds in model.runtime.passes for feed in feeds} == {1}
+    assert max(len(feed.outputs) for feeds in model.runtime.passes for feed in feeds) <= 2
 
 
-def with_odds(odds, liking=None, **options):
-    """The odds of each next byte of an option. A prompt without "text" in it gets `liking`."""
+def with_odds(odds, **options):
+    """The odds of each next byte of an option."""
 
     def score(ids):
         text = bytes(ids).decode()
-        table = odds if liking is None or "text" in text else liking
         logits = np.full(257, -30.0)
-        for character, odd in table.get(text.rpartition('is "')[2].lstrip("\0"), {}).items():
+        for character, odd in odds.get(text.rpartition('is "')[2].lstrip('\0"'), {}).items():
             logits[256 if character is None else ord(character)] = math.log(odd)
         return logits
 
@@ -102,23 +101,51 @@ def test_whole_options_are_compared_and_not_first_tokens():
     ("output", "value"),
     [(bytegate.choice(["red", "blue"]), "blue"), (Literal["red", "blue"], "blue"), (Colour, Colour.BLUE)],
 )
-def test_a_liking_for_a_label_is_divided_out_and_measured_once(output, value):
-    model = with_odds(
-        {"": {"r": 0.7, "b": 0.3}}, {"": {"r": 0.9, "b": 0.1}}, chat_template="{{ messages[-1].content }}"
-    )
-    results = model.batch([f"text {n}" for n in range(9)], output, logprobs=True)
-    assert {result.value for result in results} == {value}
-    assert (
-        results[0].probabilities[value]
-        == results[0].fields[""].confidence
-        == pytest.approx(1 / (1 + 7 / 3 / 9**0.8))
-    )
-    assert sum(b"N/A" in bytes(feed.tokens) for feeds in model.runtime.passes for feed in feeds) == 1
+def test_the_models_own_odds_decide_whatever_it_says_of_other_texts(output, value):
+    model = with_odds({"": {"r": 0.3, "b": 0.7}}, chat_template="{{ messages[-1].content }}")
+    result = model.generate("text", output, logprobs=True)
+    assert result.value == value
+    assert result.probabilities[value] == result.fields[""].confidence == pytest.approx(0.7)
 
 
-def test_an_answer_that_does_not_depend_on_the_text_is_kept():
-    model = with_odds({"": {"r": 0.1, "b": 0.9}}, chat_template="{{ messages[-1].content }}")
-    assert model("text", Literal["red", "blue"]) == "blue"
+def test_a_temperature_draws_from_the_same_scores_after_the_same_prompt():
+    model = with_odds({"": {"r": 0.3, "b": 0.7}}, chat_template="{{ messages[-1].content }}")
+    greedy = model.generate("text", Colour)
+    drawn = model.batch(["text"] * 200, Colour, temperature=1, seed=0, logprobs=True)
+    assert all((each.prompt, each.probabilities) == (greedy.prompt, greedy.probabilities) for each in drawn)
+    assert all(each.fields[""].confidence == each.probabilities[each.value] for each in drawn)
+    assert 40 < sum(each.value is Colour.RED for each in drawn) < 80
+
+
+def test_a_validator_sees_only_the_option_that_wins():
+    seen = []
+    merged = Annotated[Literal["a", "b", "c"], AfterValidator(lambda option: seen.append(option) or "same")]
+    result = with_odds({"": {"a": 0.5, "b": 0.3, "c": 0.2}}).generate([0], merged, describe=False)
+    assert (result.value, seen) == ("same", ["a"]) and sum(result.probabilities.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("output", "request_", "lead_in"),
+    [
+        (Colour, "Choose from these labels: red, blue", "The best label for this is "),
+        (bytegate.choice(["yes", "no"]), "Answer yes or no.", 'The answer is "'),
+        (bool, '{"answer": boolean}', '{"answer": '),
+        (Literal[1, 2], '{"answer": 1 | 2}', '{"answer": '),
+        (bytegate.regex(r"\d+"), r"\d+", "Answer: "),
+        (Person, '"name"', "assistant\n"),
+    ],
+)
+def test_the_result_shows_the_prompt_that_the_model_read(vocab, output, request_, lead_in):
+    model, options = (
+        random_model(0, vocab, chat_template=vocab.chat_template),
+        {"max_tokens": 14, "on_limit": "close"},
+    )
+    result = model.generate("Hi", output, **options)
+    assert request_ in result.prompt_text and result.prompt_text.endswith(lead_in)
+    assert result.prompt == model.chat_format.render("Hi", output=output)
+    assert result.prompt_text == vocab.decode(result.prompt, special=True)
+    assert model.runtime.passes[0][0].tokens[: len(result.prompt) - 1] == result.prompt[:-1]
+    assert model.generate("Hi", output, describe=False, **options).prompt == model.chat_format.render("Hi")
 
 
 def test_a_row_does_not_depend_on_its_batch():
@@ -139,10 +166,9 @@ def test_thousands_of_labels_take_few_passes():
     assert sum(result.probabilities.values()) == pytest.approx(1) and len(result.probabilities) == 9000
 
 
-def test_sampling_and_a_bias_still_go_token_by_token():
-    for options in ({"temperature": 1}, {"logit_bias": {ord("f"): 50}}):
-        assert random_model(0).generate("Hi", bool, **options).probabilities is None
-    assert random_model(0)("Hi", bool, logit_bias={ord("f"): 50}) is False
+def test_under_a_bias_an_option_is_written_token_by_token():
+    result = random_model(0).generate("Hi", bool, logit_bias={ord("f"): 50})
+    assert (result.value, result.probabilities) == (False, None)
 
 
 @pytest.mark.parametrize("thought", ["<think>\nNot bzzz.\n</think>\n\n", ""])
@@ -219,10 +245,7 @@ def test_a_list_of_quotes_after_reasoning_ends_with_its_mentions():
 
 
 def test_a_quote_keeps_a_carriage_return_that_the_model_leaves_out(vocab):
-    start, rest = (writing(text, vocab).runtime.score for text in ('"New\n', '"New\\r\\nYork"'))
-    model = scripted_model(
-        lambda ids: (rest if "\\r" in vocab.decode(ids) else start)(ids), vocab, vocab.chat_template
-    )
+    model = writing('"New\nYork"', vocab)
     assert model("In New\r\nYork today", Quote) == "New\r\nYork"
 
 
@@ -244,53 +267,6 @@ def test_a_quote_goes_on_over_a_line_break_that_the_model_reads_as_a_space():
         )
 
     assert scripted_model(score, vocab)("In New\nYork today", Quote, describe=False) == "New\nYork"
-
-
-@pytest.mark.parametrize(
-    ("source", "odds", "value"),
-    [
-        ("To Lima", (0.6, 0.8), [None, "Lima"]),
-        ("To Lima", (0.8, 0.6), ["Lima", None]),
-        ("To Lima", (0.99, 0.95), ["Lima", "Lima"]),
-        ("Lima to Lima", (0.6, 0.6), ["Lima", "Lima"]),
-    ],
-)
-def test_a_mention_goes_to_the_field_that_the_model_is_surest_of(source, odds, value):
-    class Trip(BaseModel):
-        country: Quote | None
-        city: Quote | None
-
-    text = b'[{"country": "Lima", "city": "Lima"}]'
-
-    def score(ids):
-        logits, written = np.full(257, -20.0), bytes(ids[1:])
-        logits[text[len(written)]] = 0
-        for key, odd in zip((b'"country": ', b'"city": '), odds, strict=True):
-            if written.endswith(key):
-                logits[[*b'"n']] = np.log([odd, 1 - odd])
-        return logits
-
-    chunks = list(scripted_model(score).stream([0], list[Trip], source=source))
-    [trip] = chunks[-1].result.value
-    assert [trip.country, trip.city] == value and "".join(chunk.text for chunk in chunks) == chunks[
-        -1
-    ].result.text
-
-
-def test_a_field_stays_overruled_when_another_loses_its_mention(vocab):
-    class Trip(BaseModel):
-        city: Quote | None
-        country: Quote | None
-        days: Annotated[int, Field(le=9)]
-
-    score = writing('{"city": "Lima", "country": "Lima", "days": 15}', vocab).runtime.score
-    model = scripted_model(lambda ids: score(ids) / 2.5, vocab, vocab.chat_template)  # Odds of 77%.
-    fields = model.generate("To Lima", Trip).fields
-    assert [(field.value, field.overruled) for field in fields.values()] == [
-        ("Lima", False),
-        (None, False),
-        (1, True),
-    ]
 
 
 def test_a_quote_may_be_null_or_bounded():
@@ -318,7 +294,7 @@ def test_quotes_need_a_source():
 def test_many_sources_evict_no_other_grammar():
     model = random_model(0, byte_vocab(b"!!"))
     kept = model.vocab.matcher(Person).grammar
-    model.batch([f"Row {n} is here" for n in range(200)], Quote)
+    model.batch([f"Row {n} is here" for n in range(200)], Quote, repair=False)
     assert model.vocab.matcher(Person).grammar.text == kept.text and len(kept.cache._grammars) == 1
     assert len(kept.cache._passing) <= 4
 

@@ -47,7 +47,7 @@ def counted(tiny, *sources, **options):
     """A model that counts the tokens that it is fed, its `readings` of the hundredth, and its `guesses`."""
     options = {"n_ctx": 4096} | tiny.options | options
     model = bytegate.load(*sources) if sources else bytegate.load(*tiny.sources, **options)
-    model.runtime, model.fed, model.readings, model.guesses = model._desks[0].scheduler.runtime, 0, 0, 0
+    model.runtime, model.fed, model.readings, model.guesses = model.scheduler.runtime, 0, 0, 0
     forward = model.runtime.forward
 
     def counting(feeds):
@@ -331,7 +331,7 @@ def test_guesses_leave_no_trace(tiny):
         {"type": "object", "properties": fields, "required": [*fields]},
     )
     with counted(tiny) as model:
-        scheduler = model._desks[0].scheduler
+        scheduler = model.scheduler
         model.runtime.costs, scheduler.speculates = PassCosts(0.01, 0.01, 0), True
         results = [model.generate(prompt, output, **PLAIN), *model.batch([prompt, "a, b, "], output, **PLAIN)]
         assert model.guesses > 3

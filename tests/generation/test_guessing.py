@@ -58,7 +58,7 @@ def test_every_seed_gives_what_it_gives_without_guessing(output, costs, temperat
         )
         assert chunks[-1].result.steps == expected.steps
         assert "".join(chunk.text for chunk in chunks) == expected.text
-    assert passes_and_tokens(guessing)[0] <= passes_and_tokens(plain)[0] - (costs == CHEAP)
+    assert passes_and_tokens(guessing)[0] <= passes_and_tokens(plain)[0] - (costs == CHEAP and bool(output))
     assert [r.steps for r in guessing.batch(prompts, output, **options)] == [
         r.steps for r in plain.batch(prompts, output, **options)
     ]

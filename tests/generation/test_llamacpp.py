@@ -121,7 +121,7 @@ def test_a_borrowed_cache_is_not_trusted_after_others_used_it(gguf_path, logits_
 def test_a_dropped_model_frees_its_second_context(llm):
     model = bytegate.load(llm, parallel=2)
     model.batch([[5]], bool)
-    context = model._desks[-1].scheduler.runtime._context
+    context = model._backends[-1].scheduler.runtime._context
     del model
     gc.collect()
     assert context.ctx is None and llm.ctx is not None
@@ -191,7 +191,7 @@ def test_learned_positions_end_in_an_error_and_no_abort(tmp_path, borrowed):
 @pytest.mark.parametrize("options", [{"n_batch": 2048}, {"n_ubatch": 2048}, {"n_batch": 64}])
 def test_a_pass_is_as_large_as_asked(tmp_path, options):
     with bytegate.load(write(tmp_path / "tiny.gguf", "llama"), n_threads=1, **options) as model:
-        assert [model._desks[0].scheduler.runtime.n_batch] == [*options.values()]
+        assert [model.scheduler.runtime.n_batch] == [*options.values()]
         assert len(model([50] * 3000, YEAR)) == 4
 
 

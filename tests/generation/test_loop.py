@@ -59,7 +59,7 @@ def test_running_out_of_context_names_n_ctx():
 
 def test_a_stream_never_splits_a_character():
     chunks = list(saying('"a🌧é"').stream("Hi", str))
-    assert [chunk.text for chunk in chunks if chunk.text] == ['"a', "🌧", "é", '"']
+    assert [chunk.text for chunk in chunks if chunk.text] == ['"', "a", "🌧", "é", '"']
     assert chunks[-1].result.value == "a🌧é"
 
 
@@ -137,9 +137,8 @@ def test_the_progress_bar_goes_to_stderr(capsys):
 
 def test_the_same_prompt_again_needs_no_pass_of_its_own():
     model = random_model(0)
-    assert (
-        model("Hi", digit := bytegate.regex("[0-9]")) == model("Hi", digit) and len(model.runtime.passes) == 1
-    )
+    first, second = (model("Hi", bytegate.regex("[0-9]x"), repair=False) for _ in range(2))
+    assert first == second and len(model.runtime.passes) == 1
 
 
 def test_a_long_prefix_outlives_another_conversation():
@@ -179,9 +178,11 @@ def test_many_tasks_compute_no_more_than_a_batch():
     by_tasks, by_batch = random_model(0), random_model(0)
 
     async def main():
-        return await asyncio.gather(*(by_tasks.agenerate(prompt, words) for prompt in prompts))
+        return await asyncio.gather(*(by_tasks.agenerate(prompt, words, repair=False) for prompt in prompts))
 
-    assert [r.text for r in asyncio.run(main())] == [r.text for r in by_batch.batch(prompts, words)]
+    assert [r.text for r in asyncio.run(main())] == [
+        r.text for r in by_batch.batch(prompts, words, repair=False)
+    ]
     assert sum(len(text) for feeds in fed(by_tasks) for text in feeds) == 40 * 60
 
 

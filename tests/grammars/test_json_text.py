@@ -76,10 +76,10 @@ def test_a_partial_reader_shares_what_is_finished():
     assert [read("a"), read("a")] == ["a", "aa"]
 
 
-def test_json_starts_where_the_constraint_has_it():
-    assert bytegate.json_schema(int).json_start(b"") == bytegate.stock("json").json_start(b"[\n1") == 0
-    assert bytegate.stock("jsonl").json_start(b'[1]\n{"a') == 4
-    assert bytegate.stock("csv").json_start(b"[") is bytegate.regex(".*").json_start(b"[") is None
+def test_json_ats_where_the_constraint_has_it():
+    assert bytegate.json_schema(int).json_at(b"").start == bytegate.stock("json").json_at(b"[\n1").start == 0
+    assert bytegate.stock("jsonl").json_at(b'[1]\n{"a').start == 4
+    assert bytegate.stock("csv").json_at(b"[") is bytegate.regex(".*").json_at(b"[") is None
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,8 @@ def test_json_starts_where_the_constraint_has_it():
 )
 def test_json_in_a_reply(syntax, output, before, inside):
     constraint = chat_format(syntax).constraint(tools=[tool("add", ["a"], a="array")], output=output)
-    assert constraint.json_start((before + (inside or "")).encode()) == (inside and len(before))
+    part = constraint.json_at((before + (inside or "")).encode())
+    assert (part and part.start) == (inside and len(before))
 
 
 def test_only_the_users_own_bounds_count():
@@ -108,10 +109,10 @@ def test_only_the_users_own_bounds_count():
         "set": {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True},
     }
     plain = {"int": {"type": "integer"}, "day": {"format": "date"}, "one": {"enum": [1]}, "any": {}}
-    constraint = bytegate.json_schema({"items": {"properties": bounded | plain}})
-    assert [key for key in bounded | plain if constraint.is_bounded((3, key))] == [*bounded]
-    assert constraint.is_bounded((0, "set", 1)) and not constraint.is_bounded((0, "few", 1))
-    assert not constraint.is_bounded(()) and not constraint.is_bounded((0, "unknown", "x"))
+    plan = bytegate.json_schema({"items": {"properties": bounded | plain}}).plan
+    assert [key for key in bounded | plain if plan.is_bounded((3, key))] == [*bounded]
+    assert plan.is_bounded((0, "set", 1)) and not plan.is_bounded((0, "few", 1))
+    assert not plan.is_bounded(()) and not plan.is_bounded((0, "unknown", "x"))
 
 
 @pytest.mark.parametrize(

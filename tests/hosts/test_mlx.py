@@ -25,7 +25,7 @@ def small():
 
 
 def runtime_of(model):
-    return type(model._desks[0].scheduler.runtime).__name__
+    return type(model.scheduler.runtime).__name__
 
 
 def test_the_real_model_in_our_loop_and_in_its_own():

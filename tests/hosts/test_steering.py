@@ -2,15 +2,16 @@ import numpy as np
 import pytest
 
 import bytegate
-from bytegate.hosts.guide import Guide
+from bytegate.hosts.guide import Steering
 from bytegate.matching.masks import argmax
+from scripted import meaning
 from support import STOP, byte_vocab
 
 FEW, HALF, MOST = "[a-c]", "[ -~]", r'[^"]+'
 
 
 def steer(matcher, logits):
-    Guide(byte_vocab(), bytegate.regex("a"))._steer(matcher, logits, logits)
+    Steering(matcher, bytegate.regex("a")).steer(logits, logits)
 
 
 @pytest.mark.parametrize("pattern", [FEW, "[a-z ]+", MOST])
@@ -63,3 +64,19 @@ def test_a_prompt_may_hold_ids_of_images_that_are_in_no_vocabulary(tiny, hf_toke
     processor, scores = bytegate.logits_processor(tiny, str, tokenizer=hf_tokenizer), torch.zeros(1, 49_152)
     scores[0, hf_tokenizer.encode("Ana")[0]] = 9
     assert hf_tokenizer.decode(processor(torch.tensor([[-1, 49_160, 5]]), scores).argmax()) == '"'
+
+
+def test_the_rows_of_a_hosts_batch_are_repaired_apart(tiny, hf_tokenizer, vocab):
+    import torch
+
+    texts = [r'"C:\temp\a"', r'"C:\Users\a"', r'"C:\Apps\a"']
+    scores = [meaning(text, vocab).runtime.score for text in texts]
+    rows = [[vocab.marker_id("<|im_start|>")] for _ in texts]
+    with bytegate.logits_processor(tiny, str, tokenizer=hf_tokenizer) as processor:
+        for _ in range(16):
+            logits = torch.tensor(np.array([score(row) for score, row in zip(scores, rows, strict=True)]))
+            for row, token in zip(
+                rows, processor(torch.tensor(rows), logits).argmax(-1).tolist(), strict=True
+            ):
+                row.append(token)
+    assert [processor.parse(row) for row in rows] == ["C:\temp\\a", r"C:\Users\a", r"C:\Apps\a"]

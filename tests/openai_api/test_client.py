@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 import bytegate
-from bytegate.generation import StopStrings
+from bytegate.requests.generation import StopStrings
 from wire_support import (
     ADD,
     ASK,

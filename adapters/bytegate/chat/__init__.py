@@ -2,8 +2,8 @@
 
 from bytegate.chat.format import ChatFormat, Turn, plain_turn
 from bytegate.chat.mcp import McpTools
-from bytegate.chat.reader import Reader
-from bytegate_grammars.toolcalls.reply import CallDelta, Delta, Reply, ToolCall
+from bytegate.chat.prompt import check_fits
+from bytegate_grammars.toolcalls.reply import CallDelta, Delta, Reader, Reply, ToolCall
 from bytegate_grammars.toolcalls.tools import Tool, as_tools
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "ToolCall",
     "Turn",
     "as_tools",
+    "check_fits",
     "plain_turn",
 ]

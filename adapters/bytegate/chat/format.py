@@ -4,23 +4,24 @@ import json
 import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
-from bytegate.chat.asking import with_sketch
-from bytegate.chat.messages import read_messages
+from bytegate.chat.messages import Message, read_messages
 from bytegate.chat.probe import EFFORTS, Probe, ThinkingOption, budget_of
 from bytegate.chat.prompt import Prompt, Start, settle
-from bytegate.chat.reader import Reader, SpecReader, TextReader
+from bytegate.chat.reader import SpecReader, TextReader
 from bytegate.chat.template import Template
-from bytegate.decoding.weighing import CallDoubts
+from bytegate.chat.wording import Wording, sketch_of, with_lead_in, with_request
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
-from bytegate_grammars.errors import Option, UsageError, blaming
+from bytegate_grammars.errors import Option, UsageError, VocabularyError, blaming
 from bytegate_grammars.toolcalls.marked_text import NAME
-from bytegate_grammars.toolcalls.reply import Reply, to_json
+from bytegate_grammars.toolcalls.reply import Reader, Reply, to_json
 from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
 from bytegate_grammars.toolcalls.syntax import ReplySpec
 from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of, with_distinct_aliases
@@ -28,6 +29,15 @@ from bytegate_grammars.types import as_constraint
 
 Messages = str | Iterable[Any]
 Tools = Iterable[Any] | None
+
+_LEAST_ROOM = 32  # Tokens that a lead-in must leave for the output.
+
+
+class EarlierCalls(NamedTuple):
+    """Those that have had their results since the user last spoke."""
+
+    made: list[tuple[str, Any]]  # Each is a name and arguments.
+    others: Constraint[Any]  # For a call of any other tool.
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,11 @@ class Turn:
     constraint: Constraint[Any]
     output: Constraint[Any] | None  # What the answer alone must satisfy.
     reader: Callable[[], Reader]
-    doubts: CallDoubts | None = None  # For our own loop.
+    ends_inside_reply: bool = False  # The prompt has begun the reply, perhaps in the middle of a token.
+    # Where the model may call or give an output, `prompt` has no sketch, which would sway its choice.
+    without_output: "Turn | None" = None  # The same prompt with free text,
+    answer: "Turn | None" = None  # and the turn to take instead once it has begun no call.
+    earlier_calls: EarlierCalls | None = None  # Where a call is required.
 
 
 def plain_turn(vocab: Vocabulary, token_ids: Sequence[int], output: object = None) -> Turn:
@@ -90,38 +104,53 @@ class ChatFormat:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         n_ctx: int | None = None,
+        lead_in: bool = True,
     ) -> Turn:
         """With `n_ctx`, the sketch of the output is as full as the context has room for."""
         _check_flag("describe", describe)
         _check_flag("continue_final_message", continue_final_message)
         conversation, answer = read_messages(messages), _as_output(output)
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
-        conversation = with_sketch(conversation, answer, n_ctx) if answer and describe else conversation
-        asked = Prompt(
-            probe, conversation, listed, thinking, not answer, tool_choice != "none", continue_final_message
+        asked = Prompt(probe, conversation, listed, thinking, goes_on=continue_final_message, n_ctx=n_ctx)
+
+        def render(
+            choice: Any, answer: Constraint[Any] | None, wording: Wording
+        ) -> tuple[list[int], ReplySpec]:
+            messages = with_request(conversation, wording.request)
+            prompt = replace(asked, messages=messages, in_words=not answer, may_call=choice != "none")
+            ids, start = prompt.tokens()
+            spec = _spec(probe, start, listed, choice, answer, thinking, parallel_tool_calls)
+            if asked.has_calls and not (listed or answer or probe.native):
+                spec = replace(spec, calls=probe.calls)  # It would copy our tags from the history.
+            if continue_final_message and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
+                spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
+            return ids, spec
+
+        make = partial(self._turn, asked)
+        sketch = sketch_of(answer, n_ctx) if answer and describe else Wording()
+        if answer and listed and tool_choice in (None, "auto") and not continue_final_message:
+            ids, spec = render("auto", None, Wording())
+            either = make(ids, replace(spec, output=answer))
+            return replace(
+                either, without_output=make(ids, spec), answer=make(*render("none", answer, sketch))
+            )
+
+        may_lead_in = (
+            lead_in and describe and self.template and not listed and conversation[-1].role == "user"
         )
-        prompt, start = asked.tokens()
-        spec = _spec(probe, start, listed, tool_choice, answer, thinking, parallel_tool_calls)
-        if asked.has_calls and not (listed or answer or probe.native):
-            spec = replace(spec, calls=probe.calls)  # It would copy our tags from the history.
-        if continue_final_message and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
-            spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
-        if spec.is_plain:
-            return plain_turn(self.vocab, prompt, answer)
-        taken = {call.id for message in conversation for call in message.calls}
-        reader = partial(SpecReader, self.vocab.table, spec, prompt, taken)
-        is_free = not (spec.required or continue_final_message or (answer and not spec.tools))
-        doubts = asked.doubts() if is_free and spec.calls and spec.calls.is_ours else None
-        return Turn(prompt, self._constraint(spec), answer, reader, doubts)
+        if answer and may_lead_in and (wording := with_lead_in(answer, n_ctx)):
+            with suppress(VocabularyError):  # It cannot spell our words.
+                ids, spec = render(tool_choice, answer, wording)
+                ids += self.vocab.encode(wording.lead_in)
+                if spec.is_plain and (n_ctx is None or len(ids) + _LEAST_ROOM < n_ctx):
+                    return replace(make(ids, spec), ends_inside_reply=True)
+        return make(*render(tool_choice, answer, sketch))
 
     def render(
         self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
     ) -> list[int]:
         """The prompt's token ids. With `output`, the prompt tells the model its shape."""
-        conversation, answer = read_messages(messages), _as_output(output)
-        probe, listed = self._for_tools(tools, thinking)
-        conversation = with_sketch(conversation, answer, None) if answer else conversation
-        return Prompt(probe, conversation, listed, thinking, not answer).tokens()[0]
+        return self.turn(messages, tools=tools, output=output, thinking=thinking).prompt
 
     def constraint(
         self,
@@ -155,6 +184,19 @@ class ChatFormat:
         stop = next((index for index, token in enumerate(ids) if token in self.vocab.eos_ids), None)
         reader.read(ids[:stop])
         return reader.reply(complete=True) if stop is not None else reader.reply_so_far()
+
+    def _turn(self, asked: Prompt, ids: list[int], spec: ReplySpec) -> Turn:
+        if spec.is_plain:
+            return replace(plain_turn(self.vocab, ids, spec.output), ends_inside_reply=asked.goes_on)
+        taken = {call.id for message in asked.messages for call in message.calls}
+        reader = partial(SpecReader, self.vocab.table, spec, ids, taken)
+        turn = Turn(ids, self._constraint(spec), spec.output, reader, asked.goes_on)
+        if spec.required and (made := _calls_since_user(asked.messages)):
+            others = tuple(tool for tool in spec.tools if tool.name not in dict(made))
+            if others:
+                constraint = self._constraint(replace(spec, tools=others))
+                return replace(turn, earlier_calls=EarlierCalls(made, constraint))
+        return turn
 
     def _probe(self, with_tools: bool = False, variables: str = "{}") -> Probe:
         is_own = with_tools and self.template == self.vocab.chat_template
@@ -205,6 +247,11 @@ def _spec(
     return ReplySpec(
         frame, block, budget, calls, allowed, required, output, "native" if probe.native else "fallback"
     )
+
+
+def _calls_since_user(messages: list[Message]) -> list[tuple[str, Any]]:
+    since = takewhile(lambda message: message.role != "user", reversed(messages))
+    return [(call.name, call.arguments) for message in since for call in message.calls]
 
 
 @blaming("chat_template_kwargs")

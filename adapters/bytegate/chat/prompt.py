@@ -1,25 +1,23 @@
 """From a conversation to its prompt, and to what that leaves for the reply."""
 
 import secrets
+from collections.abc import Callable, Sized
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import takewhile
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from bytegate.chat import fallback, template_data
 from bytegate.chat.derive import opened_thinking
 from bytegate.chat.messages import Message
 from bytegate.chat.probe import Probe, ThinkingOption
-from bytegate.decoding.weighing import CallDoubts
-from bytegate_grammars.errors import Option, UsageError, blaming
-from bytegate_grammars.toolcalls.marked_text import NAME, spelled
+from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
 from bytegate_grammars.toolcalls.syntax import Frame
 from bytegate_grammars.toolcalls.tools import Tool, alias_of
 
 Start = tuple[Frame, Literal["open", "optional", "closed"]]  # The reply's frame, and where its reasoning is.
 
 _CUT = f"Cut{secrets.randbits(64)}"  # Where a message that is to be continued ends.
+_CHUNK = 16_384  # Characters that are tokenized at a time, of a prompt that may be far too long.
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Prompt:
     in_words: bool = True  # Whether the answer is free text.
     may_call: bool = True
     goes_on: bool = False  # Whether the reply continues the last message.
+    n_ctx: int | None = None
 
     @property
     def has_calls(self) -> bool:
@@ -50,6 +49,7 @@ class Prompt:
                 with suppress(UsageError):
                     text = text or self._render(messages, [getattr(tool, form) for tool in self.tools])
         text = text or self._render(messages, [])
+        check_fits(probe.template.tokenize, text, self.n_ctx)
         if not self.goes_on:
             text, start = settle(probe, text, self.thinking)
             return probe.template.tokenize(text), start
@@ -58,23 +58,6 @@ class Prompt:
                 ["The template drops the last message: leave out ", Option("continue_final_message"), "."]
             )
         return probe.template.tokenize(text.partition(_CUT)[0]), (Frame(suffix=probe.frame.suffix), "closed")
-
-    def doubts(self) -> CallDoubts:
-        calls, (*before, last) = self.probe.calls, self.messages
-
-        def fitting(tool: Tool) -> list[int]:
-            request = tool.declared.get("description", "").strip().partition("\n")[0] or tool.alias
-            return replace(self, messages=[*before, Message("user", request[:200])]).tokens()[0]
-
-        since = takewhile(lambda message: message.role != "user", reversed(self.messages))
-        made = (calls.write([(self._alias(c.name), c.arguments)]) for each in since for c in each.calls)
-        is_request = self.in_words and last.role == "user" and len(last.text) <= fallback.LONGEST_REQUEST
-        heads = {calls.heads[0].replace(NAME, tool.alias): tool for tool in self.tools if is_request}
-        return CallDoubts(
-            self.probe.template.encode(calls.trigger),
-            [spelled(text.removesuffix(calls.finish)).encode() for text in made],
-            {spelled(head).encode(): partial(fitting, tool) for head, tool in heads.items()},
-        )
 
     def _alias(self, name: str) -> str:
         return next((tool.alias for tool in self.tools if tool.name == name), None) or alias_of(name)
@@ -95,6 +78,17 @@ class Prompt:
         if any(message["role"] == "system" for message in data):
             data = template_data.fold_system(data, *probe.takes_system)
         return probe.render(data, functions, probe.switches(self.thinking), ask=not self.goes_on)
+
+
+def check_fits(tokenize: Callable[[str], Sized], text: str, n_ctx: int | None) -> None:
+    """Refuses a text that is far too long before it is all tokenized, which could take seconds."""
+    if n_ctx is None or len(text) <= max(_CHUNK, 8 * n_ctx):  # A token has about four characters.
+        return
+    count = 0
+    for end in range(_CHUNK, len(text), _CHUNK):
+        count += len(tokenize(text[end - _CHUNK : end]))
+        if count > 2 * n_ctx:  # Cutting the text into chunks adds far fewer tokens than that.
+            raise PromptTooLong(count * len(text) // end, n_ctx, is_estimate=True)
 
 
 def settle(probe: Probe, prompt: str, option: ThinkingOption) -> tuple[str, Start]:

@@ -3,7 +3,7 @@
 import codecs
 import hashlib
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
@@ -11,14 +11,6 @@ from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.reply import Delta, Reply
 from bytegate_grammars.toolcalls.syntax import ReplySpec
-
-
-class Reader(Protocol):
-    def read(self, token_ids: Iterable[int]) -> Delta:
-        """What these tokens add, in whole characters. A stop token adds what was held back, if anything."""
-
-    def reply(self, complete: bool = True) -> Reply:
-        """All that was read. If the tokens ran out, it has no value and no call that was cut off."""
 
 
 class TextReader:

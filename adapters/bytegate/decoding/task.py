@@ -38,37 +38,6 @@ class Answer(NamedTuple):
 Work = Generator[list[Query], list[Answer], T]
 
 
-class Oracle:
-    """A task's line to the model. It keeps the rows of the last pass, which may hold the next answers."""
-
-    def __init__(self) -> None:
-        self.reused: int | None = None  # The fewest tokens that any query found in the cache.
-        self._read: list[int] = []
-        self._rows: dict[int, Logits] = {}  # By the length of `_read` that they follow.
-
-    def after(self, ids: list[int], guess: Callable[[], list[Guess]] | None = None) -> Work[Logits]:
-        if len(ids) in self._rows and self._read[: len(ids)] == ids:
-            return self._rows[len(ids)]
-        return (yield from self.at(ids, [len(ids)], guess))[0]
-
-    def at(
-        self, ids: list[int], places: list[int], guess: Callable[[], list[Guess]] | None = None
-    ) -> Work[Sequence[Logits]]:
-        ids = ids[: places[-1]] if places[-1] < len(ids) else ids  # A copy for each token would add up.
-        [answer] = yield from self.ask([Query(ids, places, self.reused is None, guess)])
-        guessed = [len(ids) + count for count, each in enumerate(answer.guessed, 1) if each.needs_logits]
-        self._read = ids + [each.token for each in answer.guessed] if answer.guessed else ids
-        self._rows = dict(zip(places + guessed, answer.rows, strict=True))
-        return answer.rows
-
-    def ask(self, queries: list[Query]) -> Work[list[Answer]]:
-        self._rows = {}  # The next pass overwrites them.
-        answers = yield queries
-        reused = min(answer.reused for answer in answers)
-        self.reused = reused if self.reused is None else min(self.reused, reused)
-        return answers
-
-
 class Task:
     """Only the scheduler's step runs it. Any thread may read `done` and `error`, and `cancel` it."""
 

@@ -1,45 +1,107 @@
-"""The record of one output: its tokens so far, and what the model reads to go on from them."""
+"""The state of one output: its tokens so far, and what the model reads to go on from them."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from bytegate.decoding.runtime import Logits
+from bytegate.decoding.task import Answer, Guess, Query, Work
 from bytegate.matching.matcher import Matcher
-from bytegate.matching.respelling import spell_exactly
-from bytegate.matching.sampling import log_softmax, top
+from bytegate.matching.places import JsonFollower
+from bytegate.matching.sampling import Sampling, log_softmax, top
+from bytegate_grammars.constraint import Constraint
 
-Source = Literal["sampled", "forced", "closing"]
+FinishReason = Literal["stop", "closed", "length"]
 
 
 class Step(NamedTuple):
     """One token of the output. `refused` is the token that the model liked best, if that was not allowed."""
 
     token: int
-    source: Source
+    source: Literal["sampled", "forced", "repaired", "closing"]
     refused: int | None = None
-    overruled: bool = False  # The model was sure of another value here.
+    overruled: bool = False  # The model meant another value here.
     logprob: float | None = None  # Of the model's own softmax, before any mask, bias or temperature.
     top: tuple[tuple[int, float], ...] = ()  # The likeliest ids there, allowed or not, with theirs.
 
 
-_CHOSEN = Step(0, "sampled")
+class LogitsCache:
+    """Asks the model for logits, and keeps the rows of the last pass, which may hold the next answers."""
+
+    def __init__(self) -> None:
+        self.reused: int | None = None  # The fewest tokens that any query found in the prompt cache.
+        self._read: list[int] = []
+        self._rows: dict[int, Logits] = {}  # By the length of `_read` that they follow.
+
+    def after(
+        self, ids: list[int], draft: Callable[[], list[Guess]] | None = None, then: Sequence[int] = ()
+    ) -> Work[Logits]:
+        """The logits after `ids`. If that takes a pass, it also gets those after `then`, or after a draft."""
+        if len(ids) in self._rows and self._read[: len(ids)] == ids:
+            return self._rows[len(ids)]
+        if then:
+            return (yield from self.at([*ids, *then], [len(ids), len(ids) + len(then)]))[0]
+        return (yield from self.at(ids, [len(ids)], draft))[0]
+
+    def at(
+        self, ids: list[int], places: list[int], draft: Callable[[], list[Guess]] | None = None
+    ) -> Work[Sequence[Logits]]:
+        """The logits after each of these lengths of `ids`."""
+        ids = ids[: places[-1]] if places[-1] < len(ids) else ids  # A copy for each token would add up.
+        [answer] = yield from self.ask([Query(ids, places, self.reused is None, draft)])
+        guessed = [len(ids) + count for count, each in enumerate(answer.guessed, 1) if each.needs_logits]
+        self._read = ids + [each.token for each in answer.guessed] if answer.guessed else ids
+        self._rows = dict(zip(places + guessed, answer.rows, strict=True))
+        return answer.rows
+
+    def ask(self, queries: list[Query]) -> Work[list[Answer]]:
+        self._rows = {}  # The next pass overwrites them.
+        answers = yield queries
+        reused = min(answer.reused for answer in answers)
+        self.reused = reused if self.reused is None else min(self.reused, reused)
+        return answers
 
 
 class Transcript:
-    """Read its fields, and change them only through its methods."""
+    """Policies read its fields, and change its steps only through its methods."""
 
-    def __init__(self, prompt: list[int], matcher: Matcher, max_tokens: int, n_ctx: int) -> None:
-        self.prompt, self.matcher, self.max_tokens = prompt, matcher, max_tokens
+    def __init__(
+        self,
+        prompt: list[int],
+        constraint: Constraint[Any],
+        matcher: Matcher,
+        max_tokens: int,
+        n_ctx: int,
+        sampling: Sampling,
+        seed: list[int] | None = None,
+        top_logprobs: int | None = None,
+    ) -> None:
+        self.prompt, self.constraint, self.matcher = prompt, constraint, matcher
+        self.max_tokens, self.n_ctx = min(max_tokens, n_ctx - len(prompt)), n_ctx
+        self.sampling = sampling
+        self.top_logprobs = top_logprobs  # None if steps get no odds.
+        self.logits = LogitsCache()
+        self.json = JsonFollower(constraint)
+
         self.steps: list[Step] = []
         self.text = b""
         self.ends = [0]  # The length in bytes after each number of steps.
         self.floor = 0  # Nothing may go back to before this many steps.
-        self._n_ctx = n_ctx
+        self.probabilities: dict[str, float] | None = None  # Of the options, if they were scored.
+        self.repeated: bytes | None = None  # What the model went round in, if that ended the output.
+        self._seed = seed
         self._readings = [(0, prompt)]  # A number of steps, and what the model reads up to there.
 
     def __len__(self) -> int:
         return len(self.steps)
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        """Going back draws numbers too, and a greedy call must give the same each time."""
+        return np.random.default_rng(self._seed if self.sampling.temperature else 0)
 
     @cached_property
     def prompt_text(self) -> bytes:
@@ -48,9 +110,13 @@ class Transcript:
     @property
     def ids(self) -> list[int]:
         """What the model has to read before it gives the next logits."""
-        length, ids = self._readings[-1]
-        ids = ids + self.matcher.tokens[length:]
-        return ids if len(ids) <= self._n_ctx else self.prompt + self.matcher.tokens
+        return self.ids_at(len(self.matcher.tokens))
+
+    def ids_at(self, length: int) -> list[int]:
+        """What it reads for the first `length` steps."""
+        start, ids = next(reading for reading in reversed(self._readings) if reading[0] <= length)
+        ids = ids + self.matcher.tokens[start:length]
+        return ids if len(ids) <= self.n_ctx else self.prompt + self.matcher.tokens[:length]
 
     def ids_around(self, index: int) -> list[int]:
         """Like `ids`, but sure to end with the steps from `index` on."""
@@ -60,33 +126,31 @@ class Transcript:
         """The index of the step that holds this byte, which is the number of steps wholly before it."""
         return bisect_right(self.ends, offset) - 1
 
-    def keep(self, length: int) -> None:
-        self.floor = max(self.floor, length)
+    def matcher_at(self, length: int) -> Matcher:
+        earlier = self.matcher.fork()
+        earlier.rollback(len(earlier.tokens) - length)
+        return earlier
 
-    def has_room(self, length: int, ids: list[int] | None = None) -> bool:
-        return length <= self.max_tokens and len(ids or ()) < self._n_ctx
+    def with_odds(self, step: Step, logits: Logits, read: int | None = None) -> Step:
+        """With the odds in the logits that came before it. `read` is what the model chose in its place."""
+        odds = log_softmax(logits)
+        likeliest = top(odds, self.top_logprobs).tolist() if self.top_logprobs else []
+        return step._replace(
+            logprob=float(odds[step.token if read is None else read]),
+            top=tuple((token, float(odds[token])) for token in likeliest),
+        )
 
     def take(self, step: Step) -> None:
-        """A stop token ends the output and is no step of it."""
+        """A stop token ends the output and is no step of it, so the last step gets its marks."""
         self.matcher.advance(step.token)
         if not self.matcher.stopped:
             self.steps.append(step)
             self.text += self.matcher.table.pieces[step.token]
             self.ends.append(len(self.text))
-        elif step.overruled and self.steps:
-            self.overrule(-1)
-
-    def overrule(self, index: int) -> None:
-        self.steps[index] = self.steps[index]._replace(overruled=True)
-
-    def note_odds(self, index: int, logits: Logits, alternatives: int, read: int | None = None) -> None:
-        """From the logits that came before a step. `read` is the token that the model chose in its place."""
-        odds, step = log_softmax(logits), self.steps[index]
-        likeliest = top(odds, alternatives).tolist() if alternatives else []
-        self.steps[index] = step._replace(
-            logprob=float(odds[step.token if read is None else read]),
-            top=tuple((token, float(odds[token])) for token in likeliest),
-        )
+        elif self.steps and (step.overruled or step.source == "repaired"):
+            last = self.steps[-1]
+            source = step.source if step.source == "repaired" else last.source
+            self.steps[-1] = last._replace(source=source, overruled=last.overruled or step.overruled)
 
     def read_as(self, ids: list[int]) -> None:
         """Has the model read `ids` in place of the prompt and the steps so far."""
@@ -100,32 +164,10 @@ class Transcript:
         while self._readings[-1][0] > length:
             self._readings.pop()
 
-    def replace(self, start: int, text: bytes, like: Step = _CHOSEN, own: list[int] | None = None) -> bool:
-        """Puts `text` in place of the bytes from `start` on, if that is allowed. The first step is `like`.
-
-        The model goes on from `own`, if given. Otherwise no text, or a whole bare number, ends the output.
-        """
-        length, kinds = self.step_at(start), self.matcher.table.kinds
-        if length < self.floor or any(kinds[token] for token in self.matcher.tokens[length:]):
-            return False
-        matcher = self.matcher_at(length) if length < len(self) else self.matcher
-        tokens = spell_exactly(matcher, self.text[self.ends[length] : start] + text)
-        if tokens is None or not self.has_room(length + len(tokens), own):
-            return False
-        is_last = not own and (not text or (not start and text[-1:].isdigit()))
-        if is_last and not matcher.completes(tokens):
-            return False
+    def switch(self, length: int, prompt: list[int], matcher: Matcher) -> None:
+        """Keeps the first `length` steps, and goes on from them with another prompt and matcher."""
         self.rewind(length)
-        for index, token in enumerate(tokens):
-            source: Source = "forced" if self.matcher.forced()[:1] == [token] else "sampled"
-            self.take(Step(token, source) if index else like._replace(token=token))
-        if own:
-            self.read_as(own)
-        elif is_last:
-            self.take(like._replace(token=min(matcher.table.eos_ids)))
-        return True
-
-    def matcher_at(self, length: int) -> Matcher:
-        earlier = self.matcher.fork()
-        earlier.rollback(len(earlier.tokens) - length)
-        return earlier
+        for token in self.matcher.tokens:
+            matcher.advance(token)
+        self.prompt, self.matcher, self._readings = prompt, matcher, [(0, prompt)]
+        self.max_tokens = min(self.max_tokens, self.n_ctx - len(prompt))

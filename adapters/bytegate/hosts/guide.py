@@ -1,7 +1,7 @@
 """What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
 
 import math
-from functools import partial
+from copy import copy
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -10,9 +10,10 @@ from bytegate.matching import masks
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
-from bytegate.matching.respelling import Respeller, spell_exactly
+from bytegate.matching.places import JsonFollower
+from bytegate.matching.repair import Repairer, follows_lone_space
+from bytegate.matching.rewriting import Draft
 from bytegate.matching.sampling import top
-from bytegate.vocab.table import Table, TokenKind
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
@@ -52,27 +53,78 @@ def _likely_allowed(matcher: Matcher, logits: Logits) -> list[int]:
     )
 
 
-def follow(matcher: Matcher, token: int) -> None:
-    """Advances over a token that the host chose."""
-    try:
-        matcher.advance(token)
-    except TokenRejected as error:
-        raise GenerationError(
-            f"The host chose a token that was banned. {error} "
-            "Remove whatever changes the logits after bytegate or adds tokens without asking it, "
-            "such as an assistant model with another tokenizer.",
-            matcher.text,
-        ) from None
+class Steering:
+    """One output in a host's loop. It cannot read ahead or go back, so a repair has one token to go by."""
 
+    def __init__(self, matcher: Matcher, constraint: Constraint[Any]) -> None:
+        self.matcher = matcher
+        self._repairer = Repairer(JsonFollower(constraint))
+        self._repair: tuple[int, list[int]] = (
+            0,
+            [],
+        )  # The last one offered: after how many tokens, and its own.
 
-def _text_of(prompt: list[int], table: Table) -> bytes:
-    """Without control tokens, and an image's ids, which may be in no vocabulary."""
-    pieces, kinds, size, control = table.pieces, table.kinds, len(table), TokenKind.CONTROL.value
-    return b"".join([pieces[token] for token in prompt if 0 <= token < size and kinds[token] != control])
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin.matcher = self.matcher.fork()
+        return twin
 
+    def follow(self, token: int) -> None:
+        """Advances over a token that the host chose."""
+        try:
+            self.matcher.advance(token)
+        except TokenRejected as error:
+            raise GenerationError(
+                f"The host chose a token that was banned. {error} "
+                "Remove whatever changes the logits after bytegate or adds tokens without asking it, "
+                "such as an assistant model with another tokenizer.",
+                self.matcher.text,
+            ) from None
 
-def _place(tokens: list[int]) -> tuple[int, ...]:
-    return len(tokens), *tokens[-16:]
+    def steer(self, logits: Logits, out: Logits) -> None:
+        """Leaves in `out` only tokens that the matcher would advance over. Raises if none are left."""
+        matcher = self.matcher
+        mask = matcher.prepared(len(logits))
+        is_forced = mask.allowed is not None and len(mask.allowed) == 1 and not follows_lone_space(matcher)
+        best = mask.allowed[0] if is_forced else masks.argmax(logits)  # type: ignore[index]
+        if (owed := self._owed()) is not None:
+            force(owed, logits := out)
+        elif not (is_forced or matcher.stopped or matcher.allows(best)):
+            logits = self._repaired(logits, best)
+        masks.write(mask, logits, out)
+        if not math.isfinite(out[best]):
+            matcher.check_logit(masks.highest(mask, out))
+        if matcher.watched:
+            tokens = _likely_allowed(matcher, out)
+            masks.write(masks.Prepared(allowed=np.array(tokens)), out, out)
+
+    def needs_only_mask(self, best: int) -> bool:
+        """Whether `steer` would do no more than mask, if `best` is the model's favourite."""
+        matcher = self.matcher
+        is_forced = bool(matcher.forced()) and not follows_lone_space(matcher)
+        return self._owed() is None and (is_forced or matcher.allows(best))
+
+    def _owed(self) -> int | None:
+        """The next token of a repair that the host has begun."""
+        (start, tokens), taken = self._repair, self.matcher.tokens
+        count = len(taken) - start
+        return tokens[count] if 0 < count < len(tokens) and taken[start:] == tokens[:count] else None
+
+    def _repaired(self, logits: Logits, refused: int) -> Logits:
+        """The odds of the model's favourite go to the first token of its valid spelling."""
+        matcher, table = self.matcher, self.matcher.table
+        text = b"".join(map(table.pieces.__getitem__, matcher.tokens))
+        draft = Draft(b"", refused) if table.kinds[refused] else Draft(table.pieces[refused])
+        ways = [each.tokens for each in self._repairer.repairs(matcher, text, draft, len(matcher.tokens))]
+        self._repair = (
+            len(matcher.tokens),
+            max(filter(None, ways), key=lambda way: logits[way[0]], default=[]),
+        )
+        if not self._repair[1]:
+            return self._repairer.without_wrong_turns(matcher, text, refused, logits)
+        logits = logits.copy()
+        logits[self._repair[1][0]] = logits[refused]
+        return logits
 
 
 class Guide(Generic[T]):
@@ -87,9 +139,6 @@ class Guide(Generic[T]):
         self._stop = min(vocab.eos_ids)
         self._called = False
         self._error: BaseException | None = None
-        self._prompts: list[list[int]] = []  # Of each row, where the host shows them.
-        self._respellers: dict[int, Respeller] = {}
-        self._owed: dict[tuple[int, ...], int] = {}  # The rest of a respelling, by the tokens before it.
 
     def __enter__(self) -> Self:
         return self
@@ -106,45 +155,8 @@ class Guide(Generic[T]):
         if not self._called:
             raise UsageError(f"The output was not constrained: {self._NEVER_CALLED}")
 
-    def _steer(self, matcher: Matcher, logits: Logits, out: Logits, row: int = 0) -> None:
-        """Leaves in `out` only tokens that `matcher` would advance over. Raises if none are left."""
-        mask = matcher.prepared(len(logits))
-        is_forced = mask.allowed is not None and len(mask.allowed) == 1
-        best = mask.allowed[0] if is_forced else masks.argmax(logits)  # type: ignore[index]
-        if self._owes(matcher):
-            force(self._owed[_place(matcher.tokens)], logits := out)
-        elif not is_forced and (ways := self._respellings(matcher, best, row)):
-            # The odds of the model's favourite go to the way that JSON spells it.
-            tokens, out[:], logits = max(ways, key=lambda tokens: logits[tokens[0]]), logits, out
-            logits[best], logits[tokens[0]] = -np.inf, logits[best]
-            self._owed |= {_place(matcher.tokens + tokens[:i]): tokens[i] for i in range(1, len(tokens))}
-        masks.write(mask, logits, out)
-        if not math.isfinite(out[best]):
-            matcher.check_logit(masks.highest(mask, out))
-        if matcher.watched:
-            tokens = _likely_allowed(matcher, out)
-            masks.write(masks.Prepared(allowed=np.array(tokens)), out, out)
-
-    def _owes(self, matcher: Matcher) -> bool:
-        return bool(self._owed) and _place(matcher.tokens) in self._owed
-
-    def _respellings(self, matcher: Matcher, best: int, row: int) -> list[list[int]]:
-        """Those that need no going back, as tokens."""
-        if row not in self._respellers:
-            prompt = self._prompts[row] if self._prompts else []
-            self._respellers[row] = Respeller(self.constraint, partial(_text_of, prompt, matcher.table))
-        respeller, table = self._respellers[row], matcher.table
-        if matcher.stopped or (meant := respeller.meaning(matcher, best)) is None:
-            return []
-        text, ways = b"".join(map(table.pieces.__getitem__, matcher.tokens)), []
-        for way in respeller.respellings(matcher, text, *meant):
-            whole = text[: way.start] + way.text
-            if not way.is_hidden and whole.startswith(text):
-                if tokens := spell_exactly(matcher, whole[len(text) :]):
-                    ways.append(tokens)
-                elif tokens is not None and meant.is_refused and matcher.can_stop:
-                    ways.append([self._stop])
-        return ways
+    def _new_output(self) -> Steering:
+        return Steering(self._start.fork(), self.constraint)
 
     def _value(self, matcher: Matcher, ended: bool) -> T:
         """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""

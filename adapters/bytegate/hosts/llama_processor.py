@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.hosts.guide import follow, force
+from bytegate.hosts.guide import force
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.masks import Logits
 from bytegate.runtimes.llamacpp.internals import has_grammar
@@ -44,7 +44,8 @@ class LlamaProcessor(Processor[T]):
 
     def _restart(self) -> None:
         super()._restart()
-        self._matcher = self._start.fork()
+        self._output = self._new_output()
+        self._matcher = self._output.matcher
         self._seen = b""
         self._beside_grammar = False
 
@@ -93,7 +94,7 @@ class LlamaProcessor(Processor[T]):
             )
         self._refuse_drafts()
         if grew and self._error is None:
-            follow(self._matcher, int(input_ids[-1]))
+            self._output.follow(int(input_ids[-1]))
 
     def _mask(self, scores: Logits) -> None:
         if len(scores) != len(self.vocab):
@@ -103,7 +104,7 @@ class LlamaProcessor(Processor[T]):
             )
         scores[self._long] = -np.inf
         try:
-            self._steer(self._matcher, scores, scores)
+            self._output.steer(scores, scores)
         except GenerationError:
             forced = self._matcher.forced()
             if not (forced and forced[0] in self._long and self._matcher.allows(forced[0])):

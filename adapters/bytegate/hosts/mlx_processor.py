@@ -30,5 +30,5 @@ class MlxProcessor(RowProcessor[T]):
 
     def _ended_at(self, text: bytes) -> bool:
         """mlx-lm works a token ahead: it asks past a cut, but shows us a stop. A draft's may not be kept."""
-        matcher = self._rows[0].matcher
+        matcher = self._rows[0].output.matcher
         return matcher.stopped and not self._is_drafted and text == matcher.text.encode()

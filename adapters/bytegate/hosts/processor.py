@@ -100,7 +100,7 @@ class Processor(Guide[T], ABC):
     def _restart(self) -> None:
         self._called = False
         self._error = None
-        self._prompts, self._respellers, self._owed = [], {}, {}
+        self._prompts: list[list[int]] = []  # Of each row.
 
     def _ended_at(self, text: bytes) -> bool:
         """Hosts do not show us the last token. If we were asked for the one after `text`, that was a stop."""

@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.hosts.guide import follow, force
+from bytegate.hosts.guide import Steering, force
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.masks import Logits
-from bytegate.matching.matcher import Matcher
 from bytegate_grammars.errors import GenerationError, UsageError
 
 T = TypeVar("T")
@@ -25,15 +24,15 @@ Ids = NDArray[np.int64]
 
 @dataclass
 class _Row:
-    matcher: Matcher  # It has taken as many of the row's tokens as are valid.
+    output: Steering  # It has taken as many of the row's tokens as are valid.
     checksums: list[int] = field(default_factory=lambda: [0])  # Of its text, before and after each token.
     error: GenerationError | None = None
 
     def is_open_at(self, length: int) -> bool:
-        return len(self.matcher.tokens) == length and not self.matcher.stopped
+        return len(self.output.matcher.tokens) == length and not self.output.matcher.stopped
 
     def fork(self) -> "_Row":
-        return _Row(self.matcher.fork(), self.checksums.copy(), self.error)
+        return _Row(self.output.fork(), self.checksums.copy(), self.error)
 
 
 class RowProcessor(Processor[T]):
@@ -58,22 +57,22 @@ class RowProcessor(Processor[T]):
     @abstractmethod
     def _step(self, input_ids: Any, scores: Any) -> Any: ...
 
-    def _masked(self, matchers: list[Matcher | None], rows: Logits) -> Logits:
+    def _masked(self, outputs: list[Steering | None], rows: Logits) -> Logits:
         """A copy, because the host keeps the scores that it passes."""
         masked = np.empty_like(rows)
-        for index, matcher in enumerate(matchers):
+        for index, output in enumerate(outputs):
             try:
-                if matcher is None:
+                if output is None:
                     force(self._stop, masked[index])
                 else:
-                    self._steer(matcher, rows[index], masked[index], index)
+                    output.steer(rows[index], masked[index])
             except DeadEnd as error:
                 self._rows[index].error = error
                 masked[index] = -np.inf
         return masked
 
-    def _catch_up(self, ids: Ids) -> list[Matcher | None]:
-        """For each row its matcher, unless it has ended."""
+    def _catch_up(self, ids: Ids) -> list[Steering | None]:
+        """For each row its output, unless it has ended."""
         parents = self._parents(ids) if self._called else None
         if parents is None:
             if self._called and self._in_block:
@@ -81,7 +80,7 @@ class RowProcessor(Processor[T]):
             self._restart()
             self._called = True
             self._prompts = ids.tolist()
-            self._rows = [_Row(self._start.fork()) for _ in ids]
+            self._rows = [_Row(self._new_output()) for _ in ids]
         else:
             # A row's last heir takes its state, and the others copy it.
             heirs = {parent: index for index, parent in enumerate(parents)}
@@ -93,7 +92,7 @@ class RowProcessor(Processor[T]):
             for row, last in zip(rows, ids[:, -1:].tolist(), strict=True):
                 self._move(row, max(length - 1, 0), last if length else [])
         self._ids, length = ids, ids.shape[1] - len(self._prompts[0])
-        return [row.matcher if row.is_open_at(length) else None for row in self._rows]
+        return [row.output if row.is_open_at(length) else None for row in self._rows]
 
     def _parents(self, ids: Ids) -> list[int] | None:
         """For each row, a row of the last call that starts with all but its last token."""
@@ -109,7 +108,7 @@ class RowProcessor(Processor[T]):
         return None if -1 in parents else parents
 
     def _move(self, row: _Row, kept: int, added: list[int]) -> None:
-        matcher = row.matcher
+        matcher = row.output.matcher
         if len(matcher.tokens) < kept:
             return  # The row ended, or left the constraint, before this.
         if len(matcher.tokens) > kept:
@@ -120,7 +119,7 @@ class RowProcessor(Processor[T]):
             if matcher.stopped or (token in self._padding() and not matcher.allows(token)):
                 return
             try:
-                follow(matcher, token)
+                row.output.follow(token)
             except GenerationError as error:
                 row.error = error
                 return

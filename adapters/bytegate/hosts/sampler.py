@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import llama_cpp
 import numpy as np
 
-from bytegate.hosts.guide import Guide, follow
+from bytegate.hosts.guide import Guide, Steering
 from bytegate.matching.matcher import Matcher
 from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
@@ -28,7 +28,7 @@ class LlamaSampler(Guide[T]):
     def __init__(self, vocab: Vocabulary, constraint: object) -> None:
         super().__init__(vocab, constraint)
         self._all_ids = np.arange(len(vocab), dtype=np.int32)
-        self._state = _State(self, self._start.fork())
+        self._state = _State(self, self._new_output())
         self._pointer = _new_sampler(self._state)
 
     @property
@@ -40,7 +40,7 @@ class LlamaSampler(Guide[T]):
     @property
     def matcher(self) -> Matcher:
         """Where the output stands. Read it, as in `matcher.forced()`; `llama_sampler_accept` moves it."""
-        return self._state.matcher
+        return self._state.output.matcher
 
     def parse(self) -> T:
         """The value of the accepted tokens. Raises `Truncated` if it is not whole."""
@@ -53,7 +53,7 @@ class _State:
     """One native sampler. Clones share their `owner`, which reports the errors of them all."""
 
     owner: LlamaSampler[Any]
-    matcher: Matcher
+    output: Steering
     failed: bool = False
     freed: bool = False
 
@@ -69,7 +69,7 @@ class _State:
     def mask(self, candidates: Any) -> None:
         ids, logits, all_ids = candidates["id"], candidates["logit"], self.owner._all_ids
         if np.array_equal(ids, all_ids):
-            self.owner._steer(self.matcher, logits, logits)
+            self.output.steer(logits, logits)
             return
         # An earlier sampler has sorted or dropped candidates.
         if len(ids) and not 0 <= ids.min() <= ids.max() < len(all_ids):
@@ -79,7 +79,7 @@ class _State:
             )
         row = np.full(len(all_ids), -np.inf, np.float32)
         row[ids] = logits
-        self.owner._steer(self.matcher, row, row)
+        self.output.steer(row, row)
         logits[:] = row[ids]
 
 
@@ -112,17 +112,17 @@ def _apply(sampler: Any, pointer: Any) -> None:
 
 def _accept(sampler: Any, token: int) -> None:
     state = _states[sampler.contents.ctx]
-    state.guarded(follow, state.matcher, token)
+    state.guarded(state.output.follow, token)
 
 
 def _reset(sampler: Any) -> None:
     state = _states[sampler.contents.ctx]
-    state.matcher, state.failed = state.owner._start.fork(), False
+    state.output, state.failed = state.owner._new_output(), False
 
 
 def _clone(sampler: Any) -> int:
     state = _states[sampler.contents.ctx]
-    return ctypes.addressof(_new_sampler(_State(state.owner, state.matcher.fork(), state.failed)).contents)
+    return ctypes.addressof(_new_sampler(_State(state.owner, state.output.fork(), state.failed)).contents)
 
 
 def _free(sampler: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from bytegate.hosts.guide import Steering
 from bytegate.hosts.row_processor import RowProcessor
 from bytegate.matching.cursor import DeadEnd
-from bytegate.matching.matcher import Matcher
 from bytegate.runtimes.live_models import stop_ids
 from bytegate.runtimes.transformers.internals import running_beam_count
 from bytegate.vocab.table import TokenKind
@@ -45,24 +45,24 @@ class TransformersProcessor(RowProcessor[T]):
         left = scores.isfinite().any(dim=0).nonzero()[:2, 0].tolist()
         return len(left) == 1 and left[0] not in self._pads and self.vocab.kind(left[0]) == TokenKind.CONTROL
 
-    def _mask_with_numpy(self, matchers: list[Matcher | None], scores: Any) -> Any:
-        return torch.from_numpy(self._masked(matchers, scores.float().numpy(force=True))).to(scores)
+    def _mask_with_numpy(self, outputs: list[Steering | None], scores: Any) -> Any:
+        return torch.from_numpy(self._masked(outputs, scores.float().numpy(force=True))).to(scores)
 
-    def _mask_on_device(self, matchers: list[Matcher | None], scores: Any) -> Any:
-        for index, (matcher, best) in enumerate(zip(matchers, scores.argmax(-1).tolist(), strict=True)):
-            if matcher and (self._owes(matcher) or self._respellings(matcher, best, index)):
-                return self._mask_with_numpy(matchers, scores)
-        packed = np.zeros((len(matchers), (len(self.vocab) + 31) // 32), np.int32)
-        for matcher, row in zip(matchers, packed, strict=True):
-            if matcher is not None:
-                row[:] = matcher.bitmask()
+    def _mask_on_device(self, outputs: list[Steering | None], scores: Any) -> Any:
+        for output, best in zip(outputs, scores.argmax(-1).tolist(), strict=True):
+            if output and not output.needs_only_mask(best):
+                return self._mask_with_numpy(outputs, scores)
+        packed = np.zeros((len(outputs), (len(self.vocab) + 31) // 32), np.int32)
+        for output, row in zip(outputs, packed, strict=True):
+            if output is not None:
+                row[:] = output.matcher.bitmask()
         words = torch.from_numpy(packed).to(scores.device)
         bits = words[..., None] >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1
         masked = scores.masked_fill(bits.flatten(1)[:, : len(self.vocab)] == 0, -np.inf)
-        masked[[index for index, matcher in enumerate(matchers) if matcher is None], self._stop] = 0
+        masked[[index for index, output in enumerate(outputs) if output is None], self._stop] = 0
         if masked.amax(dim=-1).isfinite().all():
             return masked
-        return self._mask_with_numpy(matchers, scores)  # Which finds out what is wrong.
+        return self._mask_with_numpy(outputs, scores)  # Which finds out what is wrong.
 
     def _raise_unless_dead_beams(self) -> None:
         """Beam search fills spare beams with banned tokens, and drops a dead beam for any valid one."""

@@ -171,12 +171,13 @@ class Cursor:
 
     def spell(self, text: bytes) -> list[int]:
         """The tokenizer's own tokens for `text`, which may end inside a character, if it has any."""
-        if self.table.missing_bytes.isdisjoint(text):
-            return self.grammar.tokenizer.tokenize_bytes(text)
-        try:
+        try:  # The engine would call this too, and turn any error in it, even Ctrl-C, into a panic.
             return self.table.encode(text.decode())
-        except (UnicodeDecodeError, VocabularyError):  # Through the engine, that would be a panic.
+        except VocabularyError:
             return []
+        except UnicodeDecodeError:
+            has_bytes = self.table.missing_bytes.isdisjoint(text)
+            return self.grammar.tokenizer.tokenize_bytes(text) if has_bytes else []
 
     def mask(self) -> NDArray[np.bool_]:
         """One bool for each id: whether the grammar allows it next."""

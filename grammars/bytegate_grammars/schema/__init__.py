@@ -13,7 +13,7 @@ from typing import Any, cast
 from typing_extensions import TypeVar
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import Constraint, Markers, Watcher
+from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Watcher
 from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
@@ -34,7 +34,8 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 class JsonConstraint(Constraint[T_co]):
     """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
 
-    _formats: Sequence[Format] = ()  # Those of a Python type.
+    _formats: Sequence[Format] = ()  # Those of a Python type,
+    _members: Mapping[str, Any] = {}  # and its enum members by their JSON.
     _whole_sketch = ""
 
     @compiling()
@@ -129,29 +130,27 @@ class JsonConstraint(Constraint[T_co]):
     def partial_reader(self) -> Callable[[str], Any]:
         return PartialJson()
 
-    def json_start(self, output: bytes) -> int | None:
-        return 0
+    def json_at(self, output: bytes) -> JsonPart:
+        return JsonPart(0, self.plan)
 
     @cached_property
-    def labels(self) -> dict[str, str]:
+    def labels(self) -> dict[str, Any]:
         forms = self.plan.forms_at(())
         if self.deferred or not all(isinstance(form.domain, Constants) for form in forms):
             return {}
         values = [value for form in forms for value in cast(Constants, form.domain).values.values()]
-        labels = {dump_json(each): each if isinstance(each, str) else dump_json(each) for each in values}
-        if labels.keys() == {"true", "false"}:
-            return {"true": "yes", "false": "no"}
-        return labels if len({*labels.values()}) == len(labels) else {text: text for text in labels}
+        return {(text := dump_json(each)): self._members.get(text, each) for each in values}
 
     @cached_property
     def is_scalar(self) -> bool:
         return not any(isinstance(form.domain, Array | Object) for form in self.plan.forms_at(()))
 
     def listing(self, room: int) -> str | None:
-        labels, sketch = bare_labels([*self.labels.values()]), self.sketch(room) or ""
-        for bare in (" | ".join(self.labels), "boolean"):
-            if sketch.startswith(bare):
-                return ", ".join(labels) + sketch.removeprefix(bare)
+        labels, sketch = [*map(json.loads, self.labels)], self.sketch(room) or ""
+        if all(isinstance(each, str) for each in labels) and sketch.startswith(
+            bare := " | ".join(self.labels)
+        ):
+            return ", ".join(bare_labels(labels)) + sketch.removeprefix(bare)
         return sketch
 
     def write(self, value: Any) -> str:
@@ -188,13 +187,6 @@ class JsonConstraint(Constraint[T_co]):
     @cached_property
     def has_lists(self) -> bool:
         return any(isinstance(form.domain, Array) for forms in self.plan.forms.values() for form in forms)
-
-    def is_bounded(self, path: Path) -> bool:
-        """Whether the user's own bounds may end or steer the value at `path`, where a model means to go on.
-
-        A plain type, a list of options and a format do not count.
-        """
-        return self.plan.is_bounded(path)
 
 
 from_text: Callable[..., JsonConstraint] = lru_cache(limits.CACHED_GRAMMARS)(JsonConstraint)

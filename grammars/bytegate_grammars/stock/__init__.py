@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from bytegate_grammars.constraint import FORCES_LITTLE, Constraint
+from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, JsonPart
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.user_grammar import Grammar
 
@@ -29,8 +29,9 @@ class _Stock(Grammar):
         super().__init__([text, FORCES_LITTLE], (stock, (name,)))
         self._name, self.shape = name, _SHAPES[name]
 
-    def json_start(self, output: bytes) -> int | None:
-        return {"json": 0, "jsonl": output.rfind(b"\n") + 1}.get(self._name)
+    def json_at(self, output: bytes) -> JsonPart | None:
+        start = {"json": 0, "jsonl": output.rfind(b"\n") + 1}.get(self._name)
+        return None if start is None else JsonPart(start)
 
 
 _stock = cache(_Stock)

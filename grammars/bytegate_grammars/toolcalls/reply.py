@@ -2,9 +2,9 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.toolcalls.results import result_text
@@ -118,3 +118,11 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[CallDelta] = field(default_factory=list)
+
+
+class Reader(Protocol):
+    def read(self, token_ids: Iterable[int]) -> Delta:
+        """What these tokens add, in whole characters. A stop token adds what was held back, if anything."""
+
+    def reply(self, complete: bool = True) -> Reply:
+        """All that was read. If the tokens ran out, it has no value and no call that was cut off."""

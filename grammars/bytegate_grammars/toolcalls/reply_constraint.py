@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from bytegate_grammars.constraint import Constraint, Deferred, Markers, Watcher
+from bytegate_grammars.constraint import Constraint, Deferred, JsonPart, Markers, Watcher
 from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import literal
@@ -36,6 +36,13 @@ class ReplyConstraint(Constraint[Reply]):
         self._grammar, self._token_ids = made.grammar, made.writer.token_ids
         self._loose, self._is_watched = made.loose, made.is_watched or bool(made.deferred)
         self.deferred = tuple(dict.fromkeys(made.deferred))
+        if (
+            spec.calls
+            and spec.tools
+            and spec.output
+            and not (spec.required or spec.calls.bare or spec.frame.prefix)
+        ):
+            self.call_openings = [marked_text.spelled(trigger_of(head)).encode() for head in spec.calls.heads]
 
     def grammar_for(self, vocab: Markers) -> str:
         same = all(vocab.marker_id(name) == token for name, token in self._token_ids.items())
@@ -48,16 +55,18 @@ class ReplyConstraint(Constraint[Reply]):
     def partial(self, text: str) -> Reply:
         return self._collect(text).reply(complete=False)
 
-    def json_start(self, output: bytes) -> int | None:
+    def json_at(self, output: bytes) -> JsonPart | None:
         finder = _JsonFinder(self._spelled_spec)
         try:
             finder.feed(output)
         except GenerationError:  # Text that spells a marker misled it.
             return None
-        if finder.has_called or finder.start is None or self.spec.output is None:
-            return finder.start if finder.has_called else None
-        inner = self.spec.output.json_start(output[finder.start :])
-        return None if inner is None else finder.start + inner
+        if finder.start is not None and finder.has_called:
+            return JsonPart(finder.start, finder.tool.json.plan, () if finder.key is None else (finder.key,))
+        if finder.start is None or self.spec.output is None:
+            return None
+        inner = self.spec.output.json_at(output[finder.start :])
+        return inner and inner._replace(start=finder.start + inner.start)
 
     def watcher(self) -> Watcher | None:
         return ReplyWatcher(self.spec, self._loose) if self._is_watched else None
@@ -79,7 +88,8 @@ class _JsonFinder(ReplyParser):
         self.start = self.offset if self.start is None else self.start
 
     def on_stretch(self, is_json: bool, is_streamed: bool) -> None:
-        self.start = self.offset if is_json else None
+        is_number = self.key is not None and self.unread[:1].isdigit()
+        self.start = self.offset if is_json or (is_number and not is_streamed) else None
 
     def on_value(self, text: object = None) -> None:
         self.start = None

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm
 
 from bytegate_grammars.constraint import Constraint, Output
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.quotes import Quoting
+from bytegate_grammars.quotes import Quoting, Source
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint, from_text
 from bytegate_grammars.schema.intake import to_text
@@ -94,9 +94,8 @@ def json_schema(
     Raises `ConstraintError`, which lists every problem.
     """
     if source is not None:
-        return cast(
-            JsonConstraint, Quoting(json_schema(schema, whitespace, extra_keys, any_order=any_order), source)
-        )
+        inner = json_schema(schema, whitespace, extra_keys, any_order=any_order)
+        return cast(JsonConstraint, Quoting(inner, Source(source)))
     options = whitespace, extra_keys, True if extra_keys and any_order is None else any_order
     if isinstance(schema, Mapping):
         return from_text(to_text(dict(schema)), *options)

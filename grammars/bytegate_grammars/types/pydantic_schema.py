@@ -34,9 +34,9 @@ class WritableSchema(GenerateJsonSchema):
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
 
-    def __init__(self, own_formats: list[Format], **options: Any) -> None:
+    def __init__(self, own_formats: list[Format], members: dict[str, Any], **options: Any) -> None:
         super().__init__(**options)
-        self.formats = own_formats
+        self.formats, self.members = own_formats, members  # It fills these in for the caller.
         self.names: dict[int, str] = {}  # The standard format that one of our own stands for.
         self.configs: list[core.CoreConfig] = [{}]  # Of the classes around the schema that is being written.
 
@@ -63,6 +63,9 @@ class WritableSchema(GenerateJsonSchema):
             result = super().generate_inner(schema)
             if schema["type"] in ("model-fields", "typed-dict", "dataclass-args"):
                 result = self._follow_paths(schema["fields"], result)
+                if not schema["fields"]:
+                    # A schema without properties is open, and would take the place of any other in a union.
+                    self.resolve_ref_schema(result).setdefault("additionalProperties", False)
         finally:
             self.configs.pop()
         if schema["type"] in ("set", "frozenset"):
@@ -179,11 +182,11 @@ class WritableSchema(GenerateJsonSchema):
         return result | _matching(pattern) | {"description": "JSON text"}
 
     def literal_schema(self, schema: core.LiteralSchema) -> JsonSchemaValue:
-        _require_plain(getattr(option, "value", option) for option in schema["expected"])
+        self._note_options(schema["expected"])
         return super().literal_schema(schema)
 
     def enum_schema(self, schema: core.EnumSchema) -> JsonSchemaValue:
-        _require_plain(member.value for member in schema["members"])
+        self._note_options(schema["members"])
         result, members = super().enum_schema(schema), schema["members"]
         if issubclass(schema["cls"], Flag):
             return _flags(result, members)
@@ -193,6 +196,16 @@ class WritableSchema(GenerateJsonSchema):
             for each in members
         ]
         return result | ({"x-enum-descriptions": notes} if any(notes) else {})
+
+    def _note_options(self, options: Iterable[Any]) -> None:
+        for option in options:
+            if not isinstance(
+                value := getattr(option, "value", option), str | int | float | list | dict | None
+            ):
+                raise TypeError(
+                    f"Pydantic cannot read the option {value!r} from JSON; use a string or a number"
+                )
+            self.members.setdefault(json.dumps(value, ensure_ascii=False, default=str), option)
 
     def is_subclass_schema(self, schema: core.IsSubclassSchema) -> JsonSchemaValue:
         raise TypeError(
@@ -288,12 +301,6 @@ def _restrict_items(items: Any, result: JsonSchemaValue) -> None:
         result["items"] = {"type": ["string", "number", "boolean", "null"]}
     elif items["type"] in _UNHASHABLE or not issubclass(items.get("cls", str), Hashable):
         raise TypeError("the items of a set must be hashable; use a list, tuples or a frozen model")
-
-
-def _require_plain(values: Iterable[Any]) -> None:
-    for value in values:
-        if not isinstance(value, str | int | float | list | dict | None):
-            raise TypeError(f"Pydantic cannot read the option {value!r} from JSON; use a string or a number")
 
 
 def _nested(fields: list[_Placed]) -> JsonSchemaValue:

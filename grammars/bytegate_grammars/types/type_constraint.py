@@ -61,8 +61,9 @@ class TypeConstraint(JsonConstraint):
         )
         try:
             self._adapter = _adapter(_arguments(source) if _is_function(source) else source)
-            self._formats = formats = list[Format]()
-            schema = self._adapter.json_schema(schema_generator=partial(WritableSchema, formats))  # type: ignore[arg-type]
+            self._formats, self._members = list[Format](), dict[str, Any]()
+            generator: Any = partial(WritableSchema, self._formats, self._members)
+            schema = self._adapter.json_schema(schema_generator=generator)
         except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
             reason = str(error).partition("\n")[0].removesuffix(".")
             if type(error) is not TypeError:  # Our own give their fix.

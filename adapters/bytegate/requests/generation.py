@@ -3,16 +3,16 @@
 `Model`, the wire formats and the command all read these chunks, and nothing below them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from bytegate.chat import CallDelta, Delta, Reader, Reply, Turn
-from bytegate.decoding.scheduler import Scheduler
+from bytegate.chat import CallDelta, Delta, Reader, Reply
 from bytegate.decoding.streams import Polls, Stream, Wait
-from bytegate.decoding.transcript import Step
-from bytegate.decoding.writing import FinishReason, Writing
-from bytegate.results import Chunk, Failure, Result, Spelling, Usage
+from bytegate.decoding.transcript import FinishReason, Step
+from bytegate.requests.preparing import Request
+from bytegate.results import Chunk, Failure, Result, Usage, Written
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, Option, Repeating, Truncated
 from bytegate_grammars.quotes import Quoting
@@ -25,15 +25,25 @@ _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
 class Generation(Stream[Chunk[Any]]):
     """Iterate it, with `for` or `async for`, to run it. A failure is the last chunk's `result.error`."""
 
-    def __init__(
-        self, turn: Turn, task: Writing, scheduler: Scheduler, stop: Sequence[str], quoting: Quoting | None
-    ) -> None:
-        self._turn, self._task, self._scheduler, self._quoting = turn, task, scheduler, quoting
-        self._reader = turn.reader()
-        self._stop = StopStrings(stop) if stop else None
+    def __init__(self, request: Request, index: int = 0) -> None:
+        """`index` is its place in a batch."""
+        self._request, self._scheduler, self._task = request, request.scheduler, request.task(index)
+        self._transcript, self._table = self._task.transcript, request.matcher.table
+        self._turn = request.turn.without_output or request.turn
+        self._reader = self._turn.reader()
+        self._stop = StopStrings(request.stop) if request.stop else None
         self._steps: list[Step] = []
         self._texts: list[str] = []
-        self._partials = _Partials(turn.output, self._texts)
+        self._partials = _Partials(request.turn.output, self._texts)
+
+    @property
+    def prompt(self) -> list[int]:
+        """The ids that the model reads before its output."""
+        return self._turn.prompt
+
+    def sibling(self, index: int) -> "Generation":
+        """The same request again, with random numbers of its own."""
+        return Generation(self._request, index)
 
     def cancel(self) -> None:
         """Frees the model. Any thread may call it."""
@@ -61,11 +71,15 @@ class Generation(Stream[Chunk[Any]]):
         steps = task.take_steps() if done or self._stop or not whole else []
         if not (steps or done):
             return None
+        answer = self._request.turn.answer
+        if answer and self._turn is not answer and self._transcript.prompt is answer.prompt:
+            self._turn, self._reader = answer, answer.reader()  # The model has begun no call.
+            self._reader.read(step.token for step in self._steps)
         reason, count = task.finish_reason if done else None, len(self._steps)
         delta = self._read(steps, is_whole=reason in ("stop", "closed"), is_last=done)
         self._texts.append(delta.text)
         result = None
-        if self._stop and self._stop.hit:
+        if self._stop and self._stop.hit is not None:
             self.cancel()
             result = self._result(Reply("".join(self._texts), self._reader.reply(False).reasoning), "stop")
         elif done:
@@ -74,7 +88,7 @@ class Generation(Stream[Chunk[Any]]):
         return Chunk(delta.text, delta.reasoning, delta.tool_calls, self._steps[count:], result, so_far)
 
     def _read(self, steps: list[Step], is_whole: bool, is_last: bool) -> Delta:
-        stop, tokens = self._stop, [step.token for step in steps] + [min(self._task.table.eos_ids)] * is_whole
+        stop, tokens = self._stop, [step.token for step in steps] + [min(self._table.eos_ids)] * is_whole
         if stop is None:
             self._steps += steps
             return self._reader.read(tokens)
@@ -83,7 +97,7 @@ class Generation(Stream[Chunk[Any]]):
             delta = self._reader.read([token])
             self._steps += steps[index : index + 1]
             text, reasoning = text + stop.feed(delta.text), reasoning + delta.reasoning
-            if stop.hit:
+            if stop.hit is not None:
                 break
             if delta.tool_calls:  # Once a call has begun, no stop string may end the reply.
                 text, calls = text + stop.release(), calls + delta.tool_calls
@@ -100,7 +114,7 @@ class Generation(Stream[Chunk[Any]]):
         return self._result(reply, reason, _without_frames(error) if error else self._truncated(reply))
 
     def _truncated(self, reply: Reply) -> Truncated:
-        count, repeated = len(self._steps), self._task.repeated
+        count, repeated = len(self._steps), self._transcript.repeated
         so_far = reply.text, self._partials.after(len(self._texts))
         close: list[Any] = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value"]
         close = close * (not reply.format) + ["."]
@@ -113,7 +127,7 @@ class Generation(Stream[Chunk[Any]]):
         limit: list[Any] = (
             [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
         )
-        last = b"".join(self._task.table.pieces[step.token] for step in self._steps[-40:])
+        last = b"".join(self._table.pieces[step.token] for step in self._steps[-40:])
         end = last.decode(errors="ignore")[-40:]
         what = f"The output was not finished after {count:,} tokens, at {end!r}: raise "
         return Truncated([what, *limit, *close], *so_far)
@@ -121,22 +135,42 @@ class Generation(Stream[Chunk[Any]]):
     def _result(
         self, reply: Reply, reason: FinishReason | None, error: BaseException | None = None
     ) -> Result[Any]:
-        steps = self._steps
+        steps, prompt, pieces = self._steps, self.prompt, self._table.pieces
         forced = sum(step.source == "forced" for step in steps)
-        usage = Usage(len(self._turn.prompt), len(steps), self._task.cached_tokens, forced)
-        common: dict[str, Any] = vars(reply) | {"finish_reason": reason, "usage": usage, "steps": steps}
-        if error is not None or self._turn.output is None or reply.tool_calls:
+        cached = min(self._transcript.logits.reused or 0, len(prompt))
+        common: dict[str, Any] = vars(reply) | {
+            "finish_reason": reason,
+            "stop_string": self._stop and self._stop.hit,
+            "usage": Usage(len(prompt), len(steps), cached, forced),
+            "steps": steps,
+            "prompt": prompt,
+            "prompt_text": b"".join(map(pieces.__getitem__, prompt)).decode(errors="replace"),
+        }
+        output, constraint = self._turn.output, self._request.constraint
+        if error is not None or output is None or reply.tool_calls:
             return (Result if error is None else Failure)(**common, error=error)
-        pieces = [self._task.table.pieces[step.token] for step in steps]
-        quoting, odds = self._quoting, self._task.probabilities if reason == "stop" else None
-        spelling = Spelling(
-            pieces,
-            isinstance(self._turn.output, JsonConstraint),
+        quoting = constraint if isinstance(constraint, Quoting) else None
+        odds = self._transcript.probabilities if reason == "stop" else None
+        written = Written(
+            [pieces[step.token] for step in steps],
+            isinstance(output, JsonConstraint),
             quoting.spans(reply.text) if quoting else {},
+            odds.get(reply.text, odds.get(reply.text.strip())) if odds else None,
         )
         return Result(
-            **common, probabilities=odds, source=quoting.source if quoting else None, _spelling=spelling
+            **common,
+            probabilities=_by_option(odds, output.labels) if odds else None,
+            source=quoting.source.text if quoting else None,
+            _written=written,
         )
+
+
+def _by_option(odds: dict[str, float], options: dict[str, Any]) -> dict[Any, float]:
+    """The likeliest first. An option that can be no key, such as a list, is known by its text."""
+    summed = Counter[Any]()
+    for text, option in options.items():
+        summed[option if isinstance(option, Hashable) else text] += odds[text]  # type: ignore[assignment]
+    return dict(summed.most_common())
 
 
 def _without_frames(error: BaseException) -> BaseException:
@@ -206,7 +240,7 @@ class StopStrings:
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.hit = False
+        self.hit: str | None = None
         self._stops = stops
         self._held = ""
 
@@ -216,8 +250,9 @@ class StopStrings:
         text, self._held = self._held + text, ""
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.hit = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.hit = text[start:end]
+            return text[:start]
         safe = min(_start_of_unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

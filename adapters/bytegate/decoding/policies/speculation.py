@@ -1,4 +1,4 @@
-"""Guessing the next tokens, so that one pass gives the logits after each of them too.
+"""Speculation: guessing the next tokens, so that one pass gives the logits after each of them too.
 
 A guess only fetches logits early. Every token is still chosen from the model's own, so a wrong guess
 costs time and changes nothing. Four advisers propose a token, and the one with the best record is heard:
@@ -16,8 +16,10 @@ from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from bytegate.decoding.task import Guess
-from bytegate.decoding.transcript import Transcript
+from bytegate.decoding.policies import Policy
+from bytegate.decoding.runtime import Logits
+from bytegate.decoding.task import Guess, Work
+from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.matcher import Matcher
 
 _MOST_GUESSES = 24
@@ -39,7 +41,7 @@ class Record(NamedTuple):
 Records = dict[Hashable, Record]
 
 
-class Habits:
+class History:
     """What the outputs of one constraint did. An output counts once another prompt has begun.
 
     So the same call twice runs the same passes, whose size shifts the logits a little.
@@ -81,24 +83,37 @@ class _Word(NamedTuple):
     before: bytes  # The word before it, in lower case.
 
 
-class Guesser:
-    def __init__(self, transcript: Transcript, habits: Habits) -> None:
-        self._transcript, self._pieces = transcript, transcript.matcher.table.pieces
-        self._habits, self._shared = habits, habits.before(transcript.prompt)
+class Speculation(Policy):
+    def __init__(self, transcript: Transcript, history: History) -> None:
+        super().__init__(transcript)
+        self._pieces = transcript.matcher.table.pieces
+        self._history, self._shared = history, history.before(transcript.prompt)
         self._own: Records = {}
         self._place, self._length = _Place((), -1, b"", 0, 0), 0
         self._spellings: dict[bytes, list[int]] = {}
 
-    def learn(self, token: int) -> None:
+    def on_choice(self, step: Step, logits: Logits) -> Step:
+        if step.source == "sampled":
+            self._learn(step.token)
+        else:  # The model had to be asked about forced text in this field, so drafts must fetch logits there.
+            self._own["asked", self._catch_up().field] = Record(1, 1)
+        return step
+
+    def on_finish(self, reason: FinishReason) -> Work[FinishReason]:
+        yield from ()
+        self._history.add(self.transcript.prompt, self._own)
+        return reason
+
+    def _learn(self, token: int) -> None:
         """From a token that the model chose, before the transcript takes it."""
         place = self._catch_up()
         copied = place.copied
-        for advice in self._advise(place, self._transcript.matcher):
+        for advice in self._advise(place, self.transcript.matcher):
             hits, tries, _ = self._record(advice.key)
             self._own[advice.key] = Record(0.98 * hits + (advice.token == token), 0.98 * tries + 1)
             copied = advice.copied if advice.token == token and advice.copied >= 0 else copied
         self._vote(("next", place.field, place.last), token)
-        piece, prompt = self._pieces[token], self._transcript.prompt_text
+        piece, prompt = self._pieces[token], self.transcript.prompt_text
         if place.value.strip():
             if _ENDS_VALUE(piece):
                 self._vote(("ender", place.field), token)
@@ -108,16 +123,9 @@ class Guesser:
                 copied = word.start
         self._place, self._length = self._after(place._replace(copied=copied), token, False), self._length + 1
 
-    def finish(self) -> None:
-        self._habits.add(self._transcript.prompt, self._own)
-
-    def note_doubt(self) -> None:
-        """The model had to be asked about forced text in this field, so guesses must fetch logits there."""
-        self._own["doubt", self._catch_up().field] = Record(1, 1)
-
-    def guess(self) -> list[Guess]:
+    def draft(self) -> list[Guess]:
         """The best advice, again and again, with all that the grammar forces after it."""
-        transcript, place, guesses = self._transcript, self._catch_up(), list[Guess]()
+        transcript, place, guesses = self.transcript, self._catch_up(), list[Guess]()
         matcher, odds, forced = transcript.matcher, 1.0, transcript.matcher.forced()
         while len(guesses) < min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1):
             if is_forced := bool(forced):
@@ -130,8 +138,8 @@ class Guesser:
             matcher.advance(advice.token)
             place = place._replace(copied=advice.copied) if advice.copied >= 0 else place
             place, forced = self._after(place, advice.token, is_forced), forced or matcher.forced()
-            is_doubted = not is_forced and bool(self._record(("doubt", place.field)).hits)
-            guesses.append(Guess(advice.token, odds, is_doubted or not (forced or matcher.must_stop)))
+            is_asked = not is_forced and bool(self._record(("asked", place.field)).hits)
+            guesses.append(Guess(advice.token, odds, is_asked or not (forced or matcher.must_stop)))
         while guesses and not guesses[-1].needs_logits:
             guesses.pop()
         return guesses
@@ -190,20 +198,20 @@ class Guesser:
 
     def _copy(self, value: bytes, copied: int) -> tuple[int | None, int]:
         """The token that follows the end of `value` in the prompt or the output, and where that ends."""
-        prompt = self._transcript.prompt_text
+        prompt = self.transcript.prompt_text
         for needle in dict.fromkeys([value[-40:], value[-10:]]):
             at = prompt.find(needle, max(copied - len(needle), 0), copied + len(needle) + 1)
             if (at := at if at >= 0 else prompt.rfind(needle)) >= 0:
                 end = at + len(needle)
                 index = bisect_left(self._prompt_ends, end)
                 if self._prompt_ends[index] == end:
-                    return next(iter(self._transcript.prompt[index + 1 : index + 2]), None), end
+                    return next(iter(self.transcript.prompt[index + 1 : index + 2]), None), end
                 return next(iter(self._spelled(prompt[end : self._prompt_ends[index]])), None), end
-        text, ends = self._transcript.text, self._transcript.ends
+        text, ends = self.transcript.text, self.transcript.ends
         if len(needle) > 5 and (at := text.rfind(needle, 0, len(text) - 1)) >= 0:
             index = bisect_left(ends, at + len(needle))
             if ends[index] == at + len(needle):
-                return self._transcript.steps[index].token, -1
+                return self.transcript.steps[index].token, -1
         return None, -1
 
     def _usual_ender(self, value: bytes) -> int:
@@ -211,7 +219,7 @@ class Guesser:
 
     def _catch_up(self) -> _Place:
         """The place after the steps so far, which a policy may have rewritten."""
-        steps = self._transcript.steps
+        steps = self.transcript.steps
         if self._length > len(steps) or (self._length and steps[self._length - 1].token != self._place.last):
             self._place, self._length = _Place((), -1, b"", 0, 0), max(len(steps) - 16, 0)
         for step in steps[self._length :]:
@@ -242,17 +250,17 @@ class Guesser:
 
     def _spelled(self, text: bytes) -> list[int]:
         if text not in self._spellings:
-            self._spellings[text] = self._transcript.matcher.spell(text)
+            self._spellings[text] = self.transcript.matcher.spell(text)
         return self._spellings[text]
 
     @cached_property
     def _prompt_ends(self) -> list[int]:
-        return list(accumulate(len(self._pieces[token]) for token in self._transcript.prompt))
+        return list(accumulate(len(self._pieces[token]) for token in self.transcript.prompt))
 
     @cached_property
     def _words(self) -> list[_Word]:
         """The last of the prompt."""
-        text = self._transcript.prompt_text
+        text = self.transcript.prompt_text
         found = list(_WORD.finditer(text, max(len(text) - 8 * _LAST_WORDS, text.rfind(b"}\n") + 1, 0)))
         befores = [b"", *(word[0].lower() for word in found)]
         return [_Word(word[0], word.start(), before) for before, word in zip(befores, found, strict=False)]

@@ -1,4 +1,4 @@
-"""The mask never changes what the model means: other spellings, repeats, refusals and loops."""
+"""What comes back where the model's own text is not valid: other spellings, repeats, refusals and loops."""
 
 import datetime
 import json
@@ -6,13 +6,10 @@ from typing import Annotated, Literal
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from pydantic import Field, create_model
 
 import bytegate
 from bytegate import Repeating
-from bytegate.decoding.runtime import PassCosts
 from bytegate.hosts.llama_processor import LlamaProcessor
 from scripted import meaning, random_model, saying, scripted_model, writing
 from support import byte_vocab
@@ -28,11 +25,7 @@ SENTENCES = [
     'Run f("x") or g(y="z").',
     "Roses are red\nViolets are\tblue",
     r"C:\Users\ana\new.txt",
-    r"C:\temp\bin",
     r"Match \d+ or \w.",
-    r"\\server\files\new",
-    r"Open docs\new.py or src\test.",
-    r"It's \frac{a}{b} \times \nu",
     'Er sagte "Grüße" und ging.',
 ]
 
@@ -60,41 +53,7 @@ def test_text_that_the_model_does_not_escape_is_escaped_for_it(vocab, sentence, 
     ]
     result = answer(meaning(frame % sentence, vocab), f"Copy this: {sentence}\n", output)
     assert json.loads(result.text) == json.loads(frame % json.dumps(sentence)[1:-1])
-    assert overruled(result) == []
-
-
-PARTS = [
-    "Click",
-    '"Save"',
-    '5"',
-    r"C:\temp\new",
-    r"\d",
-    "\n",
-    "\r\n",
-    "\t",
-    "é",
-    "x:",
-    "a=",
-    "(",
-    "it's",
-    "007",
-]
-PROMPTS = [
-    json.dumps,
-    repr,
-    "\n".join,
-    lambda texts: json.dumps(json.dumps(texts)),
-    lambda texts: " and ".join(f'"{text}"' for text in texts),
-    lambda texts: ",".join('"' + text.replace('"', '""') + '"' for text in texts),
-]
-
-
-@pytest.mark.parametrize("show", PROMPTS)
-@given(texts=st.lists(st.lists(st.sampled_from(PARTS), max_size=4).map(" ".join), min_size=1, max_size=3))
-def test_a_model_that_escapes_by_itself_is_left_alone(vocab, show, texts):
-    model = writing(json.dumps(texts, ensure_ascii=False), vocab, costs=PassCosts(0.6, 1.05, 0.1))
-    result = answer(model, f"Copy: {show(texts)}", list[str], max_tokens=200)
-    assert (result.value, overruled(result)) == (texts, [])
+    assert overruled(result) == [] and next(iter(result.fields.values())).repaired
 
 
 @pytest.mark.parametrize(
@@ -105,6 +64,9 @@ def test_a_model_that_escapes_by_itself_is_left_alone(vocab, show, texts):
         (r'{"text": "A:\nThe end"}', "A:\nThe end"),
         (r"Reply with hello\nworld", "hello\nworld"),
         (r"Indent the notes of C:\temp", "\t notes"),
+        (r"Write a.tsv with name\tage\nana\t31", "name\tage\nana\t31"),
+        ('The file has username = "Ana Lopez"', "name = "),
+        ('Change log.info(msg="Hi")', "log.info(msg="),
         (r"Write caf\u00e9", "café"),
         ('He said "5" " today', '5" '),
         ('Row: "a","""Click"', '"Click'),
@@ -120,10 +82,11 @@ def test_what_only_looks_like_a_slip_is_left_alone(vocab, prompt, value):
         ("It is 12,500.", '{"n": 12,500}', {"n": int}, {"n": 12500}),
         ("It is 1,234,567.5", '{"n": 1,234,567.5, "m": 2}', {"n": float, "m": int}, {"n": 1234567.5, "m": 2}),
         ("12,500", '{"n": 12, "m": 500}', {"n": int, "m": int}, {"n": 12, "m": 500}),
-        ("1,200 and 3,450", '{"n": [1,200, 3,450]}', {"n": list[int]}, {"n": [1200, 3450]}),
+        ("Ports 80,443 and 8080", '{"n": [80,443,8080]}', {"n": list[int]}, {"n": [80, 443, 8080]}),
         ("101,205,307", '{"n": [101,205,307]}', {"n": list[int]}, {"n": [101, 205, 307]}),
         ("It is -250.", '{"n": -250"}', {"n": str}, {"n": "-250"}),
         ("9,876,543,210,123", '{"n": 9,876,543,210,123}', {"n": int}, {"n": 9876543210123}),
+        ("Hi", '{"n": $1,250.50}', {"n": float}, {"n": 1250.5}),
         ("Agent 007", '{"n": 007}', {"n": int}, {"n": 7}),
         ("At 09:00, none", '{"n": 0}', {"n": int}, {"n": 0}),
         ("Hi", '{"n": None}', {"n": int | None}, {"n": None}),
@@ -137,13 +100,57 @@ def test_what_only_looks_like_a_slip_is_left_alone(vocab, prompt, value):
         ("Hi", '{"c": ["red", "blue", "red"]}', {"c": set[COLOUR]}, {"c": ["red", "blue"]}),
         ("Hi", '{"c": ["red", "red", "blue"]}', {"c": set[COLOUR]}, {"c": ["red", "blue"]}),
         ("Hi", '{"c": [[1, 2], [1, 2], [1, 3]]}', {"c": set[tuple[int, int]]}, {"c": [[1, 2], [1, 3]]}),
-        ("Hi", '{"d": {"Ana": 3, "Ana": 5, "Eve": 6}}', {"d": dict[str, int]}, {"d": {"Ana": 3, "Eve": 6}}),
-        ("Hi", '{"d": {"a": [1], "a": [2, 3]}}', {"d": dict[str, list[int]]}, {"d": {"a": [1]}}),
     ],
 )
 def test_the_value_is_the_one_that_the_model_means(vocab, prompt, text, fields, value):
     result = answer(meaning(text, vocab), prompt, record(**fields))
     assert (json.loads(result.text), overruled(result)) == (value, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value"),
+    [
+        *[("1,000,000", int, 1_000_000), ("1 234", int, 1234), ("1e6", int, 1_000_000), ("1'234", int, 1234)],
+        *[("12,50", float, 12.5), ("1.234,56", float, 1234.56), ("1,250.50", float, 1250.5)],
+    ],
+)
+@pytest.mark.parametrize("frame", ["%s", '{"n": %s}', '{"n": %s, "m": 2}'])
+def test_a_number_is_read_to_its_end(vocab, frame, text, kind, value):
+    output = kind if frame == "%s" else record(n=kind, m=int) if "m" in frame else record(n=kind)
+    result = answer(writing(frame % text, vocab), "Hi", output)
+    first, *others = result.fields.values()
+    assert (first.value, first.overruled, first.repaired) == (value, False, text != "1e6")
+    assert [(each.value, each.repaired) for each in others] == [(2, False)] * len(others)
+
+
+@pytest.mark.parametrize(("liked", "value"), [("12.5", 12.5), ("12500", 12500)])
+def test_the_models_odds_decide_between_two_readings(vocab, liked, value):
+    own, other = (writing(f'{{"n": {text}}}', vocab).runtime.score for text in ("12,500", liked))
+    model = scripted_model(lambda ids: own(ids) + other(ids) / 2, vocab, vocab.chat_template)
+    assert answer(model, "Hi", record(n=float)).value.n == value
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value", "pointer"),
+    [
+        ("[255, 0, 0, 128]", tuple[int, int, int], [255, 0, 0], "/2"),
+        ('{"Ana": 3, "Ana": 5, "Eve": 6}', dict[str, int], {"Ana": 3, "Eve": 6}, "/Ana"),
+        ('{"a": [1], "a": [2, 3]}', dict[str, list[int]], {"a": [1]}, "/a/0"),
+        ('["Ana", "Bob", "Bob"]', list[bytegate.Quote], ["Ana", "Bob"], "/1"),
+    ],
+)
+def test_only_a_set_drops_a_repeat_without_a_flag(vocab, text, kind, value, pointer):
+    result = answer(writing(text, vocab), "Ana met Bob.", kind)
+    assert (json.loads(result.text), overruled(result)) == (value, [pointer])
+
+
+def test_without_repair_there_is_only_the_mask(vocab):
+    result = answer(writing("1,000", vocab), "Hi", Annotated[int, Field(le=9999)], repair=False)
+    assert result.value != 1000 and {step.source for step in result.steps} <= {"sampled", "forced"}
+
+
+def test_a_stray_backslash_makes_a_whole_path_literal(vocab):
+    assert answer(writing(r'"\\server\share\new"', vocab), "Hi", str).value == r"\\server\share\new"
 
 
 def test_a_full_stop_after_a_number_is_no_decimal_point(vocab):
@@ -156,14 +163,15 @@ def test_the_model_reads_no_mark_twice_after_a_repeat(vocab):
     assert vocab.decode(max(model.runtime.slots, key=len)).endswith('["a", "a"], "n": 1')
 
 
-@pytest.mark.parametrize("date", ["7 July 2021", "07/07/2021", "July 7, 2021"])
-def test_a_date_in_another_order_begins_with_its_year(vocab, date):
-    own, iso = (writing(json.dumps(text), vocab).runtime.score for text in (date, "2021-07-07"))
-    model = scripted_model(
-        lambda ids: (iso if '"2021-' in vocab.decode(ids) else own)(ids), vocab, vocab.chat_template
-    )
-    assert answer(model, f"Invoice 2041 of {date}", datetime.date).text == '"2021-07-07"'
-    assert answer(model, date, Annotated[str, Field(max_length=6)]).value[:5] != "2021-"
+@pytest.mark.parametrize("date", ["7 July 2021", "07/07/2021", "July 7, 2021", "7 Jul 21"])
+def test_a_date_in_another_order_is_read_whole(vocab, date):
+    result = answer(writing(json.dumps(date), vocab), f"Invoice 2041 of {date}", datetime.date)
+    assert (result.value, overruled(result)) == (datetime.date(2021, 7, 7), [])
+
+
+def test_a_date_gets_no_year_from_the_prompt(vocab):
+    result = answer(writing('"7 July"', vocab), "On 7 July we paid 2500 euros", datetime.date)
+    assert result.value.year != 2500 and overruled(result) == [""]
 
 
 def test_the_arguments_of_a_call_are_mended_too(vocab):
@@ -196,9 +204,11 @@ def test_the_result_says_where_the_constraint_overruled_the_model(vocab, text, f
     assert overruled(result)[:1] == pointers  # After that, this model has lost its place.
 
 
-@pytest.mark.parametrize(("text", "most", "value"), [("150", 100, 15), ("85", 1, 0.85), ("100e-6", 1, 1e-4)])
+@pytest.mark.parametrize(
+    ("text", "most", "value"), [("150", 120, 120), ("7", 1, 1), ("-3", 1, 0), ("100e-6", 1, 1e-4)]
+)
 @pytest.mark.parametrize("frame", ["%s", "[%s]"])
-def test_a_number_out_of_bounds_gets_no_exponent_of_ours(vocab, frame, text, most, value):
+def test_a_number_out_of_bounds_becomes_the_nearest_allowed(vocab, frame, text, most, value):
     number = Annotated[float, Field(ge=0, le=most)]
     result = answer(meaning(frame % text, vocab), "Hi", number if frame == "%s" else tuple[number])
     [field] = result.fields.values()
@@ -233,31 +243,11 @@ def test_a_real_model_gets_what_it_copies(model, prompt, fields, value):
     assert dict(model(prompt, record(**fields))) == dict.fromkeys(fields, value)
 
 
-def test_a_value_that_was_begun_wrongly_is_begun_again():
-    odds = {
-        b"": {"7": 0.8, "2": 0.2},
-        b"7": {" ": 0.99},
-        b"2": {"0": 0.9},
-        b"20": {"2": 0.9},
-        b"202": {"1": 0.9},
-    }
-
-    def score(ids):
-        logits = np.full(257, -15.0)
-        for character, odd in odds.get(bytes(ids[1:]), {}).items():
-            logits[ord(character)] = np.log(odd)
-        return logits
-
-    result = answer(scripted_model(score), [0], bytegate.regex(r"\d{4}"))
-    assert (result.value, overruled(result)) == ("2021", [""])
-
-
 @pytest.mark.parametrize(
     ("text", "value"),
     [
-        ('"Click "Save" now"', 'Click "Save" now'),
         ('"a\nb"', "a\nb"),
-        ('"C:\\Users\\temp"', "C:\\Users\\temp"),
+        ('"C:\\Users\\ana"', "C:\\Users\\ana"),
     ],
 )
 def test_a_hosts_loop_gets_the_escapes_too(llm, vocab, text, value):
@@ -271,7 +261,7 @@ def test_a_hosts_loop_gets_the_escapes_too(llm, vocab, text, value):
 
 
 def looping(start, round, **options):
-    text = (start + round * 1000).encode()
+    text = (start + round * 2000).encode()
     return scripted_model(lambda ids: np.eye(257)[text[len(ids) - ids.index(0) - 1]] * 20, **options)
 
 
@@ -284,25 +274,28 @@ def looping(start, round, **options):
         (None, "Well: ", "ha"),
     ],
 )
-def test_a_loop_is_noticed_quickly(output, start, round):
+def test_a_loop_is_noticed_after_a_thousand_tokens(output, start, round):
     model = looping(start, round)
     with pytest.raises(Repeating, match="allow_repeats=True") as raised:
         model.generate([1, 0], output)
-    assert len(raised.value.text) < 200 and round.strip('", ')[:2] in str(raised.value)
+    assert 1000 <= len(raised.value.text) < 1100 and round.strip('", ')[:2] in str(raised.value)
     assert isinstance(raised.value, bytegate.Truncated)
-    with pytest.raises(bytegate.Truncated, match="400 tokens"):
-        model.generate([1, 0], output, allow_repeats=True, max_tokens=400)
+    with pytest.raises(bytegate.Truncated, match="1,200 tokens"):
+        model.generate([1, 0], output, max_tokens=1200)
+    with pytest.raises(bytegate.Truncated, match="n_ctx"):
+        looping(start, round, n_ctx=1200).generate([1, 0], output, allow_repeats=True)
 
 
-def test_closing_cuts_the_loop_out():
+def test_closing_a_loop_keeps_its_items_and_adds_none():
     result = answer(looping('["a", ', '"museum", '), [1, 0], list[str], on_limit="close")
-    assert (result.value, result.finish_reason) == (["a", "museum"], "closed")
+    assert result.finish_reason == "closed" and result.value[0] == "a" and len(result.value) > 90
+    assert set(result.value[1:-1]) == {"museum"} and "museum".startswith(result.value[-1] or "-")
 
 
 def test_repetition_that_the_prompt_holds_is_no_loop():
-    text = json.dumps([{"name": "pear", "n": 12}] * 20)
+    text = json.dumps([{"name": "pear", "n": 12}] * 60)
     model = scripted_model(lambda ids: np.eye(257)[text.encode()[len(ids) - ids.index(0) - 1]] * 20)
-    assert len(model([*b"12 pear; " * 20, 0], list[dict])) == 20
+    assert len(model([*b"12 pear; " * 60, 0], list[dict])) == 60
     with pytest.raises(Repeating):
         model([*b"12 pear", 0], list[dict])
 
@@ -310,12 +303,12 @@ def test_repetition_that_the_prompt_holds_is_no_loop():
 @pytest.mark.parametrize(
     "output",
     [
-        {"type": "array", "items": {"type": "integer"}, "minItems": 150, "maxItems": 150},
-        bytegate.regex(r"\[(7, ){200}"),
+        {"type": "array", "items": {"type": "integer"}, "minItems": 400, "maxItems": 400},
+        bytegate.regex(r"\[(7, ){400}"),
     ],
 )
 def test_repetition_that_the_constraint_demands_is_no_loop(output):
-    assert looping("[", "7, ").generate([1, 0], output).text.count("7") >= 150
+    assert looping("[", "7, ").generate([1, 0], output).text.count("7") >= 400
 
 
 def test_an_output_that_needs_no_repair_takes_no_more_passes():

@@ -1,0 +1,98 @@
+"""All that bytegate adds to a prompt in asking for an output. `describe=False` leaves it out."""
+
+import re
+import reprlib
+from typing import Any, NamedTuple
+
+from bytegate.chat.messages import Message
+from bytegate_grammars import limits
+from bytegate_grammars.constraint import FREE_TEXT, Constraint
+from bytegate_grammars.errors import GenerationError, Option, UsageError
+from bytegate_grammars.quotes import Quoting, Source
+from bytegate_grammars.schema import JsonConstraint
+
+_FORM = "Answer in this form: {}"
+_KEY = '{"answer": '
+_LABELS, _BEST_LABEL = "Choose from these labels: {}", "The best label for this is "
+_YES_OR_NO, _THE_ANSWER = "Answer {}.", "The answer is "
+_ANSWER = "Answer: "
+
+_DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
+_NUMBER_OR_WORD_OF_JSON = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
+
+
+class Wording(NamedTuple):
+    request: str = ""  # It goes with the user's last message.
+    lead_in: str = ""  # The reply is begun with it.
+
+
+def sketch_of(output: Constraint[Any], n_ctx: int | None) -> Wording:
+    sketch = output.sketch(_room(n_ctx))
+    return Wording(_FORM.format(sketch) if sketch else "")
+
+
+def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
+    """For a value with no key before it. None for any other.
+
+    A model opens its reply with a sentence, so without a lead-in the first allowed token is mere chance.
+    """
+    is_json, labels, room = isinstance(output, JsonConstraint), [*output.labels], _room(n_ctx)
+    if len(labels) > 1 and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, labels)):
+        quote, listing = "" if is_json else '"', output.listing(room)
+        if {label.strip('"').lower() for label in labels} == {"yes", "no"}:
+            return Wording(_YES_OR_NO.format(str(listing).replace(", ", " or ")), _THE_ANSWER + quote)
+        return Wording(_LABELS.format(listing) if listing else "", _BEST_LABEL + quote)
+    if len(labels) > 1 or (isinstance(output, JsonConstraint) and output.is_scalar):
+        sketch = output.sketch(room)
+        return Wording(_FORM.format(f"{_KEY}{sketch}}}"), _KEY) if sketch else None
+    return None if is_json or not output.shape else sketch_of(output, n_ctx)._replace(lead_in=_ANSWER)
+
+
+def with_request(messages: list[Message], request: str) -> list[Message]:
+    """The conversation with our request at the user's last words, or else in the system message."""
+    index = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), None)
+    if not request:
+        return messages
+    if index is not None:
+        # Before a short text, so that requests for one type share their first tokens.
+        text = messages[index].text
+        is_document = len(text) > max(_DOCUMENT, 2 * len(request))
+        asked = messages[index]._replace(
+            text=f"{text}\n\n{request}" if is_document else f"{request}\n\n{text}"
+        )
+        return [*messages[:index], asked, *messages[index + 1 :]]
+    if messages[0].role == "system":
+        return [Message("system", f"{messages[0].text}\n\n{request}"), *messages[1:]]
+    return [Message("system", request), *messages]
+
+
+def _room(n_ctx: int | None) -> int:
+    """In characters. At two for a token, that leaves half the context."""
+    return limits.SKETCH_CHARACTERS if n_ctx is None else n_ctx
+
+
+def example_turns(
+    examples: list[tuple[str, Any]], output: Constraint[Any] | None, n_ctx: int | None, describe: bool
+) -> list[dict[str, str]]:
+    """Earlier turns in which the model gave these values, as the grammar would have it write them.
+
+    The sketch comes before them all, so that the last text is asked just as they were.
+    """
+    request = sketch_of(output, n_ctx).request if output and describe else ""
+    turns = [{"role": "system", "content": request}] * bool(request)
+    for index, example in enumerate(examples):
+        if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str)):
+            raise _bad_example(index, f"is {reprlib.repr(example)}: pass a pair of a text and its value.")
+        text, value = example
+        try:
+            answer = (constraint := output or FREE_TEXT).write(value)
+            may_quote = isinstance(output, JsonConstraint) and text.strip()
+            (Quoting(constraint, Source(text)) if may_quote else constraint).parse(answer)
+        except (GenerationError, ValueError, TypeError) as error:
+            raise _bad_example(index, f"has a value that the output does not allow. {error}") from None
+        turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+    return turns
+
+
+def _bad_example(index: int, fault: str) -> UsageError:
+    return UsageError([Option("examples"), f"[{index}] {fault}"])

@@ -1,0 +1,324 @@
+r"""Working out what a model means, once the mask has refused its favourite token.
+
+    ["a","b     ->  ["a", "b        {"n": 1,234}  ->  {"n": 1234}        {"n": None  ->  {"n": null
+    "Click "Sa  ->  "Click \"Sa     150, if le=120  ->  120              [1, 2, 1]   ->  [1, 2], for a set
+
+The refused token begins a draft. Our own loop makes the draft longer until its meaning is clear. A host's
+loop has only its first token, and cannot go back.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bytegate.matching.masks import Logits
+from bytegate.matching.matcher import Matcher
+from bytegate.matching.places import JsonFollower, Place, has_open_quotation
+from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma
+from bytegate.vocab.table import TokenKind
+from bytegate_grammars import readings
+from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Rope
+from bytegate_grammars.quotes import Quoting
+from bytegate_grammars.schema.domains import Array
+
+Attempts = Iterator[list[Repair]]  # The most faithful first. Each has a repair for each reading, or none.
+
+_WORDS = {b"none": b"null", b"null": b"null", b"nil": b"null", b"true": b"true", b"false": b"false"}
+_LONGEST_DATE, _LONGEST_PATH = 32, 256  # Bytes.
+_MOST_REPEATS = 24  # More than a container has members. A model that repeats more has nothing new to say.
+_OUT_OF_REACH = 1e4  # In logits. Not a ban, since the constraint may leave no other way.
+
+_UNTIL_QUOTE = re.compile(rb'(?:[^"\\]|\\.?)*', re.DOTALL)
+_LAST_WORD = re.compile(rb"\S*\Z")
+_DATE_START = re.compile(rb"(?:\d|[A-Z][a-z]*\b)[\w ,./:-]*")
+# What may follow a string, by the first byte of the container around it.
+_AFTER_STRING = {
+    BRACE: re.compile(rb'\s*(?:\}|,\s*["}])'),
+    BRACKET: re.compile(rb'\s*(?:\]|,\s*(?:[\]\["{\d-]|true|false|null))'),
+    0: re.compile(rb" *[}\n]"),
+}
+
+
+class Repairer:
+    """For one output."""
+
+    def __init__(self, follower: JsonFollower) -> None:
+        self._follower, constraint = follower, follower.constraint
+        self._source = constraint.source if isinstance(constraint, Quoting) else None
+        self._repeats = Counter[int]()  # How many were left out, by where their container begins.
+
+    def repairs(self, matcher: Matcher, text: bytes, draft: Draft, floor: int) -> list[Repair]:
+        """One for each reading of `draft` after the output `text`. The first `floor` tokens stay.
+
+        Raises `Unclear`, unless the draft is final.
+        """
+        return next(filter(None, self._attempts(Rewriter(matcher, text, draft, floor))), [])
+
+    def without_wrong_turns(self, matcher: Matcher, text: bytes, refused: int, logits: Logits) -> Logits:
+        """The logits for the mask to choose from, where a refusal has no repair.
+
+        Prose is never taken for the start of a call, nor a line break after `[` for an empty list.
+        """
+        if matcher.table.pieces[refused].isspace() and text.endswith((b"[", b"{")):
+            turns: Sequence[bytes] = [b"]", b"}"]
+        elif self._follower.at(text) is None and not matcher.table.kinds[refused]:
+            turns = self._follower.constraint.call_openings
+        else:
+            return logits
+        if turns:
+            logits, ids = logits.copy(), np.flatnonzero(matcher.mask()[: len(logits)])
+            for token in ids[np.argsort(-logits[ids])[:64]].tolist():
+                piece = matcher.table.pieces[token].strip()
+                if piece and any(piece.startswith(turn) or turn.startswith(piece) for turn in turns):
+                    logits[token] -= _OUT_OF_REACH
+        return logits
+
+    def settled(self, text: bytes) -> int:
+        """How many bytes of the output no repair will take back."""
+        held = self._follower.unsure_end(text) or len(text)
+        if (place := self._follower.at(text[:held])) is None:
+            return held
+        scan, value = place.scan, place.scan.open
+        start = place.start_of(value)
+        if scan.inside == "scalar" or (
+            scan.inside == "string" and held - start < _LONGEST_DATE and place.has_format
+        ):
+            held = start
+        elif scan.inside == "string":
+            held = _start_of_path(text[:held], start)
+        else:
+            held = before_comma(text, held)
+        while value.parent is not None:
+            if value.parent.closed and (value.is_key or place.is_set(value.parent)):
+                held = before_comma(text, place.start_of(value))
+            value = value.parent
+        return held
+
+    def _attempts(self, out: Rewriter) -> Attempts:
+        if (place := self._follower.at(out.text)) is None:
+            yield from _in_text(out)
+            return
+        yield self._without_repeat(out, place)
+        if place.scan.inside in ("string", "key"):
+            yield from self._in_string(out, place)
+        elif place.scan.inside == "scalar" and place.scan.open.first in b"-0123456789":
+            yield from _in_number(out, place)
+        else:
+            yield from _in_layout(out)
+            unsure = self._follower.unsure_end(out.text)
+            if unsure and (inner := self._follower.at(out.text[:unsure])):
+                yield from (
+                    self._in_string(out, inner) if inner.scan.inside == "string" else _in_number(out, inner)
+                )
+            elif place.scan.inside == "between":
+                yield from _in_number(out, place)
+                yield from _in_word(out, place)
+
+    def _in_string(self, out: Rewriter, place: Place) -> Attempts:
+        opening, marker, table = place.start_of(place.scan.open), out.draft.marker, out.matcher.table
+        start = _start_of_path(out.text[: place.end], opening)
+        raw = out.text[start:] + out.draft.text
+        if marker is not None and table.kinds[marker] == TokenKind.USER_DEFINED:
+            raw, marker = raw + table.pieces[marker], None  # In a string, a tag such as <think> is text.
+
+        def written(value: bytes, rest: bytes, is_whole: bool = True) -> list[Repair]:
+            """`rest` is empty, or begins with the closing mark."""
+            value += rest[:1]
+            found = out.write(start, value, rest[1:], is_changed=not raw.startswith(value))
+            return [each._replace(is_whole=each.is_whole and is_whole) for each in found]
+
+        body, rest = first, after_first = _split_at_quote(raw)
+        while rest and _is_text(out.draft, place, out.text[opening:start] + body, rest[1:]):
+            more, rest = _split_at_quote(rest[1:])
+            body += rb"\"" + more
+        if marker is not None and not rest:  # The model stops inside the string.
+            body, rest = body + b"\\" * place.scan.escaped, b'"'
+
+        # After a stray backslash the model reads our spelling, and so it escapes the next one by itself.
+        has_stray = readings.has_stray_backslash(body)
+        if has_stray and (path := readings.WINDOWS_PATH.search(body)):
+            out.draft.read_on_if(path.end() == len(raw))
+            before, _, after = map(readings.with_valid_escapes, body.partition(path[0]))
+            yield written(before + readings.escaped(path[0]) + after, rest, is_whole=False)
+        yield written(readings.with_valid_escapes(body), rest, is_whole=not has_stray)
+        if self._source and place.scan.inside == "string":
+            yield written(readings.escaped(first), after_first, is_whole=False)  # The source has C:\temp.
+            for own in self._as_in_source(out.draft, out.text[opening + 1 : start], body):
+                yield written(own, rest)
+        if place.has_format:
+            yield _in_date(out, opening)
+        for case in () if b"\\" in first else dict.fromkeys([first.lower(), first.title(), first.upper()]):
+            yield written(case, after_first)
+        yield written(readings.with_valid_escapes(first), after_first, is_whole=False)
+
+    def _as_in_source(self, draft: Draft, known: bytes, more: bytes) -> list[bytes]:
+        """The source's own text for `more` of a quote, which may differ in its typography."""
+        assert self._source
+        try:
+            texts = [json.loads(b'"%s"' % each) for each in (known, readings.with_valid_escapes(more))]
+        except ValueError:  # It stops inside a character or an escape.
+            draft.read_on_if(not known or known[-1] < 0x80)
+            return []
+        found = self._source.continuations(*texts)
+        draft.read_on_if(found is None)
+        return [readings.escaped(each.encode()) for each in found or ()]
+
+    def _without_repeat(self, out: Rewriter, place: Place) -> list[Repair]:
+        """Leaves out a member that a set, an object or a list of quotes cannot have again."""
+        whole, value = out.text + out.draft.text, place.scan.open
+        if place.scan.inside == "between" and (member := re.match(rb"[,\s]*[^,\s\]}]", out.draft.text)):
+            value = place.scan.after(member[0]).open
+        while (container := value.parent) is not None:
+            is_set = place.is_set(container)
+            if container.closed and (is_set or value.is_key or self._may_list_quotes(place, container)):
+                start = place.start_of(value)
+                comma = before_comma(whole, start)
+                size = _size_of_repeat(out.draft, whole[place.start_of(container) : comma], whole[start:])
+                if size and comma <= len(out.text):
+                    rest = whole[start + size :]
+                    out.draft.read_on_if(not rest.strip())
+                    self._repeats[place.start_of(container)] += 1
+                    if self._repeats[place.start_of(container)] > _MOST_REPEATS + container.closed:
+                        found = out.write(comma, b"]" if container.first == BRACKET else b"}")
+                        return [each._replace(is_whole=False, overruled=True) for each in found]
+                    return [each._replace(overruled=not is_set) for each in out.write(comma, b"", rest)]
+            value = container
+        return []
+
+    def _may_list_quotes(self, place: Place, container: OpenValue) -> bool:
+        domains = place.domains(container.path) if self._source and container.first == BRACKET else []
+        return any(isinstance(each, Array) and not each.prefix for each in domains)
+
+
+def follows_lone_space(matcher: Matcher) -> bool:
+    """A space is part of the next token unless that is a digit, so the model is about to write a number."""
+    return bool(matcher.tokens) and matcher.table.pieces[matcher.tokens[-1]] == b" "
+
+
+def _in_text(out: Rewriter) -> Attempts:
+    """Outside JSON, only white space is repaired."""
+    out.draft.read_on_if(out.draft.text.isspace())
+    yield out.lay_out(len(out.text), out.draft.text)
+    if out.text and out.draft.text[:1].isspace() and out.matcher.can_stop:
+        yield [Repair(len(out.matcher.tokens), [min(out.matcher.table.eos_ids)])]
+
+
+def _in_layout(out: Rewriter) -> Attempts:
+    end, comma, draft = len(out.text), before_comma(out.text, len(out.text)), out.draft.text
+    out.draft.read_on_if(draft.isspace())
+    yield out.lay_out(end, draft)
+    if draft.isspace() and comma == end and not out.text.endswith((b"[", b"{")):
+        # People put white space before a closing bracket, and never before a comma.
+        yield out.lay_out(end, b"]") or out.lay_out(end, b"}")
+    if draft.lstrip().startswith((b"]", b"}")) and b"," in out.text[comma:]:
+        yield out.lay_out(comma, draft)
+
+
+def _in_word(out: Rewriter, place: Place) -> Attempts:
+    """Where a value must begin: one of Python's words, or a string without its opening mark."""
+    if not (word := re.match(rb"\s*([\w\x80-\xff']+)(.*)", out.draft.text, re.DOTALL)):
+        return
+    lower, after = word[1].lower(), word[2]
+    out.draft.read_on_if(not after and any(known.startswith(lower) for known in _WORDS.keys() - {lower}))
+    if lower in _WORDS:
+        yield out.write(len(out.text), _WORDS[lower], after)
+    if place.scan.open.parent:  # At the very start, a word begins a sentence about the value.
+        yield [each._replace(is_whole=False) for each in out.write(len(out.text), b'"')]
+
+
+def _in_number(out: Rewriter, place: Place) -> Attempts:
+    is_begun = place.scan.inside == "scalar"
+    start = place.start_of(place.scan.open) if is_begun else place.end
+    container = place.scan.open.parent if is_begun else place.scan.open
+    number = readings.find_number(out.text[start:] + out.draft.text, in_array=container.first == BRACKET)
+    out.draft.read_on_if(number.may_go_on)
+    if not number.text:
+        return
+    # A unit or a remark may stand between the number and what follows it.
+    rest = re.sub(rb"\A[^,}\]\n]+", b"", number.after) if container.parent else number.after.lstrip(b".eE+-")
+    repairs = []
+    for reading in number.readings(place.domains()):
+        for spelling, is_same in readings.spellings(reading, place.domains()):
+            if found := out.write(start, spelling, rest, is_changed=spelling != number.text, is_number=True):
+                is_overruled = found[0].overruled or number.is_cut or not is_same
+                whole_part = re.sub(r"(?<=\.).*", "", reading).encode()  # Any decimal would do.
+                telling = out.text[:start].rstrip() + b" " * bool(start) + whole_part
+                repairs.append(found[0]._replace(overruled=is_overruled, reading=telling))
+                break
+    yield repairs
+    if not is_begun and not number.text.startswith(b'"'):  # A string is wanted.
+        if re.match(rb"\s*[,}\]]", number.after):
+            yield out.write(start, b'"%s"' % number.text, number.after)
+        begun = b'"' + _split_at_quote(number.text + number.after)[0]
+        yield [each._replace(is_whole=False) for each in out.write(start, begun)]
+
+
+def _in_date(out: Rewriter, opening: int) -> list[Repair]:
+    body, rest = _split_at_quote(out.text[opening + 1 :] + out.draft.text)
+    if len(body) >= _LONGEST_DATE or not _DATE_START.fullmatch(body):
+        return []
+    out.draft.read_on_if(not rest)
+    return [
+        each._replace(reading=out.text[: opening + 1] + reading)
+        for reading in map(str.encode, readings.read_date_or_time(body.decode()) if rest else ())
+        for each in out.write(opening + 1, reading + b'"', rest[1:])
+    ]
+
+
+def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
+    """Whether the quotation mark between `string` and `after` is part of the string."""
+    if place.scan.inside == "key" or _AFTER_STRING[place.scan.open.parent.first].match(after):
+        return False
+    is_open = has_open_quotation(string)
+    if re.fullmatch(rb"\s*(?:,\s*)?", after) or (
+        re.fullmatch(rb",\s*(?:tr?u?|fa?l?s?|nu?l?)", after) and is_open
+    ):
+        draft.read_on_if(is_open or not after.strip(b" "))
+        return False
+    if is_open or re.match(rb"[\w\x80-\xff]", after):
+        return True
+    # What follows may be a remark after the string. It is not, if the string then ends on the same line.
+    more, rest = _split_at_quote(after)
+    if b"\n" in more:
+        return False
+    draft.read_on_if(not rest)
+    return bool(rest) and not re.search(rb"(?:^|[,:])\s*\Z", more)
+
+
+def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes) -> int:
+    """The bytes of the member that begins `text`, if the unclosed container `earlier` has it. Else 0."""
+    opener, ends = earlier[:1], list[int]()
+    closer, parts = (b"]", 1) if opener == b"[" else (b"}", 2)  # An object's member is a key and a value.
+
+    def note(value: OpenValue, _: Rope, end: int) -> None:
+        if value.depth == 2:
+            ends.append(end - len(opener))
+
+    JsonScan().after(opener + text, listener=note)
+    if not ends:
+        draft.read_on_if(text.translate(None, BLANKS) in earlier.translate(None, BLANKS))
+        return 0
+    try:
+        is_repeat = json.loads(text[: ends[0]]) in json.loads(earlier + closer)
+    except ValueError:
+        return 0
+    draft.read_on_if(is_repeat and len(ends) < parts)
+    return ends[parts - 1] if is_repeat and len(ends) >= parts else 0
+
+
+def _start_of_path(text: bytes, opening: int) -> int:
+    """Where the string's last word begins if it has a backslash, as a path does. Else the text's end."""
+    start = max(opening + 1, len(text) - _LONGEST_PATH)
+    if text.find(b"\\", start) < 0 or not (word := _LAST_WORD.search(text, start)) or b"\\" not in word[0]:
+        return len(text)
+    is_whole = word.start() > start or start == opening + 1
+    return word.start() if is_whole else len(text) - (len(text) - len(text.rstrip(b"\\"))) % 2
+
+
+def _split_at_quote(text: bytes) -> tuple[bytes, bytes]:
+    """Before the first quotation mark that has no backslash, and from there on."""
+    end = found.end() if (found := _UNTIL_QUOTE.match(text)) else len(text)
+    return text[:end], text[end:]

@@ -1,0 +1,89 @@
+"""The options of a call, and the checks on them that need no prompt."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from bytegate.chat import as_tools
+from bytegate.options import check_counts, check_names, out_of_range
+from bytegate_grammars import limits
+from bytegate_grammars.errors import Option, UsageError, blaming
+
+_MOST_ALTERNATIVES = 256
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repeat_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+
+
+class ChatOptions(TypedDict, total=False):
+    """Those that `ChatFormat.turn` takes."""
+
+    tools: Iterable[Any]
+    tool_choice: Any
+    parallel_tool_calls: bool
+    thinking: bool | int | str | None
+    describe: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
+
+
+class Options(SamplingOptions, ChatOptions, total=False):
+    max_tokens: int | None
+    on_limit: Literal["raise", "close"]
+    stop: str | Sequence[str] | None
+    allow_repeats: bool
+    repair: bool
+    logprobs: bool
+    top_logprobs: int
+    seed: int | None
+    raw: bool
+    system: str | None
+    examples: Iterable[tuple[str, Any]] | None
+    source: str | None
+
+
+def checked(options: Options) -> dict[str, Any]:
+    """With `tools`, `examples` and `stop` as lists. `Sampling` and the chat format check their own."""
+    given: dict[str, Any] = dict(options)
+    check_names(given, Options.__annotations__)
+    check_counts(max_tokens=given.get("max_tokens"))
+    check_counts(0, seed=given.get("seed"), top_logprobs=given.get("top_logprobs"))
+    if (given.get("top_logprobs") or 0) > _MOST_ALTERNATIVES:
+        raise out_of_range("top_logprobs", given["top_logprobs"], f"at most {_MOST_ALTERNATIVES}")
+    if given.get("on_limit", "raise") not in ("raise", "close"):
+        raise out_of_range("on_limit", given["on_limit"], "'raise' or 'close'")
+    if given.get("repair", True) not in (True, False):
+        raise out_of_range("repair", given["repair"], "True or False")
+    for name in ("system", "source"):
+        if not isinstance(given.get(name), str | None):
+            raise out_of_range(name, given[name], "a str")
+    if not isinstance(examples := given.get("examples") or (), Iterable):
+        raise out_of_range("examples", examples, "a list of pairs of a text and its value")
+    with blaming("tools"):
+        given["tools"] = as_tools(given.get("tools") or ())
+    if given.get("on_limit") == "close" and may_call(given):
+        fix = " would shorten a tool call into one that the model did not mean: leave it out, or pass "
+        raise UsageError([Option("on_limit", "close"), fix, Option("tool_choice", "none"), "."])
+    return given | {"examples": list(examples), "stop": _stop_strings(given.get("stop"))}
+
+
+def may_call(options: Mapping[str, Any]) -> bool:
+    return bool(options["tools"]) and options.get("tool_choice") != "none"
+
+
+def _stop_strings(given: Any) -> Sequence[str]:
+    strings = [given] if isinstance(given, str) else given or []
+    if isinstance(strings, list | tuple) and len(strings) > limits.STOP_STRINGS:
+        raise out_of_range("stop", given, f"at most {limits.STOP_STRINGS} strings, and not {len(strings):,}")
+    if not (isinstance(strings, list | tuple) and all(each and isinstance(each, str) for each in strings)):
+        raise out_of_range("stop", given, "strings that are not empty")
+    if max(map(len, strings), default=0) > limits.STOP_CHARACTERS:
+        raise out_of_range("stop", given, f"strings of at most {limits.STOP_CHARACTERS:,} characters")
+    return strings
