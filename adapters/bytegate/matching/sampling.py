@@ -1,9 +1,9 @@
 """Choosing among allowed tokens. Asking about a few likely ones is far cheaper than masking them all."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from bytegate.matching.masks import Logits
 from bytegate.options import check_names, out_of_range
 
-_PENALTY_WINDOW = 64  # As in llama.cpp.
+_REPEAT_WINDOW = 64  # Tokens, as in llama.cpp. The other penalties count the whole output, as at OpenAI.
 _SPARE_CANDIDATES = 24
 _BLOCK = 512
 
@@ -53,22 +53,33 @@ class Sampling:
         if bias is not None and not (isinstance(bias, Mapping) and all(map(_is_bias, bias.items()))):
             raise out_of_range("logit_bias", bias, "a dict from int ids to numbers")
 
+    @cached_property
+    def _bias(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Ids and amounts. A client may ban most of the vocabulary, and a loop would slow every pass."""
+        bias = self.logit_bias or {}
+        return np.array(list(bias)), np.array(list(bias.values()), np.float64)
+
     def adjust(self, logits: Logits, history: Sequence[int]) -> Logits:
-        """`logits`, or a copy of them with the bias and the penalties for recent tokens."""
+        """`logits`, or a copy of them with the bias and the penalties for the tokens of `history`."""
         penalized = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
         if not (penalized or self.logit_bias):
             return logits
         logits = logits.copy()
-        for token, bias in (self.logit_bias or {}).items():
-            if not 0 <= token < len(logits):
-                raise out_of_range("logit_bias", {token: bias}, f"ids from 0 to {len(logits) - 1}")
-            logits[token] += bias
-        if penalized and history:
-            counts = Counter(token for token in history[-_PENALTY_WINDOW:] if token < len(logits))
-            seen = logits[list(counts)]
-            seen = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
-            cost = self.presence_penalty + self.frequency_penalty * np.array(list(counts.values()))
-            logits[list(counts)] = seen - cost
+        if self.logit_bias:
+            tokens, amounts = self._bias
+            for token in int(tokens.min()), int(tokens.max()):
+                if not 0 <= token < len(logits):
+                    wanted = f"ids from 0 to {len(logits) - 1}"
+                    raise out_of_range("logit_bias", {token: self.logit_bias[token]}, wanted)
+            logits[tokens] += amounts
+        if self.repeat_penalty != 1:
+            recent = [token for token in set(history[-_REPEAT_WINDOW:]) if token < len(logits)]
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / self.repeat_penalty, seen * self.repeat_penalty)
+        if self.presence_penalty or self.frequency_penalty:
+            written = np.array(history, np.intp)
+            tokens, counts = np.unique(written[written < len(logits)], return_counts=True)
+            logits[tokens] -= self.presence_penalty + self.frequency_penalty * counts
         return logits
 
     def check_first(
