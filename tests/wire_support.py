@@ -1,9 +1,12 @@
-"""Requests and a scripted chat model for the tests of OpenAI's interfaces."""
+"""Requests and a scripted chat model for the tests of the wire formats."""
 
+import json
 import socket
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
 from functools import cache
+from http.client import HTTPConnection
 
 import numpy as np
 
@@ -11,6 +14,7 @@ import bytegate
 from scripted import saying, scripted_model
 
 ASK = [{"role": "user", "content": "Is the sky blue?"}]
+CHAT = {"messages": ASK}
 BOOLEAN = {"type": "json_schema", "json_schema": {"name": "r", "strict": True, "schema": {"type": "boolean"}}}
 ADD = {
     "type": "function",
@@ -105,12 +109,34 @@ def endless(step=lambda ids: None, **options):
     return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)
 
 
+def sent(url, body=CHAT, path="/v1/chat/completions", method="POST", **headers):
+    """A connection whose request is on its way. Without a body, that is a GET."""
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else method, path, data, headers)
+    return connection
+
+
+def status(*arguments, **headers):
+    with closing(sent(*arguments, **headers)) as connection:
+        return connection.getresponse().status
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 @contextmanager
 def serving(model, **options):
     """The URL of a server for `model`, on loopback."""
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(bytegate.asgi_app(model, **options), log_config=None))
+    from bytegate.serving.listening import Uvicorn
+
+    server = Uvicorn(uvicorn.Config(bytegate.asgi_app(model, **options), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as door:
         thread = threading.Thread(target=server.run, args=[[door]], daemon=True)
         thread.start()

@@ -47,5 +47,6 @@ RETRIES = 64  # How often one output may go back after a deferred check fails.
 
 CHOICES = 128  # Of one request to the server, as at OpenAI.
 PARAMETERS = 256  # Of one request to the server. Each unknown one is compared with all of ours.
+TOKENIZER_INPUT = 250_000  # Characters or ids, for the server's /tokenize and /detokenize.
 STALL_SECONDS = 60  # A body of 8 MB takes that long at 1 Mbit/s.
 SPARE_UPLOADS = 256  # Each may hold a whole body in memory.

@@ -194,6 +194,8 @@ def test_openais_batch_file_runs_with_its_own_format_and_options(generate_with):
     ("second", "said"),
     [
         (request("b", "/v1/responses", input="Go", temperature=1), "line 2 has another temperature"),
+        (request("b", "/v1/responses", input="Go", guided_regex="a"), "line 2 has another format"),
+        (request("b", "/v1/responses", input="Go", json_schema={}), "line 2 has another format"),
         (request("b", "/v1/embeddings", input="Go"), "line 2: its url is '/v1/embeddings'"),
         (request("b", messages=[{"role": "user", "content": "Go"}], n=2), "n=2 asks for several"),
         (request("b"), "line 2: messages"),

@@ -90,6 +90,7 @@ def test_a_sentence_and_a_call_stream_as_text_then_name_then_arguments():
         "t" if d.content else "-" if not d.tool_calls else "n" if d.tool_calls[0].function.name else "a"
         for d in deltas
     )
+    assert (deltas[0].role, deltas[0].content) == ("assistant", "")
     assert kinds.replace("t", "").replace("a", "") == "-n-"
     assert kinds.rindex("t") < kinds.index("n") < kinds.index("a") < kinds.rindex("a")
 
@@ -283,7 +284,7 @@ def test_the_async_client_streams_calls_and_raises_alike():
         chunks = [chunk.to_dict() async for chunk in await completions.create(**request, stream=True)]
         assert joined(chunks) == said((await completions.create(**request)).to_dict())
         with pytest.raises(openai.BadRequestError):
-            await completions.create(**request, store=True)
+            await completions.create(**request, n=0)
         return joined(chunks)
 
     assert asyncio.run(main()) == ("Adding.", "", [ADDED], "tool_calls")

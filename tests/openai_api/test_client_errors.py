@@ -25,19 +25,18 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
     ("body", "param", "words"),
     [
         ({"top_logprobs": -1}, "top_logprobs", "from 0"),
-        ({"store": True}, "store", "lacks"),
         ({"audio": {"voice": "alloy"}}, "audio", "lacks"),
         ({"temprature": 1}, "temprature", "use temperature"),
         ({"temperature": -1}, "temperature", "from 0"),
         ({"temperature": "hot"}, "temperature", "a number"),
-        ({"max_completion_tokens": 0}, "max_completion_tokens", "1 or more"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", "max_completion_tokens=0"),
         ({"max_completion_tokens": 5, "max_tokens": 6}, "max_tokens", "same thing"),
         ({"n": 10**9}, "n", "1 to 128"),
         ({"stop": [""]}, "stop", "not empty"),
         ({"logit_bias": {"999999": 1}}, "logit_bias", "token ids"),
         ({"reasoning_effort": "vast"}, "reasoning_effort", "minimal"),
         ({"response_format": {"type": "yaml"}}, "response_format", "json_schema"),
-        ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format.schema", "json_schema"),
+        ({"response_format": {"type": "json_schema", "shema": {}}}, "response_format.shema", "schema"),
         ({"response_format": schema_format("a")}, "response_format.json_schema.schema", "JSON Schema"),
         (
             {"response_format": schema_format(BOOLEAN["json_schema"])},
@@ -71,7 +70,7 @@ def test_a_long_prompt_has_the_code_that_frameworks_look_for():
 
 
 def test_no_json_in_any_parameter_is_a_server_error():
-    from bytegate.serving.parameters import _KINDS, _LACKING
+    from bytegate.serving.names import KNOWN
 
     inner = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
     shapes = [
@@ -85,7 +84,7 @@ def test_no_json_in_any_parameter_is_a_server_error():
         *([{"role": "assistant", "function_call": value}] for value in inner),
     ]
     client = bytegate.openai_client(speaker(""))._client
-    for name in [*_KINDS, *_LACKING]:
+    for name in sorted(KNOWN):
         nested = name in ("messages", "tools", "tool_choice", "response_format", "function_call", "grammar")
         for value in shapes if nested else inner:
             body = {"messages": ASK, "max_tokens": 1, name: value}
@@ -95,9 +94,10 @@ def test_no_json_in_any_parameter_is_a_server_error():
 
 def test_other_endpoints_are_a_404_that_names_the_one_to_use():
     client = bytegate.openai_client(speaker("ok"))
-    with pytest.raises(openai.NotFoundError, match=r"chat\.completions"):
+    with pytest.raises(openai.NotFoundError, match=r"/chat/completions"):
         client.embeddings.create(model="local", input="Hi")
-    assert [card.owned_by for card in client.models.list()] == ["bytegate"]
+    [card] = client.models.list()
+    assert (card.owned_by, card.max_model_len, card.context_length) == ("bytegate", 4096, 4096)
     assert client.models.retrieve("any/name").id == "any/name"
 
 

@@ -53,12 +53,23 @@ def test_they_equal_the_models_own():
     ("said", "extra", "text"),
     [
         (f"<think>a</think>\n\na\n{CALL_ADD}", {"tools": [ADD]}, "a"),
+        ("<think>1</think>12", {"tools": [ADD], "json_schema": {"enum": [12, 130]}}, "12"),
         ("a.b.STOP c", {"stop": ".S"}, "a.b"),
     ],
 )
 def test_only_the_text_has_them(said, extra, text):
     for entries in every_way(speaker(said), **extra):
         assert "".join(entry["token"] for entry in entries) == text
+
+
+@pytest.mark.parametrize(("max_tokens", "text"), [(1, ""), (2, ""), (4, "雨"), (5, "雨")])
+def test_part_of_a_character_has_them(max_tokens, text):
+    for entries in every_way(speaker("雨雪"), max_tokens=max_tokens):
+        assert [bytes(entry["bytes"]) for entry in entries] == [
+            bytes([b]) for b in "雨雪".encode()[:max_tokens]
+        ]
+        assert entries[0]["token"] == r"\xe9"
+    assert create(speaker("雨雪"), max_tokens=max_tokens).choices[0].message.content == text
 
 
 def test_a_header_that_spells_the_text_is_not_taken_for_it():

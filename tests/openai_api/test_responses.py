@@ -5,6 +5,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
+from bytegate.serving.names import _warn_once
 from scripted import scripted_model
 from wire_support import (
     ADD,
@@ -171,7 +172,6 @@ def test_a_real_model_calls_a_custom_tool_and_takes_its_output(model):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"conversation": "conv_1"}, "conversation", "stores nothing"),
-        ({"store": True}, "store", "stores nothing"),
         ({"background": True}, "background", "stores nothing"),
         ({"prompt": {"id": "p"}}, "prompt", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "stores nothing"),
@@ -179,13 +179,19 @@ def test_a_real_model_calls_a_custom_tool_and_takes_its_output(model):
         ({"input": []}, "input", "one or more"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "only text"),
         ({"input": [{"type": "function_call_output", "call_id": "x", "output": ""}]}, "input", "call 'x'"),
-        ({"messages": []}, "messages", "use input"),
+        ({"messages": [{}]}, "messages", "another endpoint"),
+        ({"n": 2}, "n", "use 1"),
         ({"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens=0"),
         ({"reasoning": {"effort": "vast"}}, "reasoning.effort", "minimal"),
         ({"text": {"format": {"type": "json_schema", "schema": 1}}}, "text.format.schema", "JSON Schema"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"pattern": "("}}}}, "text", "pattern"),
-        ({"truncation": "auto"}, "truncation", "drops no input"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"pattern": "("}}}}, "text.format", "pattern"),
+        ({"truncation": "middle"}, "truncation", "auto or disabled"),
+        ({"tools": [{"type": "functoin", "name": "f"}]}, "tools", "functoin"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "tool_choice",
+            "web_search",
+        ),
         ({"tools": [custom("lark", "start: missing")]}, "tools", "missing"),
         ({"tools": [custom("regex", "(")]}, "tools", r"\("),
         ({"tools": [custom("peg", "a")]}, "tools", "lark or regex"),
@@ -206,8 +212,16 @@ def test_a_stored_response_cannot_be_fetched():
 
 def test_no_json_in_any_parameter_is_a_server_error():
     inner = [None, True, -1, "", "a", [], [[]], [{}], {}]
-    kinds = ["function", "custom", "allowed_tools", "function_call", "custom_tool_call", "reasoning"]
-    keys = ["name", "tools", "format", "effort", "content", "call_id", "input", "description"]
+    kinds = [
+        "function",
+        "custom",
+        "allowed_tools",
+        "function_call",
+        "custom_tool_call",
+        "reasoning",
+        "namespace",
+    ]
+    keys = ["name", "tools", "format", "effort", "content", "call_id", "input", "description", "namespace"]
     objects = [{"type": kind} | dict.fromkeys(keys, value) for kind in kinds for value in inner]
     objects += [{key: value} for key in ("format", "effort", "role") for value in inner]
     client = strict_client(speaker(""))._client
@@ -223,5 +237,33 @@ def test_a_failure_in_a_stream_raises():
         if bytes(ids[-2:]) == b"aa":
             raise RuntimeError("out of memory")
 
+    events = []
     with pytest.raises(openai.APIError, match="out of memory"):
-        list(respond(endless(step), stream=True))
+        for event in respond(endless(step), stream=True):
+            events.append(event)
+    assert (events[-1].type, events[-1].response.status) == ("response.failed", "failed")
+    assert events[-1].sequence_number == len(events) - 1
+    assert "out of memory" in events[-1].response.error.message
+
+
+def test_a_request_as_codex_sends_it_runs_without_the_hosted_tools(caplog):
+    _warn_once.cache_clear()
+    space = {"type": "namespace", "name": "mcp__clock", "description": "Time.", "tools": [TOOLS[1]]}
+    request = {
+        "tools": [TOOLS[0], space, {"type": "web_search", "external_web_access": False}],
+        "include": ["reasoning.encrypted_content"],
+        "reasoning": {"effort": "medium", "summary": "auto"},
+        "store": True,
+        "prompt_cache_key": "a",
+        "extra_body": {"client_metadata": {"x-codex-installation-id": "b"}},
+    }
+    said = CALL_NOW.replace("now", "mcp__clock.now")
+    [call] = respond(model := speaker(said), **request).output
+    assert (call.namespace, call.name) == ("mcp__clock", "now")
+    assert "web_search" not in prompt_of(model)
+
+    output = {"type": "function_call_output", "call_id": call.call_id, "output": "Noon"}
+    request["input"] = [{"role": "user", "content": "Hi"}, call, output]
+    assert respond(model := speaker("Noon."), **request).output_text == "Noon."
+    assert said in prompt_of(model)
+    assert [caplog.text.count(name) for name in ("web_search", "client_metadata")] == [1, 1]

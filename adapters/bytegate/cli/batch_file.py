@@ -3,19 +3,19 @@
 import sys
 from typing import Any, NamedTuple
 
-from bytegate.serving.formats.responses.request import as_chat_body
+from bytegate.serving.formats.responses.request import read_request as read_responses
+from bytegate.serving.handler import check_messages
+from bytegate.serving.names import by_our_names
 from bytegate.serving.parameters import read_parameters
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, UsageError
-
-# The prompt, and labels that have no bearing on the reply.
-_MAY_DIFFER = {"messages", "model", "metadata", "user", "safety_identifier", "prompt_cache_key"}
+from bytegate_grammars.schema import JsonConstraint
 
 
 class Request(NamedTuple):
     prompt: Any
-    settings: dict[str, Any]  # The rest of its body,
-    output: Constraint[Any] | None  # and that in the library's terms.
+    settings: dict[str, Any]  # Its constraint and options, in a form that can be compared.
+    output: Constraint[Any] | None
     options: dict[str, Any]
 
 
@@ -28,20 +28,22 @@ def read_request(record: dict[str, Any], where: str, first: Request | None) -> R
     url, body = str(record.get("url", "/v1/chat/completions")), record["body"]
     try:
         if url.endswith("/responses"):
-            body = as_chat_body(body)
-        elif not url.endswith("/chat/completions"):
+            messages, body = read_responses(body)
+        elif url.endswith("/chat/completions"):
+            messages, body = check_messages(body.get("messages")), body | {"messages": None}
+        else:
             raise UsageError(f"its url is {url!r}: give requests for /v1/chat/completions or /v1/responses.")
-        parameters = read_parameters(
-            body, sys.maxsize
-        )  # The model checks the ids of a bias, once it is loaded.
+        parameters = read_parameters(body, sys.maxsize)  # The model checks a bias's ids, once it is loaded.
         if parameters.n > 1:
             raise UsageError(f"n={parameters.n} asks for several results: repeat the line instead.")
     except BytegateError as error:
         raise UsageError(f"{where}: {error}") from None
-    settings = {key: value for key, value in body.items() if key not in _MAY_DIFFER and value is not None}
+    output = parameters.output
+    form = output.schema if isinstance(output, JsonConstraint) else output and by_our_names(body)["output"]
+    settings = parameters.options | {"format": form}
     for key in settings | first.settings if first else ():
         if first and settings.get(key) != first.settings.get(key):
             raise UsageError(
                 f"{where} has another {key} than the first request: give each kind its own file."
             )
-    return Request(parameters.prompt, settings, parameters.output, parameters.options)
+    return Request(messages, settings, output, parameters.options)

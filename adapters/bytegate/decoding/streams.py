@@ -43,7 +43,7 @@ async def awaiting(polls: Polls[T]) -> AsyncGenerator[T, None]:
     with closing(polls):
         for item in polls:
             if isinstance(item, Wait):
-                await _until_it_ran(*item)
+                await until_it_ran(*item)
             else:
                 yield item
 
@@ -55,7 +55,7 @@ async def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: 
     return await asyncio.to_thread(function, *arguments, **keywords)
 
 
-async def _until_it_ran(scheduler: Scheduler, task: Task) -> None:
+async def until_it_ran(scheduler: Scheduler, task: Task) -> None:
     """Only the caller whose task ran wakes up, and all callers share one thread."""
     import asyncio
 

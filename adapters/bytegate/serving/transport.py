@@ -9,8 +9,8 @@ from typing import Any
 import httpx2
 
 from bytegate.decoding.streams import Polls, Wait, awaiting, blocking, in_thread
-from bytegate.model import Model
 from bytegate.serving.exchange import Exchange, Head
+from bytegate.serving.parameters import Service
 
 # No name under .invalid exists, so a copy of these settings cannot send a conversation anywhere.
 SETTINGS: dict[str, Any] = {
@@ -22,24 +22,24 @@ SETTINGS: dict[str, Any] = {
 
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.read()
-        body = _Body(self._model, request)
+        body = _Body(self._service, request)
         return body.response(next(body.parts))
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()
-        body = await in_thread(_Body, self._model, request)
+        body = await in_thread(_Body, self._service, request)
         return body.response(await anext(body.async_parts))
 
 
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, model: Model, request: httpx2.Request) -> None:
+    def __init__(self, service: Service, request: httpx2.Request) -> None:
         self._request, self._closed = request, False
-        self._exchange = Exchange(model, request.method, request.url.path, request.content)
+        self._exchange = Exchange(service, request.method, request.url.path, request.content)
         self.parts: Iterator[Any] = blocking(self._polls())
         self.async_parts: AsyncIterator[Any] = awaiting(self._polls())
 

@@ -12,8 +12,10 @@ from bytegate.hosts.llama_processor import LlamaProcessor
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.llamacpp.internals import release_callbacks, sampler_of
 from bytegate.serving.attached.variants import as_llama_chat
-from bytegate.serving.formats.chat import Json, deltas
-from bytegate.serving.parameters import invalid, read_bias, read_output, read_tools
+from bytegate.serving.constraints import read_output
+from bytegate.serving.errors import Json, invalid
+from bytegate.serving.formats.chat import deltas
+from bytegate.serving.parameters import read_bias, read_tools
 from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
@@ -24,8 +26,8 @@ Check = Callable[[str], object]
 
 def chat(llm: Llama, create: Callable[..., Any], arguments: Json, lacking: list[str]) -> Any:
     """Runs the original `create_chat_completion`, whose handler writes the prompt and passes `grammar` on."""
-    output, tool = read_output(arguments["response_format"], arguments["grammar"]), None
-    options = read_tools(arguments)
+    output = read_output(response_format=arguments["response_format"], grammar=arguments["grammar"])
+    tool, options = None, read_tools(arguments)
     choice = options.get("tool_choice", "auto")
     if isinstance(choice, Mapping):  # Its arguments are the whole reply, so no syntax for calls is needed.
         tool = _named(options.get("tools"), choice)

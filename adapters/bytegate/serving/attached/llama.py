@@ -22,8 +22,13 @@ from bytegate.runtimes.llamacpp.internals import seed_of
 from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 from bytegate.serving.attached import host_loop
 from bytegate.serving.attached.variants import as_llama_chat, as_llama_text
-from bytegate.serving.formats.chat import Completion, Json
-from bytegate.serving.parameters import read_output, read_tools
+from bytegate.serving.constraints import read_output
+from bytegate.serving.errors import Json
+from bytegate.serving.formats.chat import ChatHandler
+from bytegate.serving.formats.completions import CompletionsHandler
+from bytegate.serving.handler import Handler
+from bytegate.serving.names import KNOWN, meant
+from bytegate.serving.parameters import Service, read_tools
 from bytegate_grammars.errors import UsageError
 
 _CHAT = inspect.signature(Llama.create_chat_completion)
@@ -64,6 +69,9 @@ class AttachedLlama(Llama):
     def create_chat_completion(self, *args: Any, **keywords: Any) -> Any:
         extras = {name: keywords.pop(name) for name in keywords.keys() - _CHAT.parameters.keys()}
         extras = {name: value for name, value in extras.items() if value is not None}
+        for name in extras.keys() - KNOWN:  # The original raises for these too.
+            fix = f"use {ours}" if (ours := meant(name, sorted(KNOWN))) else "leave it out"
+            raise UsageError(f"There is no parameter {name!r}: {fix}.", parameter=name)
         arguments = _bind(self, _CHAT, args, keywords)
         tools = [name for name in _TOOLS if arguments[name] not in (None, [], "auto", "none")]
         free = arguments["grammar"] is None and arguments["response_format"] in (None, {"type": "text"})
@@ -79,11 +87,12 @@ class AttachedLlama(Llama):
 
         if not lacking:
             odds = {} if arguments["logprobs"] else {"top_logprobs": None}
-            completion = Completion(_model(self, template), _body(self, arguments) | odds | extras)
-            is_named = arguments["functions"] is not None or isinstance(
-                read_tools(arguments).get("tool_choice"), Mapping
-            )
-            replies = (as_llama_chat(reply, is_named) for reply in _keeping(self, completion))
+            options = read_tools(arguments)
+            # Calls come in today's form, even for the older `functions`.
+            body = _body(self, arguments) | dict.fromkeys(_TOOLS) | options | odds | extras
+            handler = ChatHandler(_service(self, template), body)
+            is_named = arguments["functions"] is not None or isinstance(options.get("tool_choice"), Mapping)
+            replies = (as_llama_chat(reply, is_named) for reply in _keeping(self, handler))
             return replies if arguments["stream"] else [*replies].pop()
         if extras:
             raise host_loop.conflict(min(extras), lacking)
@@ -95,17 +104,17 @@ class AttachedLlama(Llama):
     @wraps(Llama.create_completion)
     def create_completion(self, *args: Any, **keywords: Any) -> Any:
         arguments = _bind(self, _TEXT, args, keywords)
-        output = read_output(None, arguments["grammar"])
+        output = read_output(grammar=arguments["grammar"])
         # A handler may have put images in the cache, which no token ids could bring back.
         needs_host = self.chat_handler or _lacking(self, _TEXT, arguments)
         if output is None and (needs_host or arguments["logprobs"] is None):
             return super().create_completion(**arguments)
         if output is not None and needs_host:
             return host_loop.complete(self, super().create_completion, arguments, output)
-        odds = {"logprobs": arguments["logprobs"] is not None, "top_logprobs": arguments["logprobs"]}
-        body, prompt = _body(self, arguments) | odds | {"grammar": output}, arguments["prompt"] or ""
+        body = _body(self, arguments) | {"grammar": output, "prompt": arguments["prompt"] or ""}
         body["stop"] = None if output else body["stop"] or None
-        replies = as_llama_text(_keeping(self, Completion(_model(self, None), body, prompt)), len(prompt))
+        handler = CompletionsHandler(_service(self, None), body)
+        replies = (as_llama_text(reply) for reply in _keeping(self, handler))
         return replies if arguments["stream"] else [*replies].pop()
 
     def __reduce__(self) -> Any:
@@ -168,12 +177,13 @@ def _roles(messages: Any) -> list[Any]:
     return [m.get("role") for m in messages if isinstance(m, Mapping)] if isinstance(messages, list) else []
 
 
-def _model(llm: Llama, template: str | None) -> Model:
+def _service(llm: Llama, template: str | None) -> Service:
     template = template or llm.metadata.get("tokenizer.chat_template")
     models: dict[str | None, Model] = vars(llm).setdefault("_bytegate_models", {})
-    return models.get(template) or models.setdefault(
-        template, Model(BorrowedRuntime(cast(Llama, weakref.proxy(llm))), vocabulary_of(llm), template)
-    )
+    if template not in models:
+        runtime = BorrowedRuntime(cast(Llama, weakref.proxy(llm)))
+        models.setdefault(template, Model(runtime, vocabulary_of(llm), template))
+    return Service(models[template])
 
 
 def _body(llm: Llama, arguments: Json) -> Json:
@@ -196,6 +206,6 @@ def _body(llm: Llama, arguments: Json) -> Json:
     }
 
 
-def _keeping(llm: Llama, completion: Completion) -> Iterator[Json]:
+def _keeping(llm: Llama, handler: Handler) -> Iterator[Json]:
     """The model holds `llm` weakly, so a stream that outlives its caller's name for it must hold it."""
-    yield from completion
+    yield from handler

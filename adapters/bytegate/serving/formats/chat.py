@@ -1,112 +1,100 @@
-"""One Chat Completions request in flight: its generations' chunks, in OpenAI's form."""
+"""OpenAI's Chat Completions, `/v1/chat/completions`."""
 
-import os
-import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from bytegate.chat import Delta
-from bytegate.decoding.streams import Polls, Stream, Wait
-from bytegate.model import Model
-from bytegate.results import Chunk, Result
-from bytegate.serving.logprobs import Logprobs
-from bytegate.serving.parameters import read_parameters
+from bytegate.decoding.prompt_logprobs import Logprob
+from bytegate.decoding.streams import Polls
+from bytegate.results import Chunk
+from bytegate.serving.errors import Json
+from bytegate.serving.handler import Choice, Handler, check_messages
+from bytegate.serving.logprobs import as_entries
+from bytegate.serving.parameters import Service
 
-Json = dict[str, Any]
 
+class ChoicesHandler(Handler):
+    """What both of OpenAI's completion APIs share: a reply, and each chunk of one, is a list of `choices`."""
 
-class Completion(Stream[Json]):
-    """Making one checks the request and compiles its constraint. It streams chunks, or one reply."""
+    has_n = True
+    end_of_stream = b"data: [DONE]\n\n"
+    chunk_object: str
 
-    def __init__(self, model: Model, body: Mapping[str, Any], raw_prompt: Any = None) -> None:
-        self._parameters = parameters = read_parameters(body, len(model.vocab), raw_prompt)
-        self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": body.get("model") or name_of(model),
+    def __init__(self, service: Service, body: Json, prompts: list[Any], raw: bool = False) -> None:
+        super().__init__(service, body, prompts, raw)
+        self._head = {"id": self.id, "created": int(time.time()), "model": self.model_name}
+
+    def chunk(self, *choices: Json) -> Json:
+        usage = {"usage": None} if self.parameters.include_usage else {}
+        return {**self._head, "object": self.chunk_object, "choices": list(choices), **usage}
+
+    def with_usage(self, *choices: Json) -> Json:
+        counts = self.token_counts()
+        usage = {
+            "prompt_tokens": counts.prompt,
+            "completion_tokens": counts.completion,
+            "total_tokens": counts.prompt + counts.completion,
+            "prompt_tokens_details": {"cached_tokens": counts.cached},
+            "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
         }
-        options, seed = parameters.options, parameters.options.get("seed")
-        self._generations = []
-        for index in range(parameters.n):
-            options["seed"] = None if seed is None else seed + (index << 64)
-            self._generations.append(model.start(parameters.prompt, parameters.output, **options))
-        self._logprobs = [
-            Logprobs(model.vocab, each.reader()) for each in self._generations if parameters.logprobs
-        ]
+        return self.chunk(*choices) | {"usage": usage}
 
-    def polls(self) -> Polls[Json]:
-        streams, results = self._parameters.stream, {}
-        odds: list[list[Json] | None] = [[] if self._logprobs else None for _ in self._generations]
-        head = {**self._head, "object": "chat.completion.chunk"}
-        if self._parameters.include_usage:
-            head["usage"] = None
-        for index in range(len(self._generations) * streams):
-            yield {**head, "choices": [_choice(index, "delta", {"role": "assistant"})]}
-        for event in self._chunks():
-            if isinstance(event, Wait):
-                yield event
-                continue
-            index, chunk = event
-            new = self._logprobs[index].of(chunk) if self._logprobs else None
-            if new and not streams:
-                odds[index] = [*(odds[index] or ()), *new]
-            for delta in deltas(chunk) if streams else ():
-                yield {
-                    **head,
-                    "choices": [_choice(index, "delta", delta, None, new if "content" in delta else None)],
-                }
-            if chunk.result:
-                results[index] = chunk.result
-                if streams:
-                    yield {**head, "choices": [_choice(index, "delta", {}, chunk.result)]}
-        ordered = [results[index] for index in sorted(results)]
-        if not streams:
-            choices = [
-                _choice(index, "message", each.message, each, odds[index])
-                for index, each in enumerate(ordered)
-            ]
-            yield {**self._head, "object": "chat.completion", "choices": choices, "usage": _usage(ordered)}
-        elif self._parameters.include_usage:
-            yield {**head, "choices": [], "usage": _usage(ordered)}
-
-    def cancel(self) -> None:
-        """Frees the model. Any thread may call it."""
-        for generation in self._generations:
-            generation.cancel()
-
-    def _chunks(self) -> Polls[tuple[int, Chunk[Any]]]:
-        """The choices take turns, so that they share the model's passes."""
-        running = dict(enumerate(each.polls(whole=not self._parameters.stream) for each in self._generations))
-        try:
-            while events := {index: next(polls) for index, polls in running.items()}:
-                chunks = {index: event for index, event in events.items() if not isinstance(event, Wait)}
-                for index, chunk in chunks.items():
-                    if checked(chunk).result:
-                        del running[index]
-                    yield index, chunk
-                if not chunks:
-                    yield next(event for event in events.values() if isinstance(event, Wait))
-        finally:
-            self.cancel()
+    def last_events(self) -> list[Json]:
+        return [self.with_usage()] if self.parameters.include_usage else []
 
 
-def name_of(model: Model) -> str:
-    """Without its folder, which is not the clients' business."""
-    return os.path.basename(model.vocab.table.name)
+class ChatHandler(ChoicesHandler):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: Json) -> None:
+        super().__init__(service, body | {"messages": None}, [check_messages(body.get("messages"))])
+        self._is_old_form = body.get("functions") is not None
+
+    def events(self, choice: Choice) -> Polls[Json]:
+        yield self.chunk(self._choice(choice, "delta", {"role": "assistant", "content": ""}))
+        yield from self.run(choice, partial(self._chunks, choice))
+        yield self.chunk(self._choice(choice, "delta", {}) | self._ending(choice))
+
+    def whole(self) -> Json:
+        choices = []
+        for choice in self.choices:
+            assert choice.result
+            message = choice.result.message
+            if not self.parameters.include_reasoning:
+                message.pop("reasoning_content", None)
+            logprobs = choice.logprobs if self.has_logprobs else None
+            choices.append(self._choice(choice, "message", message, logprobs) | self._ending(choice))
+        return self.with_usage(*choices) | {"object": "chat.completion"}
+
+    def _chunks(self, choice: Choice, chunk: Chunk[Any], logprobs: list[Logprob]) -> Iterator[Json]:
+        for delta in deltas(chunk, has_content=bool(logprobs)) if self.parameters.stream else ():
+            has_logprobs = self.has_logprobs and "content" in delta
+            yield self.chunk(self._choice(choice, "delta", delta, logprobs if has_logprobs else None))
+
+    def _choice(self, choice: Choice, key: str, said: Json, logprobs: list[Logprob] | None = None) -> Json:
+        if self._is_old_form and "tool_calls" in said:
+            said["function_call"] = said.pop("tool_calls")[0]["function"]
+        entries = {"content": as_entries(self.model.vocab, logprobs or []), "refusal": None}
+        odds = None if logprobs is None else entries
+        return {"index": choice.index, key: said, "logprobs": odds, "finish_reason": None}
+
+    def _ending(self, choice: Choice) -> Json:
+        reason = "stop"
+        if choice.is_cut:
+            reason = "length"
+        elif choice.result and choice.result.tool_calls:
+            reason = "function_call" if self._is_old_form else "tool_calls"
+        return {"finish_reason": reason, **self.explanation(choice)}
 
 
-def checked(chunk: Chunk[Any]) -> Chunk[Any]:
-    """On the wire, running out of tokens is no error."""
-    if chunk.result and chunk.result.error and chunk.result.finish_reason != "length":
-        raise chunk.result.error
-    return chunk
-
-
-def deltas(said: Delta | Chunk[Any]) -> Iterator[Json]:
+def deltas(said: Delta | Chunk[Any], has_content: bool = False) -> Iterator[Json]:
+    """With `has_content`, one has `content` even if there is no text."""
     if said.reasoning:
         yield {"reasoning_content": said.reasoning}
-    if said.text:
+    if said.text or has_content:
         yield {"content": said.text}
     for call in said.tool_calls:
         if call.name is not None:
@@ -116,33 +104,3 @@ def deltas(said: Delta | Chunk[Any]) -> Iterator[Json]:
             }
         if call.arguments:
             yield {"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]}
-
-
-def _choice(
-    index: int, key: str, said: Json, result: Result[Any] | None = None, odds: list[Json] | None = None
-) -> Json:
-    is_cut = result and result.finish_reason == "length"
-    reason = result and ("length" if is_cut else "tool_calls" if result.tool_calls else "stop")
-    logprobs = None if odds is None else {"content": odds, "refusal": None}
-    return {"index": index, key: said, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _usage(results: list[Result[Any]]) -> Json:
-    first, written = results[0].usage, sum(result.usage.completion_tokens for result in results)
-    return {
-        "prompt_tokens": first.prompt_tokens,
-        "completion_tokens": written,
-        "total_tokens": first.prompt_tokens + written,
-        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
-    }
-
-
-def with_function_call(reply: Json) -> Json:
-    """OpenAI's older form, for a request with `functions`."""
-    for choice in reply["choices"]:
-        said = choice.get("message") or choice["delta"]
-        if "tool_calls" in said:
-            said["function_call"] = said.pop("tool_calls")[0]["function"]
-        if choice["finish_reason"] == "tool_calls":
-            choice["finish_reason"] = "function_call"
-    return reply

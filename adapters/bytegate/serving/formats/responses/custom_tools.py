@@ -6,8 +6,7 @@ refuses that string, writes it again as an answer of its own, where nothing need
 
 from typing import Any, NamedTuple
 
-from bytegate.serving.formats.chat import Json
-from bytegate.serving.parameters import invalid
+from bytegate.serving.errors import Json, invalid
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.lark import lark

@@ -1,21 +1,22 @@
-"""One Responses request in flight: its generation's chunks, as OpenAI's events. The last has the response."""
+"""OpenAI's Responses, `/v1/responses`. The last event has the whole response."""
 
 import json
 import secrets
 import time
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from bytegate.chat import CallDelta, ToolCall
-from bytegate.decoding.streams import Polls, Stream, Wait
-from bytegate.model import Model
-from bytegate.results import Chunk, Result
-from bytegate.serving.formats.chat import Json, checked, name_of
+from bytegate.decoding.prompt_logprobs import Logprob
+from bytegate.decoding.streams import Polls, Wait
+from bytegate.results import Chunk
+from bytegate.serving.errors import Json
 from bytegate.serving.formats.responses.custom_tools import read_custom
-from bytegate.serving.formats.responses.request import as_chat_body
-from bytegate.serving.logprobs import Logprobs
-from bytegate.serving.parameters import read_parameters
+from bytegate.serving.formats.responses.request import namespaces, read_request
+from bytegate.serving.handler import Choice, Handler
+from bytegate.serving.logprobs import as_entries
+from bytegate.serving.parameters import Service
 
 # For each type of item: how its id begins, what its events are named after, and the key of its text.
 _ITEMS = {
@@ -31,32 +32,31 @@ _ECHOED: Json = {
     "top_p": 1,
     "tool_choice": "auto",
     "tools": [],
+    "truncation": "disabled",
     "text": {"format": {"type": "text"}},
 }
 _AGAIN: Json = {"tools": (), "tool_choice": None, "thinking": False, "describe": False}
 _AGAIN |= {"examples": None, "continue_final_message": False}
 
 
-class Response(Stream[Json]):
-    """Making one checks the request and compiles its constraint."""
+class ResponsesHandler(Handler):
+    id_prefix = "resp_"
 
-    def __init__(self, model: Model, body: Mapping[str, Any]) -> None:
-        asked = as_chat_body(body)
-        self._custom = {}
-        for index, tool in enumerate(asked["tools"] or ()):
+    def __init__(self, service: Service, body: Json) -> None:
+        self._messages, rest = read_request(body)
+        self._custom, self._in_namespace, functions = {}, namespaces(body.get("tools")), []
+        for tool in rest["tools"] or ():
             if custom := read_custom(tool):
-                asked["tools"][index] = custom.as_function
                 self._custom[str(custom.name)] = custom
-                model.vocab.matcher(custom.constraint)  # It may name a token that this model lacks.
-        self._model, self._parameters = model, (parameters := read_parameters(asked, len(model.vocab)))
-        self._generation = model.start(parameters.prompt, parameters.output, **parameters.options)
-        self._logprobs = Logprobs(model.vocab, self._generation.reader()) if parameters.logprobs else None
-        self._output = _Output()
+                service.model.vocab.matcher(custom.constraint)  # It may name a token that this model lacks.
+            functions.append(custom.as_function if custom else tool)
+        super().__init__(service, rest | {"tools": functions}, [self._messages])
+        self._output, self._numbers = _Output(), count()
         self._response = {
-            "id": f"resp_{secrets.token_hex(12)}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": body.get("model") or name_of(model),
+            "model": self.model_name,
             **{name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()},
             "status": "in_progress",
             "output": [],
@@ -64,79 +64,82 @@ class Response(Stream[Json]):
             "incomplete_details": None,
         }
 
-    def polls(self) -> Polls[Json]:
+    def events(self, choice: Choice) -> Polls[Json]:
+        for event in self._events(choice):
+            yield event if isinstance(event, Wait) else self._numbered(event)
+
+    def whole(self) -> Json:
+        return self._response
+
+    def failure_events(self, error: Json) -> list[Json]:
+        """The SDK raises at the event that has an "error", so that one comes last."""
+        failure = {"code": "server_error", "message": error["error"]["message"]}
+        response = self._response | {"status": "failed", "output": self._output.done, "error": failure}
+        events = [{"type": "response.failed", "response": response}, error["error"] | error]
+        return [self._numbered(event) for event in events]
+
+    def _numbered(self, event: Json) -> Json:
+        return event | {"sequence_number": next(self._numbers)}
+
+    def _events(self, choice: Choice) -> Polls[Json]:
         yield {"type": "response.created", "response": self._response}
         yield {"type": "response.in_progress", "response": self._response}
-        with closing(self._generation.polls(whole=not self._parameters.stream)) as polls:
-            for event in polls:
-                if isinstance(event, Wait):
-                    yield event
-                    continue
-                yield from self._events(checked(event))
-                results = [event.result] if event.result else []
-        for call in results[0].tool_calls if self._custom else ():
-            results += yield from self._whole_call(call)
-        is_cut = any(result.finish_reason == "length" for result in results)
+        yield from self.run(choice, self._item_events)
+        assert choice.result
+        output, calls = self._output, choice.result.tool_calls
+        for call in calls if self._custom else ():
+            yield from self._whole_call(call)
+        is_cut = any(each.is_cut for each in self.choices)
         status = "incomplete" if is_cut else "completed"
-        output, whole_calls = self._output, [call.id for call in results[0].tool_calls]
-        yield from () if output.kind or is_cut else output.open("message")
-        if output.call_id is None or output.call_id in whole_calls:  # Nobody may run one that was cut off.
+        if not (output.kind or is_cut):
+            yield from output.open("message")
+        if output.call_id in (None, *(call.id for call in calls)):  # Nobody may run one that was cut off.
             yield from output.close("completed" if output.call_id else status)
-        ending: Json = {"status": status, "output": output.done, "usage": self._usage(results)}
+        ending: Json = {"status": status, "output": output.done, "usage": self._usage()}
         ending["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
-        yield {"type": f"response.{status}", "response": self._response | ending}
+        self._response = self._response | ending | self.explanation(choice)
+        yield {"type": f"response.{status}", "response": self._response}
 
-    def cancel(self) -> None:
-        """Frees the model. Any thread may call it."""
-        self._generation.cancel()
-
-    def _events(self, chunk: Chunk[Any]) -> Iterator[Json]:
-        output, logprobs = self._output, self._logprobs.of(chunk) if self._logprobs else []
-        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
-            if text:
+    def _item_events(self, chunk: Chunk[Any], logprobs: list[Logprob]) -> Iterator[Json]:
+        output, entries = self._output, as_entries(self.model.vocab, logprobs)
+        for kind, text, odds in (("reasoning", chunk.reasoning, []), ("message", chunk.text, entries)):
+            if text or odds:
                 yield from output.open(kind) if output.kind != kind else ()
-                yield output.add(text, logprobs)
+                yield output.add(text, odds)
         # A custom tool's input may have to be written again, and calls keep their order.
         for call in () if self._custom else chunk.tool_calls:
             yield from self._call("function_call", call)
 
     def _call(self, kind: str, call: CallDelta) -> Iterator[Json]:
         if call.name is not None:
-            yield from self._output.open(kind, call_id=call.id, name=call.name)
+            named = self._in_namespace.get(call.name, {"name": call.name})
+            yield from self._output.open(kind, call_id=call.id, **named)
         if call.arguments:
             yield self._output.add(call.arguments, [])
 
-    def _whole_call(self, call: ToolCall) -> Generator[Json | Wait, None, list[Result[Any]]]:
-        """Gives the result of writing its input again, if that was needed."""
-        tool, again = self._custom.get(call.name), []
+    def _whole_call(self, call: ToolCall) -> Polls[Json]:
+        tool = self._custom.get(call.name)
         if tool is None:
             yield from self._call("function_call", CallDelta(0, call.id, call.name, call.json))
-            return []
+            return
         text = json.loads(call.json)["input"]
         if not tool.accepts(text):
-            options: Json = self._parameters.options | _AGAIN
-            messages = [*self._parameters.prompt, *tool.correction(text)]
-            self._generation = self._model.start(messages, tool.constraint, **options)
-            with closing(self._generation.polls(whole=True)) as polls:
-                for event in polls:
-                    if isinstance(event, Wait):
-                        yield event
-                    elif result := checked(event).result:
-                        again, text = [result], result.text
-        if all(result.complete for result in again):
-            yield from self._call("custom_tool_call", CallDelta(0, call.id, call.name, text))
-        return again
+            messages = [*self._messages, *tool.correction(text)]
+            again = self.add_choice(messages, tool.constraint, self.options | _AGAIN)
+            yield from self.run(again, lambda chunk, logprobs: ())
+            if not again.result or again.is_cut:
+                return
+            text = again.result.text
+        yield from self._call("custom_tool_call", CallDelta(0, call.id, call.name, text))
 
-    def _usage(self, results: list[Result[Any]]) -> Json:
-        usages = [result.usage for result in results]
-        thought = min(len(self._model.vocab.encode(results[0].reasoning)), usages[0].completion_tokens)
-        cached = sum(usage.cached_tokens for usage in usages)
+    def _usage(self) -> Json:
+        counts = self.token_counts()
         return {
-            "input_tokens": sum(usage.prompt_tokens for usage in usages),
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": sum(usage.completion_tokens for usage in usages),
-            "output_tokens_details": {"reasoning_tokens": thought},
-            "total_tokens": sum(usage.total_tokens for usage in usages),
+            "input_tokens": counts.prompt,
+            "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+            "output_tokens": counts.completion,
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning},
+            "total_tokens": counts.prompt + counts.completion,
         }
 
 

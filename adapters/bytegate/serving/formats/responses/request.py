@@ -1,54 +1,64 @@
-"""The body of a Responses request, as the Chat Completions request that asks for the same."""
+"""A Responses request's input and tools, in the shape that Chat Completions has for them."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from bytegate.serving.formats.chat import Json
-from bytegate.serving.parameters import ParameterError, check_keys, invalid
+from bytegate.serving.errors import SEND_ALL, Json, ParameterError, as_list, invalid
 
-# The names here of what `read_parameters` may blame.
-NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "reasoning_effort": "reasoning.effort",
-    "verbosity": "text.verbosity",
-    "response_format.json_schema": "text.format",
-    "response_format": "text.format",
-    "tool_choice.allowed_tools": "tool_choice",
-}
-_STORED = ("previous_response_id", "conversation", "prompt", "background", "store", "context_management")
-_ONLY_IN_CHAT = ("n", "functions", "function_call", "max_completion_tokens", "logprobs", *NAMES)
-_SEND_ALL = "bytegate stores nothing, so leave it out and send the whole conversation as input"
+_STORED = ("previous_response_id", "conversation", "prompt", "background", "context_management")
 
 
-def as_chat_body(body: Mapping[str, Any]) -> Json:
-    given = {name: value for name, value in body.items() if value is not None}
+def read_request(body: Json) -> tuple[list[Json], Json]:
+    """The messages, and the other parameters. Only custom tools are still in this API's shape."""
+    rest = dict(body)
     for name in _STORED:
-        if value := given.pop(name, None):
-            raise invalid(name, value, _SEND_ALL, "unsupported_parameter")
-    for name in given.keys() & _ONLY_IN_CHAT:
-        fix = f"use {NAMES[name]}" if name in NAMES else "leave it out"
-        raise ParameterError(name, f"{name} is a parameter of Chat Completions: {fix}.", "unknown_parameter")
-    if (truncation := given.pop("truncation", "disabled")) != "disabled":
-        raise invalid("truncation", truncation, "bytegate drops no input, so leave it out")
-    given.pop("max_tool_calls", None)  # It counts only the tools that OpenAI runs.
-
-    text, reasoning = given.pop("text", {}), given.pop("reasoning", {})
-    check_keys("text", text, "format", "verbosity")
-    check_keys("reasoning", reasoning, "effort", "summary", "generate_summary", "context")
-    messages = _messages(given.pop("input", None))
-    if instructions := given.pop("instructions", None):
+        if value := rest.pop(name, None):
+            raise invalid(name, value, SEND_ALL, "unsupported_parameter")
+    messages = _messages(rest.pop("input", None))
+    if instructions := rest.pop("instructions", None):
         messages.insert(0, {"role": "system", "content": instructions})
-    return given | {
-        "messages": messages,
-        "max_tokens": given.pop("max_output_tokens", None),
-        "reasoning_effort": reasoning.get("effort"),
-        "verbosity": text.get("verbosity"),
-        "response_format": _nested(text.get("format"), "json_schema"),
-        "logprobs": "message.output_text.logprobs" in _list("include", given.pop("include", [])) or None,
-        "tool_choice": _choice(given.get("tool_choice")),
-        "tools": [_nested(tool, "function") for tool in _list("tools", given.get("tools", []))] or None,
+    if "message.output_text.logprobs" in as_list("include", rest.get("include")):
+        rest["logprobs"] = True
+    tools = [_nested(_with_full_name(tool), "function") for tool in _unnested_tools(rest.get("tools"))]
+    return messages, rest | {"tools": tools or None, "tool_choice": _choice(rest.get("tool_choice"))}
+
+
+def namespaces(tools: Any) -> dict[str, Json]:
+    """For the full name of each tool that is in a namespace, its two parts."""
+    return {
+        full["name"]: {"name": tool["name"], "namespace": tool["namespace"]}
+        for tool in _unnested_tools(tools)
+        if (full := _with_full_name(tool)) is not tool
     }
+
+
+def _unnested_tools(tools: Any) -> list[Any]:
+    """With the tools of each namespace in its place, and marked with its name."""
+    found = []
+    for tool in as_list("tools", tools):
+        match tool:
+            case {"type": "namespace", "name": str(name), "tools": [*inner]}:
+                found += [each | {"namespace": name} if isinstance(each, dict) else each for each in inner]
+            case {"type": "namespace"}:
+                raise invalid("tools", tool, "give a namespace its name and a list of tools")
+            case _:
+                found.append(tool)
+    return found
+
+
+def _with_full_name(named: Any) -> Any:
+    """A tool, a call or a choice, with its namespace as part of its name. That is what the model sees."""
+    match named:
+        case {"namespace": str(namespace), "name": str(name), **rest}:
+            return rest | {"name": f"{namespace}.{name}"}
+    return named
+
+
+def _nested(given: Any, *kinds: str) -> Any:
+    """Where Responses has {"type": "function", "name": ...}, Chat Completions has that under "function"."""
+    if not isinstance(given, Mapping) or (kind := given.get("type")) not in kinds or kind in given:
+        return given
+    return {"type": kind, kind: {key: value for key, value in given.items() if key != "type"}}
 
 
 def _messages(items: Any) -> list[Json]:
@@ -56,7 +66,7 @@ def _messages(items: Any) -> list[Json]:
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     if not items:
-        raise ParameterError("input", "input needs a string, or a list of one or more items.")
+        raise ParameterError("input needs a string, or a list of one or more items.", "input")
     messages: list[Json] = []
 
     def say(key: str, parts: Any) -> None:
@@ -64,10 +74,11 @@ def _messages(items: Any) -> list[Json]:
             messages.append({"role": "assistant"})
         messages[-1].setdefault(key, []).extend(parts if isinstance(parts, list) else [parts])
 
-    for index, item in enumerate(_list("input", items)):
+    for index, item in enumerate(map(_with_full_name, as_list("input", items))):
         match item:
             case {"role": "assistant"}:
                 say("content", item.get("content") or [])
+                messages[-1]["prefix"] = item.get("prefix", False)
             case {"role": role, "content": content}:
                 messages.append({"role": role, "content": content})
             case {"type": "reasoning"}:
@@ -78,7 +89,7 @@ def _messages(items: Any) -> list[Json]:
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
             case {"id": _} if item.get("type") in (None, "item_reference"):
-                raise invalid(f"input[{index}]", item, _SEND_ALL, "unsupported_parameter")
+                raise invalid(f"input[{index}]", item, SEND_ALL, "unsupported_parameter")
             case _:
                 raise invalid(
                     f"input[{index}]", item, "pass a whole message, reasoning, call or call's output"
@@ -92,17 +103,4 @@ def _choice(choice: Any) -> Any:
             choice = choice | {"tools": [_choice(tool) for tool in tools]}
         case {"type": "custom"}:
             choice = choice | {"type": "function"}
-    return _nested(choice, "allowed_tools", "function")
-
-
-def _nested(given: Any, *kinds: str) -> Any:
-    """Where Responses has {"type": "function", "name": ...}, Chat Completions has that under "function"."""
-    if not isinstance(given, Mapping) or (kind := given.get("type")) not in kinds or kind in given:
-        return given
-    return {"type": kind, kind: {key: value for key, value in given.items() if key != "type"}}
-
-
-def _list(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise invalid(name, value, "pass a list", "invalid_type")
-    return value
+    return _nested(_with_full_name(choice), "allowed_tools", "function")
