@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from bytegate.chat import ToolCall as ToolCall
     from bytegate.hosts import llama_sampler as llama_sampler
     from bytegate.hosts import logits_processor as logits_processor
+    from bytegate.labelled.evaluation import Report as Report
+    from bytegate.labelled.nearest import nearest as nearest
+    from bytegate.labelled.table import table as table
     from bytegate.loading import load as load
     from bytegate.matching.matcher import Matcher as Matcher
     from bytegate.matching.matcher import apply_masks as apply_masks
@@ -48,6 +51,9 @@ else:
     _NAMES = {
         "bytegate.chat": "ChatFormat Reply ToolCall",
         "bytegate.matching.matcher": "Matcher apply_masks bitmasks",
+        "bytegate.labelled.evaluation": "Report",
+        "bytegate.labelled.nearest": "nearest",
+        "bytegate.labelled.table": "table",
         "bytegate.loading": "load",
         "bytegate.model": "Model",
         "bytegate.results": "Chunk Result",

@@ -15,6 +15,7 @@ from bytegate.chat import ChatFormat
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
+from bytegate.labelled.evaluation import Report, evaluate
 from bytegate.requests.generation import Generation, run_batch
 from bytegate.requests.options import Options
 from bytegate.requests.preparing import Backend, Preparer, Prompt
@@ -184,6 +185,20 @@ class Model:
             if progress
             else results
         )
+
+    def evaluate(
+        self,
+        rows: Iterable[tuple[str, Any]],
+        output: object,
+        *,
+        normalize: Callable[[str], str] | None = None,
+        **options: Unpack[BatchOptions],
+    ) -> Report:
+        """How often each field is right, on pairs of a text and its value. No row is its own example.
+
+        Strings are compared without their layout and typography, and after `normalize`.
+        """
+        return evaluate(self.batch, rows, output, normalize, options)
 
     @overload
     async def agenerate(self, prompt: Prompt, output: Output[T], **options: Unpack[Options]) -> Result[T]: ...

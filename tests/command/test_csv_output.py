@@ -10,7 +10,6 @@ import bytegate
 from bytegate.cli.csv_output import Table
 from bytegate.cli.output import OutputFile
 from bytegate.cli.rows import Reader
-from bytegate.labelled.table import flat_row
 from bytegate.results import Result
 from scripted import saying
 
@@ -169,10 +168,3 @@ def test_another_jobs_table_is_refused_and_left_as_it_is(generate_with, run, sch
     Path("out.csv").write_bytes(data := change(Path("out.csv").read_bytes()))
     status, _, err = run("generate", "absent.gguf", *job(schema, *rows), "--resume")
     assert (status, Path("out.csv").read_bytes()) == (2, data) and said in err
-
-
-def test_a_result_alone_gives_its_columns():
-    schema = record(a=record(b=NUMBER), error=TEXT, c={"type": "array"}, **{"a.b": NUMBER})
-    result = saying('{"a": {"b": 1}, "error": "x", "c": [2], "a.b": 3}').generate("Go", schema)
-    row = {name: cell for name, cell in flat_row(result).items() if cell is not None}
-    assert row == {"a.b": 1, "value.error": "x", "c": [2], "value.a.b": 3}

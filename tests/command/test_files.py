@@ -148,7 +148,7 @@ def test_the_constraint_says_what_an_examples_cell_holds(kind, cell, value):
 @pytest.mark.parametrize(
     ("name", "text", "said"),
     [
-        ("a.csv", "prompt,value\na,1\nb", "line 3 is no example"),
+        ("a.csv", "prompt,value\nb", "line 2 is no example"),
         ("a.csv", "value,prompt\n1", "line 2 is no example"),
         ("a.jsonl", '"a"', "line 1 is no example"),
         ("a.csv", "prompt,value\n", "has no examples"),

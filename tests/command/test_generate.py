@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from scripted import preferring, saying
+from scripted import meaning, preferring, saying
 
 ANA = {"name": "Ana", "age": 31}
 
@@ -274,8 +274,20 @@ def test_an_overruled_field_is_named_on_stderr(generate_with):
         json.dumps({"type": "object", "properties": {"age": age}, "required": ["age"]})
     )
     status, out, err = generate_with(saying('{"age": 150}'), "Go", "--schema", "age.json")
-    assert (status, out) == (0, '{"age": 15}\n') and "overruled the model at /age" in err
+    assert (status, out) == (0, '{"age": 120}\n') and "overruled the model at /age" in err
     assert generate_with(saying('{"age": 15}'), "Go", "--schema", "age.json").err == ""
+
+
+def test_a_repaired_field_is_marked_and_no_repair_only_masks(generate_with, vocab):
+    model, job = meaning('{"name": "Ana "Bo" Li", "age": 31}', vocab), ["--schema", "person.json"]
+    [record] = generate_with(model, "Go", *job, "--json").records
+    assert record["value"] == {"name": 'Ana "Bo" Li', "age": 31}
+    assert record["fields"] == {"/name": {"repaired": True}, "/age": {}}
+    Path("a.jsonl").write_text('"Go"')
+    generate_with(model, *job, "--input", "a.jsonl", "--output", "a.csv")
+    assert Path("a.csv").read_text().endswith(",31,,/name,,stop\n")
+    [record] = generate_with(model, "Go", *job, "--json", "--no-repair", "--max-tokens", 30).records
+    assert "Bo" not in record["value"]["name"] and "repaired" not in str(record)
 
 
 def test_a_choice_has_its_probabilities(generate_with):

@@ -32,7 +32,7 @@ def test_the_manuals_commands_print_what_it_shows(gguf_path):
     examples = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", sessions)
     assert len(examples) > 5
     for command, shown in examples:
-        command += " --n-threads 1" * ("bytegate generate" in command)
+        command += " --n-threads 1" * ("model.gguf" in command)
         printed = subprocess.run(
             f"exec 2>&1; {command}", shell=True, env=environment, stdout=subprocess.PIPE, encoding="utf-8"
         ).stdout

@@ -173,7 +173,7 @@ def test_a_python_type_may_store_what_it_would_not_read(generate_with, monkeypat
         outcome = generate_with(saying('{"code": "ab", "net": -1.50}'), *job, "bills.py:Bill")
         assert outcome.status == 0, outcome.err
     if name == "out.csv":
-        assert Path(name).read_text().splitlines()[2].endswith(",AB,-1.50,2024-01-31T09:00:00,,-3.0,,,stop")
+        assert Path(name).read_text().splitlines()[2].endswith(",AB,-1.50,2024-01-31T09:00:00,,-3.0,,,,stop")
     assert generate_with(saying("a"), *job, "bills.py:Other").status == 2
 
 

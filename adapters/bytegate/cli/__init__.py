@@ -9,6 +9,7 @@ import typer
 
 from bytegate.cli import terminal
 from bytegate.cli.check import check
+from bytegate.cli.evaluate import evaluate
 from bytegate.cli.generate import generate
 from bytegate.cli.serve import serve
 from bytegate.cli.terminal import Status
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, serve, check, vocab):
+for command in (generate, evaluate, serve, check, vocab):
     app.command()(command)
 
 

@@ -11,18 +11,19 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from bytegate.cli import batch_file, files
+from bytegate.cli.cells import Part
 from bytegate.cli.csv_input import read_table
 from bytegate.cli.files import STDIN, name_of
 from bytegate.cli.terminal import say
+from bytegate.labelled.rows import written
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import GenerationError, UsageError
+from bytegate_grammars.errors import UsageError
 from bytegate_grammars.json_text import dump_json, load_json, load_json_at
-from bytegate_grammars.schema import JsonConstraint
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROMPT_KEYS = ("prompt", "messages")
 _RESULT_KEYS = {"line", "digest", "value", "error", "text", "probabilities", "fields", "reasoning"}
-_RESULT_KEYS |= {"tool_calls", "finish_reason", "usage", "trace"}
+_RESULT_KEYS |= {"tool_calls", "finish_reason", "usage", "trace", "prompt_text"}
 
 
 class Row(NamedTuple):
@@ -82,21 +83,28 @@ class Reader:
         return total
 
     def examples(self, path: str, output: Constraint[Any] | None) -> list[tuple[str, Any]]:
-        examples = []
+        return [row for _, row in self.labelled(path, output)]
+
+    def labelled(self, path: str, output: Constraint[Any] | None) -> list[tuple[int, tuple[str, Any]]]:
+        """Each row's line, with its text and a value that the output allows."""
+        rows, root = [], Part(output)
         for number, given, unit in self._records(path, [*self.fields, "prompt"], say):
             where = f"{name_of(path)}, {unit} {number}"
             fields = self.fields if all(_key(given, name) for name in self.fields) else ()
-            key = _key(given, "value")
-            is_short = key and files.separator_of(path) and given[key] is None
-            prompt = _prompt(given, fields, where) if key and (fields or _key(given, "prompt")) else None
-            if not (key and isinstance(prompt, str)) or is_short:
+            prompt = _prompt(given, fields, where) if fields or _key(given, "prompt") else None
+            if not isinstance(prompt, str):
+                readings = []
+            elif files.separator_of(path):
+                asked = [_key(given, name) for name in fields or ["prompt"]]
+                readings = _readings({name: given[name] for name in given if name not in asked}, root, where)
+            else:
+                readings = [given[key]] if (key := _key(given, "value")) else []
+            if not (readings and isinstance(prompt, str)):
                 raise UsageError(f'{where} is no example: give it a "prompt" with some text, and a "value".')
-            examples.append(
-                (prompt, _cell_value(given[key], output) if files.separator_of(path) else given[key])
-            )
-        if not examples:
-            raise UsageError(f"{name_of(path)} has no examples: add some rows, or leave out --examples.")
-        return examples
+            rows.append((number, (prompt, _first_allowed(readings, output, where))))
+        if not rows:
+            raise UsageError(f"{name_of(path)} has no examples: add some rows.")
+        return rows
 
     def _records(self, path: str, columns: Sequence[str], note: Callable[[str], None]) -> Iterator[_Record]:
         """A list that is all of its file holds the records, unless it is plainly one conversation."""
@@ -138,18 +146,43 @@ def _key(record: Any, name: str) -> str | None:
     return name if name in record else next(alike, None)
 
 
-def _cell_value(cell: str, output: Constraint[Any] | None) -> Any:
-    """A cell holds JSON or else text, and the constraint says which `90210` is. Excel writes `TRUE`."""
-    if not isinstance(output, JsonConstraint):
-        return cell
-    readings = [cell]
-    with suppress(ValueError):
-        readings.insert(0, load_json(cell.lower() if cell.lower() in ("true", "false") else cell))
-    for reading in readings:
-        with suppress(GenerationError):
-            output.parse(dump_json(reading))
-            return reading
-    return readings[0]  # The library says what is wrong with it.
+def _readings(row: dict[str, str | None], root: Part, where: str) -> list[Any]:
+    """What a table's row may mean. It has a column for each field, or all its JSON under `value`."""
+    columns = {}
+    for part in root.walk():
+        name = ".".join(part.keys) or "value"
+        if key := _key(row, f"value.{name}") or _key(row, name):
+            columns[part.keys] = key
+    if short := [key for key in columns.values() if row[key] is None]:
+        raise UsageError(f"{where} is no example: it ends before its {short[0]!r}. Give it every cell.")
+    cells = {keys: row[key] or "" for keys, key in columns.items()}
+
+    readings = []
+    if len({*columns.values()}) == 1 and () in cells and root.is_json:
+        with suppress(ValueError):
+            readings.append(load_json(cells[()]))
+    if () in columns and columns[()] == columns.get(("value",)):  # It is a field's own name.
+        del cells[()]
+    if not (lacking := root.lacking(cells)):
+        return [*readings, root.label(cells), *([cells[()]] if () in cells else [])]
+    if not readings:
+        names = reprlib.repr([".".join(keys) or "value" for keys in lacking])
+        raise UsageError(
+            f"{where} is no example: it has no column for {names}. Add one, even if it is empty."
+        )
+    return readings
+
+
+def _first_allowed(readings: list[Any], output: Constraint[Any] | None, where: str) -> Any:
+    """A cell holds JSON or else text, and the constraint says which `90210` is."""
+    faults = []
+    for value in readings:
+        try:
+            written(value, output, where)
+            return value
+        except UsageError as error:
+            faults.append(error)
+    raise faults[0]
 
 
 def _walk(folder: str) -> Iterator[str]:

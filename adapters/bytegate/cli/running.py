@@ -19,7 +19,7 @@ from bytegate.results import Chunk, Failure, Field, Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 
-_COLOURS = {"forced": "cyan", "closing": "magenta"}
+_COLOURS = {"forced": "cyan", "repaired": "green", "closing": "magenta"}
 _NO_PROMPT = Failure(complete=False, error=UsageError("The prompt is empty: give it some text."))
 
 
@@ -30,6 +30,7 @@ class Run:
     options: dict[str, Any]
     show: bool
     trace: bool
+    show_prompt: bool
     is_typed: bool  # The value is an instance of a Python type, whose validators may have changed it.
 
     def stream(self, prompt: str) -> Status:
@@ -39,6 +40,9 @@ class Run:
         steps: list[Step] = []
         reasoning = False
         chunks: Iterator[Chunk[Any]] = self.model.stream(prompt, self.output, **self.options)
+        if self.show_prompt:  # A request that is not read never runs.
+            ids = self.model.start(prompt, self.output, **self.options).prompt
+            say(self.model.vocab.decode(ids, special=True), dim=True)
         try:
             for chunk in chunks:
                 if self.trace:
@@ -117,8 +121,8 @@ class Run:
         return Status.FAILED if failed else Status.OK
 
     def _comment(self, result: Result[Any] | None, place: str = "") -> None:
-        if pointers := _overruled(result):
-            where = ", ".join(pointer or "the value" for pointer in pointers)
+        fields = result.fields if result and _has_remarks(result) else {}
+        if where := ", ".join(pointer or "the value" for pointer in fields if fields[pointer].overruled):
             say(f"{place}The constraint overruled the model at {where}, so that may be wrong.")
         if self.show and result:
             from rich.console import Console
@@ -139,7 +143,7 @@ class Run:
                 {"value": self._plain(value), "probability": odds}
                 for value, odds in result.probabilities.items()
             ]
-        if result.source or self.options.get("logprobs") or _overruled(result):
+        if result.source or self.options.get("logprobs") or _has_remarks(result):
             record["fields"] = {pointer: _facts(field) for pointer, field in result.fields.items()}
         if result.reasoning:
             record["reasoning"] = result.reasoning
@@ -147,6 +151,8 @@ class Run:
             calls = result.tool_calls
             record["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in calls]
         record |= {"finish_reason": result.finish_reason, "usage": asdict(result.usage)}
+        if self.show_prompt:
+            record["prompt_text"] = result.prompt_text
         if self.trace:
             record["trace"] = [
                 {
@@ -175,15 +181,15 @@ class Run:
 
 
 def _facts(field: Field) -> dict[str, Any]:
-    facts = {"span": field.span, "confidence": field.confidence, "overruled": field.overruled or None}
+    facts: dict[str, Any] = {"span": field.span, "confidence": field.confidence}
+    facts |= {"overruled": field.overruled or None, "repaired": field.repaired or None}
     return {name: fact for name, fact in facts.items() if fact is not None}
 
 
-def _overruled(result: Result[Any] | None) -> list[str]:
-    has_any = result and any(step.overruled for step in result.steps)
-    return (
-        [pointer for pointer, field in result.fields.items() if field.overruled] if result and has_any else []
-    )
+def _has_remarks(result: Result[Any]) -> bool:
+    """The steps tell sooner than the fields, which must first be made."""
+    has_any = any(step.overruled or step.source == "repaired" for step in result.steps)
+    return has_any and bool(result.fields)
 
 
 def _tally(steps: list[Step]) -> str:

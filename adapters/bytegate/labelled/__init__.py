@@ -1,1 +1,1 @@
-"""Tools for many results at once. They use only bytegate's public names."""
+"""Tools for many rows at once: examples chosen for each prompt, a report of accuracy, and a table."""

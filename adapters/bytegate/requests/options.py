@@ -1,14 +1,25 @@
 """The options of a call, and the checks on them that need no prompt."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from bytegate.chat import as_tools
 from bytegate.options import check_counts, check_names, out_of_range
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, UsageError, blaming
 
 _MOST_ALTERNATIVES = 256
+
+
+@runtime_checkable
+class ExamplePicker(Protocol):
+    """For `examples=`: it gives each text its own. `bytegate.nearest` makes one."""
+
+    def rows_for(self, text: str, output: Constraint[Any] | None) -> Sequence[tuple[str, Any]]: ...
+
+    def votes_for(self, text: str, output: Constraint[Any]) -> Mapping[str, float]:
+        """For each of the output's `labels`, what to multiply its odds by. With any, no rows are shown."""
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -45,7 +56,7 @@ class Options(SamplingOptions, ChatOptions, total=False):
     seed: int | None
     raw: bool
     system: str | None
-    examples: Iterable[tuple[str, Any]] | None
+    examples: Iterable[tuple[str, Any]] | ExamplePicker | None
     source: str | None
 
 
@@ -64,14 +75,15 @@ def checked(options: Options) -> dict[str, Any]:
     for name in ("system", "source"):
         if not isinstance(given.get(name), str | None):
             raise out_of_range(name, given[name], "a str")
-    if not isinstance(examples := given.get("examples") or (), Iterable):
+    if not isinstance(examples := given.get("examples") or (), Iterable | ExamplePicker):
         raise out_of_range("examples", examples, "a list of pairs of a text and its value")
     with blaming("tools"):
         given["tools"] = as_tools(given.get("tools") or ())
     if given.get("on_limit") == "close" and may_call(given):
         fix = " would shorten a tool call into one that the model did not mean: leave it out, or pass "
         raise UsageError([Option("on_limit", "close"), fix, Option("tool_choice", "none"), "."])
-    return given | {"examples": list(examples), "stop": _stop_strings(given.get("stop"))}
+    examples = examples if isinstance(examples, ExamplePicker) else list(examples)
+    return given | {"examples": examples, "stop": _stop_strings(given.get("stop"))}
 
 
 def may_call(options: Mapping[str, Any]) -> bool:

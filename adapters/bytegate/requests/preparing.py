@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, cast
@@ -103,10 +103,8 @@ class Preparer:
         # A bias names the output's own tokens, and after a lead-in the model would choose among others.
         self._chat["lead_in"] = not self._sampling.logit_bias
         self._top_logprobs = given.get("top_logprobs") or (0 if given.get("logprobs") else None)
-        self._example_turns = None
-        if examples := given["examples"]:
-            turns = partial(example_turns, examples, n_ctx=self._n_ctx, describe=given.get("describe", True))
-            self._example_turns, self._chat["describe"] = lru_cache(16)(turns), False
+        self._turns = partial(example_turns, n_ctx=self._n_ctx, describe=given.get("describe", True))
+        self._fixed_turns = lru_cache(16)(partial(self._turns, given["examples"]))
 
     def prepare(self, prompt: Prompt, output: object) -> Request:
         options, vocab, scheduler = self._options, self._format.vocab, self._backend.scheduler
@@ -117,8 +115,10 @@ class Preparer:
             source, wanted = wanted.source.text if source is None else source, wanted.inner
 
         prompt = cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else prompt
+        votes: Mapping[str, float] = {}
         if (ids := self._raw_ids(prompt)) is None:
-            turn = self._chat_turn(prompt, wanted)
+            examples, votes = self._examples(prompt, wanted)
+            turn = self._chat_turn(prompt, wanted, examples)
         else:
             turn = replace(plain_turn(vocab, ids, wanted), ends_inside_reply=isinstance(prompt, str))
         if (longest := len((turn.answer or turn).prompt)) >= self._n_ctx:
@@ -142,7 +142,7 @@ class Preparer:
                 if turn.without_output
                 else vocab.matcher(constraint)
             )
-            policies = [*self._policies(turn, matcher_for)]
+            policies = [*self._policies(turn, matcher_for, votes)]
         speculates = scheduler.speculates and self._top_logprobs is None
         if speculates:
             policies.append(
@@ -165,19 +165,15 @@ class Preparer:
         )
 
     def _policies(
-        self, turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher]
+        self, turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher], votes: Mapping[str, float]
     ) -> Iterator[Callable[[Transcript], Policy]]:
         """In the order in which they are heard."""
         options, trees = self._options, self._backend.option_trees
-        labels = (
-            ()
-            if turn.output is None or self._sampling.logit_bias or may_call(options)
-            else (*turn.output.labels,)
-        )
+        labels = self._scored_labels(turn.output)
         if len(labels) > 1 and turn.output is turn.constraint:
-            yield partial(Scoring, options=labels, trees=trees, heals=turn.ends_inside_reply)
+            yield partial(Scoring, options=labels, votes=votes, trees=trees, heals=turn.ends_inside_reply)
         elif len(labels) > 1:
-            yield partial(ScoringAfterReasoning, options=labels, trees=trees)
+            yield partial(ScoringAfterReasoning, options=labels, votes=votes, trees=trees)
         if turn.ends_inside_reply:
             yield Healing
         if turn.answer and turn.without_output:
@@ -197,14 +193,31 @@ class Preparer:
         if self._top_logprobs is not None:
             yield Logprobs
 
-    def _chat_turn(self, prompt: Any, output: Constraint[Any] | None) -> Turn:
+    def _scored_labels(self, output: Constraint[Any] | None) -> tuple[str, ...]:
+        is_scored = not (self._sampling.logit_bias or may_call(self._options))
+        return (*output.labels,) if output and is_scored else ()
+
+    def _examples(
+        self, prompt: Any, output: Constraint[Any] | None
+    ) -> tuple[list[dict[str, str]], Mapping[str, float]]:
+        """Earlier turns of the chat, or else votes among the options."""
+        examples = self._options["examples"]
+        if isinstance(examples, list):
+            return self._fixed_turns(output) if examples else [], {}
+        text = _last_words(prompt, "")
+        if len(self._scored_labels(output)) > 1 and (votes := examples.votes_for(text, output)):
+            return [], votes
+        rows = examples.rows_for(text, output)
+        return self._turns(rows, output) if rows else [], {}
+
+    def _chat_turn(self, prompt: Any, output: Constraint[Any] | None, examples: list[dict[str, str]]) -> Turn:
         system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]
-        examples = self._example_turns(output) if self._example_turns else []
         if system or examples:
             given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
             own = _count_system(given)
             prompt = [*system, *given[:own], *examples, *given[own:]]
-        return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **self._chat)
+        chat = self._chat | {"describe": False} if examples else self._chat  # They have the sketch.
+        return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **chat)
 
     def _raw_ids(self, prompt: Any) -> list[int] | None:
         """The tokens of a prompt that goes through no template."""

@@ -178,6 +178,10 @@ class JsonConstraint(Constraint[T_co]):
         strings = (each for each in domains if isinstance(each, String))
         return listed + [any(format.terminal == QUOTED for format in each.formats) for each in strings]
 
+    def is_set(self, path: Path) -> bool:
+        arrays = [form.domain for form in self.plan.forms_at(path) if isinstance(form.domain, Array)]
+        return bool(arrays) and all(each.unique for each in arrays)
+
     def is_list(self, path: Path) -> bool:
         """As against a tuple."""
         return any(

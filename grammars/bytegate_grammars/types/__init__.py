@@ -94,7 +94,8 @@ def json_schema(
     Raises `ConstraintError`, which lists every problem.
     """
     if source is not None:
-        inner = json_schema(schema, whitespace, extra_keys, any_order=any_order)
+        is_made = isinstance(schema, JsonConstraint)
+        inner: Any = schema if is_made else json_schema(schema, whitespace, extra_keys, any_order=any_order)
         return cast(JsonConstraint, Quoting(inner, Source(source)))
     options = whitespace, extra_keys, True if extra_keys and any_order is None else any_order
     if isinstance(schema, Mapping):

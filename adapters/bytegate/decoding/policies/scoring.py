@@ -7,7 +7,7 @@ The options' tokens make a tree, and logits are needed only where it branches:
     apr
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -116,10 +116,20 @@ class OptionTree:
 class Scoring(Policy):
     """Writes one of `options`, by their odds as wholes."""
 
-    def __init__(self, transcript: Transcript, options: tuple[str, ...], trees: Trees, heals: bool) -> None:
-        """With `heals`, the prompt's last token may be the start of the option's first."""
+    def __init__(
+        self,
+        transcript: Transcript,
+        options: tuple[str, ...],
+        votes: Mapping[str, float],
+        trees: Trees,
+        heals: bool,
+    ) -> None:
+        """With `heals`, the prompt's last token may be the start of the option's first.
+
+        `votes`, if there are any, multiply the odds of each option.
+        """
         super().__init__(transcript)
-        self._options, self._trees, self._heals = options, trees, heals
+        self._options, self._votes, self._trees, self._heals = options, votes, trees, heals
 
     def on_start(self) -> Work[FinishReason | None]:
         return (yield from self._write_option())
@@ -138,6 +148,8 @@ class Scoring(Policy):
         if len(stem) + tree.depth > transcript.n_ctx:
             return None
         scores = yield from tree.score(transcript.logits, stem)
+        if self._votes:
+            scores = scores + np.log([self._votes[option] for option in self._options])
         odds = np.exp(scores - np.logaddexp.reduce(scores))
         transcript.probabilities = dict(zip(self._options, odds.tolist(), strict=True))
 
@@ -159,8 +171,10 @@ class Scoring(Policy):
 class ScoringAfterReasoning(Scoring):
     """Lets the model reason and answer token by token, and then scores the options in the answer's place."""
 
-    def __init__(self, transcript: Transcript, options: tuple[str, ...], trees: Trees) -> None:
-        super().__init__(transcript, options, trees, heals=False)
+    def __init__(
+        self, transcript: Transcript, options: tuple[str, ...], votes: Mapping[str, float], trees: Trees
+    ) -> None:
+        super().__init__(transcript, options, votes, trees, heals=False)
         self._longest = max(len(option.encode()) for option in options)
 
     def on_start(self) -> Work[None]:
