@@ -26,6 +26,7 @@ PRINTS = {
     "openai_agents": r".*shipped.*\n",
     "openai_sdk": r"Person\(name='Ana', age=31\)\n.*shipped.*\n",
     "pydantic_ai_agent": r"(Trip\(traveler_name='Ana', city='Lima'\)\n){2}",
+    "receipts_to_csv": r"field +right .*\n/shop +100% (?s:.*)\nreceipts.csv has the other 3.\n",
     "train_tokenizer": r'(From .*{"city": "(Lisbon|São Paulo|Kraków|東京)", "raining": (true|false)}\n){2}',
     "transformers_processor": r"Person\(name='Maria', age=31\)\nPerson\(name='Bob', age=45\)\n",
     "unsure_tickets": r"I was charged.* billing .*\n(.* (billing|delivery|password|a person) +\(\d+%\)\n){3}",
