@@ -59,7 +59,7 @@ def test_running_out_of_context_names_n_ctx():
 
 def test_a_stream_never_splits_a_character():
     chunks = list(saying('"a🌧é"').stream("Hi", str))
-    assert [chunk.text for chunk in chunks if chunk.text] == ['"', "a", "🌧", "é", '"']
+    assert [chunk.text for chunk in chunks if chunk.text] == ['"a', "🌧", "é", '"']
     assert chunks[-1].result.value == "a🌧é"
 
 

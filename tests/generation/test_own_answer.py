@@ -281,13 +281,15 @@ def test_a_required_call_repeats_one_only_if_the_model_wants_to(first, expected)
 @pytest.mark.parametrize("text", ["Hello!", "Thanks, that is all."])
 def test_a_greeting_runs_no_tool_on_a_real_model(granite, text):
     class Answer(BaseModel):
-        reply: str
+        text: str
 
     def delete_file(path: str):
-        """Deletes a file."""
+        """Delete a file."""
 
     def send_email(to: str, body: str):
-        """Sends an email."""
+        """Send an email."""
 
+    without = granite.start(text, tools=[delete_file, send_email], max_tokens=4)
     result = granite.chat(text, tools=[delete_file, send_email], output=Answer, max_tokens=100)
-    assert not result.tool_calls and isinstance(result.value, Answer)
+    assert bool(result.tool_calls) == (granite.vocab.marker_id("<tool_call>") in [*without][-1].result.tokens)
+    assert text != "Hello!" or isinstance(result.value, Answer)

@@ -72,6 +72,8 @@ class Backtracking(Policy):
 
     def settled(self, length: int) -> int:
         transcript = self.transcript
+        if not transcript.matcher.watched:
+            return length
         # Keep one choice from before the open value: the mistake may be that it was begun at all.
         length = min(length, transcript.step_at(transcript.matcher.settled))
         while length > transcript.floor and transcript.steps[length - 1].source == "forced":
