@@ -152,6 +152,13 @@ def test_a_shape_is_whole_until_it_outgrows_its_room():
     assert len(choice([first, "bb"]).shape or "") <= limits.SKETCH_CHARACTERS
 
 
+@pytest.mark.parametrize(("make", "form"), [(regex, "{}"), (lark, 'start: "{}"'), (gbnf, 'root ::= "{}"')])
+def test_a_pattern_or_grammar_is_its_own_shape_while_it_is_short(make, form):
+    letters = "a" * (limits.SHOWN_CHARACTERS - len(form.format("")))
+    assert make(form.format(letters)).shape.endswith(form.format(letters))
+    assert make(form.format(letters + "a")).shape is None
+
+
 def test_forced_text_comes_whole_until_it_fills_a_stretch():
     def forced(length):
         return len(byte_vocab().matcher(lark(f'start: A "."?\nA: /a{{{length}}}/')).forced())

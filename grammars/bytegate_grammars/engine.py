@@ -74,6 +74,8 @@ def failure(matcher: LLMatcher) -> str:
     error = matcher.get_error().replace("<non-verbose/>", "").strip()
     if "symbols.len()" in error:
         return "it is too big, with over 65,000 rules as the engine counts them. Split it up"
+    if error.startswith("fuel exhausted"):
+        return "the engine ran out of fuel looking for a text that matches. Use fewer counts and look-arounds"
     return error.partition("\n")[0] if error.startswith("panic") else error
 
 

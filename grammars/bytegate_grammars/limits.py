@@ -37,6 +37,7 @@ TEMPLATE_BYTES = 1_000_000_000  # All that one rendering makes, kept or not; a s
 TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.
 
 SKETCH_CHARACTERS = 6_000  # For a `shape`.
+SHOWN_CHARACTERS = 400  # Of a pattern or a grammar that is its own `shape`.
 CACHED_GRAMMARS = 128
 FORCED_BYTES = 256  # Read ahead at a time. Longer than most keys, and about a millisecond of work.
 COMPILE_SECONDS = 10.0  # Of processor time, for one constraint.

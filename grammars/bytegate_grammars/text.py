@@ -27,7 +27,6 @@ from bytegate_grammars.regexes.writing import escape
 
 T = TypeVar("T")
 
-_LONGEST_SHAPE = 400
 _LONGEST_FORCED_AT_ONCE = 10_000
 _WORDS = re.compile(r"(\((?:\?:)?)?(\w[\w -]*(?:\|\w[\w -]*)+)(?(1)\))")  # yes|no, or (yes|no)
 
@@ -75,7 +74,7 @@ class Regex(Constraint[str]):
         self._recognizer = self._meaning.recognizer
         if not self._meaning.parts_exact:
             self.deferred = (Deferred("", "pattern"),)
-        if len(pattern) <= _LONGEST_SHAPE and pattern.isprintable():
+        if len(pattern) <= limits.SHOWN_CHARACTERS and pattern.isprintable():
             self.shape = f"text that matches the regular expression {pattern}"
 
     @cached_property

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from textwrap import dedent
 from typing import Any, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
@@ -42,6 +43,13 @@ class Grammar(Constraint[str]):
         spellings = [re.escape(t.encode()) if isinstance(t, str) else _ANY_MARKER for t in self._stand_ins]
         text = "".join(piece if isinstance(piece, str) else f"<[{ids[piece.token]}]>" for piece in pieces)
         self._recognizer = Recognizer(text, "the grammar", spellings)
+
+    def _show(self, syntax: str, text: str) -> None:
+        """Makes the user's text the `shape`, unless it is long or names tokens, which a prompt cannot."""
+        text = dedent(text.replace("\r\n", "\n")).strip()
+        is_plain = "".join(text.split()).isprintable()
+        if len(text) <= limits.SHOWN_CHARACTERS and not self._stand_ins and is_plain:
+            self.shape = f"text that matches this {syntax}:\n{text}"
 
     def grammar_for(self, vocab: Markers) -> str:
         return self._fixed or HEADER + "".join(

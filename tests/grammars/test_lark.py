@@ -257,3 +257,17 @@ def test_each_kind_pickles_and_nests_in_another_grammar(constraint):
     walks = [random_walk(byte_vocab().matcher(outer), 257, seed) for seed in range(10)]
     texts = [bytes(tokens[1:-2]).decode() for tokens in walks if tokens]
     assert texts and [*map(inner.parse, texts)] == texts
+
+
+def test_a_short_grammar_is_its_own_shape_unless_it_names_a_token():
+    constraint = bytegate.lark("""
+        start: INT ("," INT)*
+        %import common.INT
+    """)
+    assert (
+        constraint.shape == 'text that matches this Lark grammar:\nstart: INT ("," INT)*\n%import common.INT'
+    )
+    assert bytegate.gbnf('a ::= "x"', root="a").shape.endswith('grammar, from its rule a:\na ::= "x"')
+    assert bytegate.lark('start: <think> "a"').shape is None
+    assert bytegate.gbnf('root ::= <[7]> "a"').shape is None
+    assert bytegate.gbnf('root ::= "\x1b"').shape is None

@@ -21,7 +21,11 @@ def gbnf(grammar: "str | os.PathLike[str] | LlamaGrammar", root: str = "root") -
     return _gbnf(source_text(getattr(grammar, "_grammar", grammar), "GBNF"), root)
 
 
-@lru_cache(maxsize=limits.CACHED_GRAMMARS)
-@compiling()
-def _gbnf(text: str, root: str) -> Grammar:
-    return Grammar(as_lark(split_into_lexemes(read_rules(text, root))), (gbnf, (text, root)))
+class Gbnf(Grammar):
+    @compiling()
+    def __init__(self, text: str, root: str) -> None:
+        super().__init__(as_lark(split_into_lexemes(read_rules(text, root))), (gbnf, (text, root)))
+        self._show("GBNF grammar" + f", from its rule {root}" * (root != "root"), text)
+
+
+_gbnf = lru_cache(maxsize=limits.CACHED_GRAMMARS)(Gbnf)

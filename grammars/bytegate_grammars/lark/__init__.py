@@ -56,6 +56,7 @@ class Lark(Grammar):
                 message = "a call that changes its parameter is in a group or repeat, or after a look-around"
                 parser.fail(0, message, "write each case as an option of the rule itself")
             parser.fail(0, complaint(error), "correct the parametric rule that this names")
+        self._show("Lark grammar", text)
         self._schemas = parser.schemas
         self.deferred = tuple(
             Deferred(f"{place}: {check.pointer}", check.keyword)
