@@ -249,11 +249,11 @@ def check(kind, seed):
     source, vocab = make_input(kind, seed), byte_vocab(*PIECES)
     try:
         constraint = getattr(bytegate, kind)(source)
-        start = vocab.matcher(constraint)
+        start, shape = vocab.matcher(constraint), constraint.shape
     except bytegate.BytegateError as error:
         assert "panic" not in str(error), error
         return "refused"
-    assert len(constraint.shape or "") <= limits.SKETCH_CHARACTERS
+    assert len(shape or "") <= limits.SKETCH_CHARACTERS
     matcher, noise = start.fork(), np.random.default_rng(seed)
     bias, end = np.zeros(len(vocab)), time.process_time() + 1
     bias[[*b'ab"]}', STOP]] = 3, 3, 4, 4, 4, 6

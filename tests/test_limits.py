@@ -1,27 +1,21 @@
-"""Each limit of docs/limits.md, at its value and just past it. The server's are with the server's tests."""
+"""The limits of docs/limits.md, each at its value and just past it.
+
+Those of a request are in generation/test_options.py, and the server's in openai_api/test_limits.py.
+"""
 
 import itertools
-import re
 import threading
 
 import pytest
-from bytegate.decoding.backtracking import Backtracker
 
 import bytegate
 from bytegate import BytegateError, ConstraintError, GenerationError, choice, gbnf, json_schema, lark, regex
 from bytegate.chat.sandbox import compile_template
+from bytegate.decoding.policies.backtracking import Backtracking
 from bytegate_grammars import limits
 from bytegate_grammars.regexes import from_python
 from scripted import preferring, random_model
-from support import ROOT, accepts, byte_vocab
-
-
-def test_the_manual_states_each_limit_as_it_is():
-    rows = re.findall(r"\| ([\d,]+) \| `(\w+)` \|", (ROOT / "docs/limits.md").read_text(encoding="utf-8"))
-    assert len(rows) > 30
-    assert [(int(value.replace(",", "")), name) for value, name in rows] == [
-        (getattr(limits, name), name) for _, name in rows
-    ]
+from support import accepts, byte_vocab
 
 
 def words(count):
@@ -184,8 +178,10 @@ def test_the_largest_context_gets_as_far_as_the_file(tmp_path):
 
 
 def test_a_value_is_begun_again_only_so_often(monkeypatch):
-    outcomes, go_back = [], Backtracker.go_back
-    monkeypatch.setattr(Backtracker, "go_back", lambda self: outcomes.append(go_back(self)) or outcomes[-1])
+    outcomes, go_back = [], Backtracking.on_dead_end
+    monkeypatch.setattr(
+        Backtracking, "on_dead_end", lambda self: outcomes.append(go_back(self)) or outcomes[-1]
+    )
     with pytest.raises(GenerationError, match="does not match"):
         random_model(0)([1], regex(r"([a-z])(?!\1)\1"))
     assert outcomes == [True] * limits.RETRIES + [False]

@@ -113,3 +113,8 @@ def test_a_small_model_does_not_answer_with_the_sketch(model):
 
     event = model("Order AB-7731 was shipped on 2022-11-05.", Event)
     assert event.day == dt.date(2022, 11, 5) and "7731" in event.code
+
+
+def test_a_step_beyond_any_float_is_left_out():
+    steps = [{"multipleOf": 1e308}, {"multipleOf": 7}]
+    assert json_schema({"type": "integer", "allOf": steps}).shape == "integer"

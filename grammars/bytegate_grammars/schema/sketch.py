@@ -7,6 +7,7 @@ They also copy whatever looks like an answer, so nothing here does: no list of o
 
 import json
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -256,7 +257,9 @@ def _number(domain: Number) -> str:
         words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
         words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
     words += [each.hint.removeprefix("number ") for each in domain.formats if " " in each.hint]
-    return " ".join(words) + (f" in steps of {float(domain.step):g}" if domain.step else "")
+    if domain.step and domain.step <= sys.float_info.max:  # The common multiple of two steps may be larger.
+        words.append(f"in steps of {float(domain.step):g}")
+    return " ".join(words)
 
 
 def _range(low: float | None, high: float | None) -> str:
