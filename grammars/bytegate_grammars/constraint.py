@@ -65,7 +65,7 @@ class Constraint(ABC, Generic[T_co]):
     """What a model may write. Immutable, picklable, and independent of any vocabulary."""
 
     deferred: tuple[Deferred, ...] = ()
-    shape: str | None = None  # A one-line sketch of the output, to put in the prompt.
+    shape: str | None = None  # A short sketch of the output, to put in the prompt.
     call_openings: Sequence[bytes] = ()  # How a tool call begins, where an answer may come in its place.
 
     @property
