@@ -140,6 +140,16 @@ def test_a_short_call_gets_its_turn_beside_long_ones_that_fill_the_cache(head_st
     assert tokens_fed(model) < 2 * 4 * 380
 
 
+@pytest.mark.parametrize(("group", "waits"), [("one", False), (None, True)])
+def test_a_call_gets_a_slot_at_once_if_one_request_has_them_all(group, waits):
+    model = random_model(0, n_slots=4)
+    choices = [model.start([n], letters(50), group=group).polls(whole=True) for n in range(4)]
+    for polls in choices:
+        next(polls).scheduler.step()
+    assert model([99], letters(3)) == random_model(0)([99], letters(3))
+    assert (len(model.runtime.passes) > 50) == waits
+
+
 def test_a_long_call_that_was_put_out_is_not_passed_over_for_ever():
     model = random_model(0, n_ctx=100, n_slots=3)
     prompts = itertools.chain([[1] * 30, [2] * 30], ([n % 250] * 30 for n in itertools.count(3)))

@@ -104,7 +104,7 @@ class Scheduler:
         # An output that is all forced, or dropped early, needs no step, so none may come to let go of it.
         for ended in [each for each in list(self._arrivals) if each.done]:
             self._arrivals.pop(ended, None)
-        self._arrivals |= dict.fromkeys(filter(None, [task.needs, task]))
+        self._arrivals[task] = None
 
     def step(self, task: Task | None = None) -> bool:
         """Runs a step unless `task` is done, or waits for another thread's. False if there was no work."""
@@ -230,7 +230,7 @@ class Scheduler:
             for task in group.tasks:
                 if task.done:
                     finished.append(task)
-                elif not task.paused and (task.needs is None or task.needs.done):
+                elif not task.paused:
                     for query in task.queries:
                         if rank < self.runtime.n_slots and query not in seated and task.waits_for(query):
                             waiting.append(_Waiting(rank, group, task, query))

@@ -46,7 +46,6 @@ class Task:
         self.done = False
         self.queries: list[Query] = []  # What it waits for.
         self.group: object = None  # Tasks with the same one are one request, and take one turn.
-        self.needs: Task | None = None  # It runs once that is done.
         self._work = work
         self._answers: dict[Query, Answer] = {}
         self._listener: Callable[[], object] | None = None
