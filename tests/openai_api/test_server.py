@@ -263,11 +263,16 @@ def test_the_command_refuses_to_listen_without_a_key_or_a_free_port(capsys, monk
     assert "BYTEGATE_API_KEY" in capsys.readouterr().err
 
 
+SCRIPTED = f"""import sys, time, bytegate; sys.path.append({os.path.dirname(os.path.dirname(__file__))!r})
+from wire_support import endless
+bytegate.load = lambda *a, **k: endless(lambda ids: time.sleep(0.02))"""
+
+
 @contextmanager
-def command(gguf_path, *options, before=""):
+def command(model, *options, before=""):
     """The URL and the process of `bytegate serve`. Requests get 2 s to finish in."""
     source = f"import bytegate.cli as c, bytegate.serving.listening as l; l._GRACE_SECONDS = 2; {before}"
-    arguments = ["serve", gguf_path, "--port", "0", "--n-threads", "1", *options]
+    arguments = ["serve", model, "--port", "0", "--n-threads", "1", *options]
     with subprocess.Popen(
         [sys.executable, "-c", f"{source}\nexit(c.main())", *arguments],
         stdout=subprocess.PIPE,
@@ -283,15 +288,13 @@ def command(gguf_path, *options, before=""):
             process.kill()
 
 
-def test_sigterm_lets_a_short_request_finish_ends_a_long_one_and_logs_no_prompt(gguf_path):
-    body = {"messages": [{"role": "user", "content": "Private"}], "stream": True, "allow_repeats": True}
-    with command(gguf_path) as (url, process):
+def test_sigterm_lets_a_short_request_finish_ends_a_long_one_and_logs_no_prompt():
+    body = {"messages": [{"role": "user", "content": "Private"}], "stream": True}
+    with command("any", before=SCRIPTED) as (url, process):
         assert status(url, body | {"n": 0}, Authorization="Bearer secret") == 400
         long, short = (
-            sent(
-                url, body | {"grammar": f"root ::= [a-z ]{{{n}}}"}, Authorization="Bearer secret"
-            ).getresponse()
-            for n in (8000, 5)
+            sent(url, body | {"max_tokens": n}, Authorization="Bearer secret").getresponse()
+            for n in (4000, 10)
         )
         process.send_signal(signal.SIGTERM)
         assert short.read().endswith(b"data: [DONE]\n\n")
@@ -302,12 +305,10 @@ def test_sigterm_lets_a_short_request_finish_ends_a_long_one_and_logs_no_prompt(
     assert "Private" not in printed and "Traceback" not in printed
 
 
-def test_sigterm_ends_the_process_though_a_thread_never_returns(gguf_path):
-    stuck = (
-        "import bytegate, time; bytegate.Model.start = lambda *a, **k: print(flush=True) or time.sleep(999)"
-    )
+def test_sigterm_ends_the_process_though_a_thread_never_returns():
+    stuck = f"{SCRIPTED}\nbytegate.Model.start = lambda *a, **k: print(flush=True) or time.sleep(999)"
     with (
-        command(gguf_path, before=stuck) as (url, process),
+        command("any", before=stuck) as (url, process),
         closing(sent(url, Authorization="Bearer secret")) as connection,
     ):
         process.stdout.readline()
