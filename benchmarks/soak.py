@@ -9,15 +9,15 @@ third, or SIGTERM does not end the server cleanly.
 import asyncio
 import json
 import random
-import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from itertools import count, cycle
+from itertools import count, cycle, pairwise
 from statistics import median
 
 import httpx2
+import psutil
 
 from convert_model import cached_gguf
 from serving import bytegate_server, chat
@@ -34,15 +34,15 @@ MOST_MEGABYTES = 4000  # The soak stops there, before the machine suffers.
 def ordinary(number):
     """A path, a body and the right answer. Each has its own number, so that another's answer would show."""
     dice = random.Random(number)
-    person = {"name": dice.choice(NAMES), "ticket": 10_000 + number}
+    person = {"name": dice.choice(NAMES), "ticket": dice.randrange(10_000, 100_000)}
     text, schema = f"{person['name']} has ticket {person['ticket']}.", record(name=TEXT, ticket=WHOLE)
     form, messages = {"type": "json_schema", "schema": schema}, [{"role": "user", "content": text}]
-    line = json.dumps(person) + "\n"
+    example = 'Text: Bo Li has ticket 42.\nJSON: {"name": "Bo Li", "ticket": 42}'
     path, body = [
         chat(text, schema),
         ("/v1/responses", {"input": text, "text": {"format": form}}),
         ("/v1/messages", {"messages": messages, "max_tokens": 200, "output_config": {"format": form}}),
-        ("/v1/completions", {"prompt": line * 2, "json_schema": schema}),
+        ("/v1/completions", {"prompt": f"{example}\n\nText: {text}\nJSON:", "json_schema": schema}),
     ][number % 4]
     return path, body | {"stream": dice.random() < 0.5}, person
 
@@ -150,6 +150,7 @@ def connect(url):
 async def soak(url, server, seconds):
     end, numbers, kinds = time.monotonic() + seconds, count(), cycle(hostile().items())
     outcomes, times, megabytes = defaultdict(Counter), defaultdict(list), []
+    process, work = psutil.Process(server.pid), []
 
     async def repeat(next_job):
         async with connect(url) as client:
@@ -168,9 +169,8 @@ async def soak(url, server, seconds):
                 start = time.monotonic()
                 outcomes["/health"][(await client.get("/health")).status_code] += 1
                 times["/health"].append(time.monotonic() - start)
-                megabytes.append(
-                    int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.pid)])) // 1024
-                )
+                megabytes.append(process.memory_info().rss // 2**20)
+                work.append((sum(process.cpu_times()[:2]), len(times["Ordinary"])))
                 assert megabytes[-1] < MOST_MEGABYTES, megabytes
 
     clients = [repeat(lambda: ("Ordinary", ask)) for _ in range(ORDINARY_CLIENTS)]
@@ -189,6 +189,8 @@ async def soak(url, server, seconds):
         ),
     )
     print(f"\nResident MB, every {seconds / SAMPLES:g} s: {megabytes}")
+    costs = [round((new[0] - old[0]) / max(new[1] - old[1], 1), 2) for old, new in pairwise(work)]
+    print(f"The server's CPU seconds for each ordinary answer, between those samples: {costs}")
     assert outcomes["Ordinary"].keys() == {"right"} and outcomes["/health"].keys() == {200}
     third = SAMPLES // 3
     assert median(megabytes[-third:]) <= GROWTH * max(megabytes[third:-third]), "Memory has not levelled off."
