@@ -60,6 +60,7 @@ def test_each_field_counts_what_is_right_missed_and_invented():
     [
         (str, "Acme Holdings fibre", "Acme\nHoldings\xa0ﬁbre", True),
         (str, "Acme", "ACME", False),
+        (str, "102", "10²", False),
         (Decimal, 9.1, Decimal("9.10"), True),
         (datetime.date, "2024-01-31", datetime.date(2024, 1, 31), True),
         (int | bool, 1, True, False),

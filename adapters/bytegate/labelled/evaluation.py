@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from bytegate.labelled.nearest import Nearest
@@ -106,6 +107,14 @@ def _label(value: Any, output: Constraint[Any], where: str) -> Any:
     return plain(value if is_instance else output.parse(written(value, output, where)))
 
 
+def _without_typography(text: str) -> str:
+    """A ligature is its letters, but 10² is not 102."""
+    runs = groupby(text, lambda character: unicodedata.category(character) == "No")
+    return "".join(
+        "".join(run) if kept else unicodedata.normalize("NFKC", "".join(run)) for kept, run in runs
+    )
+
+
 def _whole_row(answers: Sequence[Answer], label: Any, value: Any) -> Answer:
     """It is right if all its fields are, and as sure as the least sure."""
     known = [each.confidence for each in answers if each.confidence is not None]
@@ -125,11 +134,8 @@ class _Comparer:
 
     def answer(self, row: int, keys: Keys, expected: Any, found: Any, result: Result[Any]) -> Answer:
         wanted, given = self._items(expected, keys), self._items(found, keys)
-        matched, missed, invented = (
-            (wanted & given).total(),
-            (wanted - given).total(),
-            (given - wanted).total(),
-        )
+        matched = (wanted & given).total()
+        missed, invented = wanted.total() - matched, given.total() - matched
         is_list = isinstance(expected, list) or isinstance(found, list)
         swapped = 0 if is_list else min(missed, invented)
         is_right = result.error is None and self._key(expected, keys) == self._key(found, keys)
@@ -145,7 +151,7 @@ class _Comparer:
     def _key(self, part: Any, path: Path) -> Hashable:
         """Equal for parts that say the same. A missing key is a null, and a set has no order."""
         if isinstance(part, str):
-            return " ".join(self.normalize(unicodedata.normalize("NFKC", part)).split())
+            return " ".join(self.normalize(_without_typography(part)).split())
         if isinstance(part, dict):
             return frozenset((key, self._key(v, (*path, key))) for key, v in part.items() if v is not None)
         if isinstance(part, list):
