@@ -3,9 +3,11 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from time import thread_time
 
 from llguidance import LLMatcher
 
+from bytegate_grammars import limits
 from bytegate_grammars.engine import byte_tokenizer, compile_grammar
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.quoting import excerpt, place
@@ -13,6 +15,7 @@ from bytegate_grammars.quoting import excerpt, place
 _STOP = 256
 FIRST_MARKER = 257
 _GUESSES = 10_000
+_STRETCH = 128  # Bytes that count as one step.
 
 
 class Recognizer:
@@ -51,12 +54,25 @@ class Recognizer:
 
     def matches(self, text: str, partial: bool) -> bool:
         """Whether `text`, which has no markers, is a whole output or, if `partial`, the start of one."""
-        matcher, data = self.start(), list(text.encode(errors="surrogatepass"))
-        found = matcher.try_consume_tokens(data) == len(data) and (partial or matcher.is_accepting())
+        matcher, data = self.start(), text.encode(errors="surrogatepass")
+        found = self._consume(matcher, data, 0, len(data)) == len(data) and (
+            partial or matcher.is_accepting()
+        )
         if matcher.is_error():
             self._start = self._compile()
             raise self._too_complex(text)
         return found
+
+    def _consume(self, matcher: LLMatcher, data: bytes, offset: int, stop: int) -> int:
+        """How far it gets. An ambiguous grammar is slower at every byte, so the clock is read on the way."""
+        while stretch := data[offset : min(offset + _STRETCH, stop)]:
+            start = thread_time()
+            offset += (count := matcher.try_consume_tokens(list(stretch)))
+            if thread_time() - start > limits.STEP_SECONDS:
+                raise self._too_complex(data.decode(errors="replace"))
+            if count < len(stretch):
+                break
+        return offset
 
     def _too_complex(self, text: str) -> GenerationError:
         return GenerationError(
@@ -88,7 +104,7 @@ class Recognizer:
                 if (branch := matcher.deep_copy()).try_consume_tokens([token]):
                     branches.append((branch, end))
             stop = stops[bisect_right(stops, offset)] if offset < len(data) else offset
-            reached = offset + matcher.try_consume_tokens(list(data[offset:stop]))
+            reached = self._consume(matcher, data, offset, stop)
             if reached == stop < len(data):
                 pending.append((matcher, stop))
             else:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bytegate import ConstraintError, lark
+from bytegate import ConstraintError, GenerationError, lark
 from bytegate_grammars import limits
 from support import ROOT, run_python
 
@@ -96,6 +96,14 @@ def test_the_deadline_stops_the_engine_itself(monkeypatch):
     with pytest.raises(ConstraintError, match=r"over 0\.2 s to compile"):
         lark("start: /(?U)" + "[ -\U0010ffff]" * 3_000 + "/i")  # Each class takes it milliseconds to fold.
     assert sum(os.times()[:4]) - before < 5
+
+
+def test_parsing_under_an_ambiguous_grammar_ends(monkeypatch):
+    monkeypatch.setattr(limits, "STEP_SECONDS", 0.05)
+    ambiguous = lark('start: s\ns: s s | "a"')
+    assert ambiguous.parse("a" * 20)
+    with pytest.raises(GenerationError, match="too complex"):
+        ambiguous.parse("a" * 9_000)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer's caps are Linux's")
