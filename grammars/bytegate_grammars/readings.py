@@ -34,7 +34,7 @@ _TIMES = ("%H %M", "%H %M %S", "%I %M %p", "%I %p")
 _MOST_PLACES = 15  # A float holds no more digits.
 _MOST_TRIED = 3 * _MOST_PLACES + 3  # All that one range offers.
 _ESCAPE = re.compile(
-    rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}|(?:u[0-9a-fA-F]{0,3})?$)|(?P<invalid>\\.?|[\x00-\x1f])', re.DOTALL
+    rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}|(?:u[0-9a-fA-F]{0,3})?\Z)|(?P<invalid>\\.?|[\x00-\x1f])', re.DOTALL
 )
 
 

@@ -12,7 +12,7 @@ import bytegate
 from bytegate import Truncated, UsageError
 from bytegate.decoding.ending_search import find_ending
 from schema_strategies import schemas
-from scripted import preferring, random_model, saying
+from scripted import preferring, random_model, saying, writing
 from support import byte_vocab
 
 NOTE = {
@@ -36,6 +36,30 @@ def test_the_model_is_left_alone_if_its_own_output_fits():
     text = '{"s": "hello", "ok": true}'
     result = saying(text).generate("Hi", NOTE, max_tokens=len(text), on_limit="close")
     assert (result.text, result.finish_reason) == (text, "stop")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["+"] * 9,
+        ["a", "", "", "", "", ""],
+        [7, 8, 9, 1, 2],
+        {"x": 1, "yy": 2, "a b c": 3},
+        [[1], [2], [3], [4]],
+    ],
+)
+def test_closing_neither_drops_nor_invents_a_member(vocab, value):
+    def members(each):
+        return [*each.items()] if isinstance(each, dict) else each
+
+    kind = dict[str, int] if isinstance(value, dict) else list[list[int] | str | int]
+    model, counts = writing(json.dumps(value), vocab), []
+    for budget in range(2, len(vocab.encode(json.dumps(value))) + 1):
+        closed = model("Hi", kind, max_tokens=budget, on_limit="close")
+        assert members(closed) == members(value)[: len(closed)]
+        assert [*model.stream("Hi", kind, max_tokens=budget, on_limit="close")][-1].result.value == closed
+        counts.append(len(closed))
+    assert counts == sorted(counts) and counts[-1] == len(value) and counts[-2] >= len(value) - 2
 
 
 def test_a_budget_that_nothing_fits_is_refused_before_any_pass():

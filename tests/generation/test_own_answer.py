@@ -256,6 +256,19 @@ def test_an_output_takes_away_no_call():
     assert result.prompt == model.chat_format.turn("Delete it.", tools=TOOLS, output=int).prompt
 
 
+def test_an_answer_that_begins_like_a_bare_call_is_an_answer():
+    class Named(BaseModel):
+        name: str
+
+    for reply, calls in ('{"name": "Ana"}', 0), ('{"name": "final", "parameters": {"a": 1}}', 1):
+        result = by_rank(chat_format("bare"), lambda _, reply=reply: [reply]).chat(
+            "Hi", tools=TOOLS, output=Named
+        )
+        assert (len(result.tool_calls), result.value) == (calls, None if calls else Named(name="Ana"))
+    prose = by_rank(chat_format("bare"), lambda _: ["Hi", '{"name": "final", "parameters": {"a": 1}}', "7"])
+    assert prose.chat("Hi", tools=TOOLS, output=int).value == 7
+
+
 def test_refused_prose_is_no_call_in_a_hosts_loop():
     chat = chat_format("json")
     turn, score = (
@@ -276,6 +289,15 @@ def test_a_required_call_repeats_one_only_if_the_model_wants_to(first, expected)
     model = by_rank(chat_format("json"), lambda _: [*first, call_of("delete"), call_of("final")])
     chunks = list(model.stream(messages, tools=TOOLS, tool_choice="required"))
     assert [call.name for chunk in chunks for call in chunk.tool_calls if call.name] == [expected]
+
+
+def test_a_slip_inside_a_required_call_is_no_wish_for_prose():
+    made = ToolCall("1", "delete", {"a": 1})
+    messages = [{"role": "user", "content": "Delete it."}, Reply(tool_calls=[made]), made.answer("Busy.")]
+    chat = chat_format("no tools")
+    call = '[{"name": "delete", "arguments": {"a": 1}}]</tool_call>'
+    model = by_rank(chat, lambda _: ["<tool_call>{", f"<tool_call>{call}"])
+    assert model.chat(messages, tools=TOOLS, tool_choice="required").tool_calls[0].name == "delete"
 
 
 @pytest.mark.parametrize("text", ["Hello!", "Thanks, that is all."])

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import numpy as np
@@ -25,6 +26,7 @@ SENTENCES = [
     'Run f("x") or g(y="z").',
     "Roses are red\nViolets are\tblue",
     r"C:\Users\ana\new.txt",
+    "make \\\nall",
     r"Match \d+ or \w.",
     'Er sagte "Grüße" und ging.',
 ]
@@ -87,6 +89,7 @@ def test_what_only_looks_like_a_slip_is_left_alone(vocab, prompt, value):
         ("It is -250.", '{"n": -250"}', {"n": str}, {"n": "-250"}),
         ("9,876,543,210,123", '{"n": 9,876,543,210,123}', {"n": int}, {"n": 9876543210123}),
         ("Hi", '{"n": $1,250.50}', {"n": float}, {"n": 1250.5}),
+        ("Hi", '{"n": "1,250.50"}', {"n": Decimal}, {"n": "1250.50"}),
         ("Agent 007", '{"n": 007}', {"n": int}, {"n": 7}),
         ("At 09:00, none", '{"n": 0}', {"n": int}, {"n": 0}),
         ("Hi", '{"n": None}', {"n": int | None}, {"n": None}),
@@ -111,6 +114,7 @@ def test_the_value_is_the_one_that_the_model_means(vocab, prompt, text, fields, 
     ("text", "kind", "value"),
     [
         *[("1,000,000", int, 1_000_000), ("1 234", int, 1234), ("1e6", int, 1_000_000), ("1'234", int, 1234)],
+        *[("1.000.000", int, 1_000_000), ("1.5e3", int, 1500)],
         *[("12,50", float, 12.5), ("1.234,56", float, 1234.56), ("1,250.50", float, 1250.5)],
     ],
 )
@@ -135,6 +139,7 @@ def test_the_models_odds_decide_between_two_readings(vocab, liked, value):
     [
         ("[255, 0, 0, 128]", tuple[int, int, int], [255, 0, 0], "/2"),
         ('{"Ana": 3, "Ana": 5, "Eve": 6}', dict[str, int], {"Ana": 3, "Eve": 6}, "/Ana"),
+        ("[true, false, true]", tuple[bool, bool], [True, False], "/1"),
         ('{"a": [1], "a": [2, 3]}', dict[str, list[int]], {"a": [1]}, "/a/0"),
         ('["Ana", "Bob", "Bob"]', list[bytegate.Quote], ["Ana", "Bob"], "/1"),
     ],
@@ -142,6 +147,54 @@ def test_the_models_odds_decide_between_two_readings(vocab, liked, value):
 def test_only_a_set_drops_a_repeat_without_a_flag(vocab, text, kind, value, pointer):
     result = answer(writing(text, vocab), "Ana met Bob.", kind)
     assert (json.loads(result.text), overruled(result)) == (value, [pointer])
+
+
+@pytest.mark.parametrize(
+    ("text", "output", "repaired"),
+    [
+        ("1,000,000", bytegate.regex(r"\d+"), "1000000"),
+        ("[1 234]", bytegate.json_schema(list[int], whitespace="flexible"), "[1 ,234]"),
+        ('{"n": 1 234}', bytegate.json_schema(record(n=int), whitespace="flexible"), '{"n": 1234}'),
+        ('["a"\n"b"]', list[str], '["a", "b"]'),
+        ('{"s": "a "b", 3 times", "m": 2}', record(s=str, m=int), r'{"s": "a \"b\", 3 times", "m": 2}'),
+    ],
+)
+def test_a_repair_keeps_all_that_the_model_wrote(vocab, text, output, repaired):
+    result = answer(writing(text, vocab), "Hi", output, max_tokens=40)
+    assert (result.text, overruled(result)) == (repaired, [])
+
+
+@pytest.mark.parametrize(("text", "kind", "value"), [("12.9", int, 13), ("10", Literal[1, 2, 5], 5)])
+def test_forced_text_cuts_no_number(vocab, text, kind, value):
+    result = answer(writing(f'{{"n": {text}, "k": 1}}', vocab), "Hi", record(n=kind, k=int))
+    assert (dict(result.value), overruled(result)) == ({"n": value, "k": 1}, ["/n"])
+
+
+def test_a_limit_inside_a_repair_passes_off_no_shorter_number(vocab):
+    with pytest.raises(bytegate.Truncated, match="max_tokens"):
+        writing("1,000,000", vocab)("Hi", int, max_tokens=4)
+    room = len(writing("", vocab).chat_format.render("Hi")) + 5
+    with pytest.raises(bytegate.Truncated, match="n_ctx"):
+        writing("1,000,000", vocab, n_ctx=room)("Hi", int, describe=False)
+
+
+def test_a_drawn_token_is_repaired_as_the_favourite_is(vocab):
+    one, two = (writing(text, vocab).runtime.score for text in ('["a"]', '["a","b"]'))
+
+    def score(ids):
+        return two(ids) if '"a",' in vocab.decode(ids) else np.maximum(one(ids) + 0.2, two(ids))
+
+    results = scripted_model(score, vocab, vocab.chat_template).batch(
+        ["Hi"] * 40, list[str], temperature=1, seed=0
+    )
+    assert {each.text for each in results} == {'["a"]', '["a", "b"]'}
+    assert 10 <= sum(len(each.value) == 2 for each in results) <= 26
+
+
+@pytest.mark.parametrize("text", ['{"s":"a","n":12}', r'{"s": "C:\Users", "n": 1,200}'])
+def test_a_repaired_value_has_the_odds_of_the_models_own_text(vocab, text):
+    result = meaning(text, vocab).generate("Hi", record(s=str, n=int), top_logprobs=1)
+    assert all(step.top for step in result.steps) and result.fields["/n"].confidence > 0.9
 
 
 def test_without_repair_there_is_only_the_mask(vocab):

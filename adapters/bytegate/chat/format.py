@@ -131,9 +131,9 @@ class ChatFormat:
         if answer and listed and tool_choice in (None, "auto") and not continue_final_message:
             ids, spec = render("auto", None, Wording())
             either = make(ids, replace(spec, output=answer))
-            return replace(
-                either, without_output=make(ids, spec), answer=make(*render("none", answer, sketch))
-            )
+            # A bare call begins as a JSON answer may, so only a grammar of both can tell them apart.
+            free = either if spec.calls and spec.calls.bare else make(ids, spec)
+            return replace(either, without_output=free, answer=make(*render("none", answer, sketch)))
 
         may_lead_in = (
             lead_in and describe and self.template and not listed and conversation[-1].role == "user"

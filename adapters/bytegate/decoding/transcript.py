@@ -92,6 +92,7 @@ class Transcript:
         self.floor = 0  # Nothing may go back to before this many steps.
         self.probabilities: dict[str, float] | None = None  # Of the options, if they were scored.
         self.repeated: bytes | None = None  # What the model went round in, if that ended the output.
+        self.is_cut = False  # The tokens ran out inside a repair, so the text is only the start of a value.
         self._seed = seed
         self._readings = [(0, prompt)]  # A number of steps, and what the model reads up to there.
 
@@ -160,7 +161,7 @@ class Transcript:
         if length < len(self.matcher.tokens):
             self.matcher.rollback(len(self.matcher.tokens) - length)
         del self.steps[length:], self.ends[length + 1 :]
-        self.text = self.text[: self.ends[-1]]
+        self.text, self.is_cut = self.text[: self.ends[-1]], False
         while self._readings[-1][0] > length:
             self._readings.pop()
 

@@ -74,7 +74,7 @@ class Writing(Task):
         for policy in self._policies:
             assert logits is not None
             if (logits := (yield from policy.on_logits(logits))) is None:
-                return None
+                return "length" if transcript.is_cut else None
         assert logits is not None
 
         step = self._choose(logits, forced)

@@ -11,7 +11,7 @@ from bytegate_grammars.json_text import BRACKET, JsonScan, OpenValue, Path
 from bytegate_grammars.schema.domains import Array, Domain, String
 
 _MAY_BEGIN_JSON = re.compile(rb'[{\["\d]').search
-_QUOTE_OR_COMMA = re.compile(rb'(?:"(?P<comma>,)?|(?<=\d),) ?\Z').search
+_QUOTE_OR_COMMA = re.compile(rb'(?:"(?P<comma>,)?|(?<=\d)[, ]) ?\Z').search
 
 
 class Place(NamedTuple):
@@ -82,7 +82,7 @@ class JsonFollower:
         if not (found and place):
             return None
         scan = place.scan
-        if found[0].startswith(b","):
+        if not found[0].startswith(b'"'):
             is_unsure = scan.inside == "scalar" and scan.open.parent.first != BRACKET
         elif found["comma"]:  # That is how most strings end, so only an open quotation casts doubt on it.
             is_unsure = scan.inside == "string" and has_open_quotation(text[place.start_of(scan.open) :])

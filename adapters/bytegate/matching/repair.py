@@ -17,7 +17,7 @@ import numpy as np
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.places import JsonFollower, Place, has_open_quotation
-from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma
+from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma, spell_exactly
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import readings
 from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Rope
@@ -104,7 +104,9 @@ class Repairer:
         yield self._without_repeat(out, place)
         if place.scan.inside in ("string", "key"):
             yield from self._in_string(out, place)
-        elif place.scan.inside == "scalar" and place.scan.open.first in b"-0123456789":
+            return
+        yield _with_comma(out, place)
+        if place.scan.inside == "scalar" and place.scan.open.first in b"-0123456789":
             yield from _in_number(out, place)
         else:
             yield from _in_layout(out)
@@ -149,7 +151,7 @@ class Repairer:
             for own in self._as_in_source(out.draft, out.text[opening + 1 : start], body):
                 yield written(own, rest)
         if place.has_format:
-            yield _in_date(out, opening)
+            yield _in_format(out, opening)
         for case in () if b"\\" in first else dict.fromkeys([first.lower(), first.title(), first.upper()]):
             yield written(case, after_first)
         yield written(readings.with_valid_escapes(first), after_first, is_whole=False)
@@ -199,11 +201,28 @@ def follows_lone_space(matcher: Matcher) -> bool:
 
 
 def _in_text(out: Rewriter) -> Attempts:
-    """Outside JSON, only white space is repaired."""
+    """Outside JSON, only white space and the marks between a number's thousands are repaired."""
+    if digits := re.search(rb"\d+\Z", out.text[-_LONGEST_DATE:]):
+        number = readings.find_number(digits[0] + out.draft.text, in_array=False)
+        out.draft.read_on_if(number.may_go_on)
+        for whole in filter(str.isdigit, readings.read_digits(number.digits)):
+            if len(number.text) > len(digits[0]) and whole.encode().startswith(digits[0]):
+                yield out.write(len(out.text) - len(digits[0]), whole.encode(), number.after)
     out.draft.read_on_if(out.draft.text.isspace())
     yield out.lay_out(len(out.text), out.draft.text)
     if out.text and out.draft.text[:1].isspace() and out.matcher.can_stop:
         yield [Repair(len(out.matcher.tokens), [min(out.matcher.table.eos_ids)])]
+
+
+def _with_comma(out: Rewriter, place: Place) -> list[Repair]:
+    """Where only white space parts two members."""
+    container = place.scan.open if place.scan.inside == "between" else place.scan.open.parent
+    rest = b" " * out.text[-1:].isspace() + out.draft.text
+    if not (container.parent and rest[:1].isspace() and spell_exactly(out.matcher, b",")):
+        return []
+    out.draft.read_on_if(rest.isspace())
+    begins_member = re.match(rb'\s+[-\d"{\[]' if container.first == BRACKET else rb'\s+"', rest)
+    return out.write(len(out.text), b",", out.draft.text) if begins_member else []
 
 
 def _in_layout(out: Rewriter) -> Attempts:
@@ -256,14 +275,16 @@ def _in_number(out: Rewriter, place: Place) -> Attempts:
         yield [each._replace(is_whole=False) for each in out.write(start, begun)]
 
 
-def _in_date(out: Rewriter, opening: int) -> list[Repair]:
+def _in_format(out: Rewriter, opening: int) -> list[Repair]:
+    """A date, a time or a decimal number in a string."""
     body, rest = _split_at_quote(out.text[opening + 1 :] + out.draft.text)
     if len(body) >= _LONGEST_DATE or not _DATE_START.fullmatch(body):
         return []
     out.draft.read_on_if(not rest)
+    found = [*readings.read_date_or_time(body.decode()), *readings.read_digits(body.decode())] if rest else []
     return [
         each._replace(reading=out.text[: opening + 1] + reading)
-        for reading in map(str.encode, readings.read_date_or_time(body.decode()) if rest else ())
+        for reading in map(str.encode, found)
         for each in out.write(opening + 1, reading + b'"', rest[1:])
     ]
 
@@ -278,7 +299,7 @@ def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
     ):
         draft.read_on_if(is_open or not after.strip(b" "))
         return False
-    if is_open or re.match(rb"[\w\x80-\xff]", after):
+    if is_open or re.match(rb'[\w"\x80-\xff]', after):
         return True
     # What follows may be a remark after the string. It is not, if the string then ends on the same line.
     more, rest = _split_at_quote(after)

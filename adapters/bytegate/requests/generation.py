@@ -123,7 +123,7 @@ class Generation(Stream[Chunk[Any]]):
             fixes: list[Any] = ["Bound the length, set ", Option("repeat_penalty", 1.1)]
             fixes += [", reword the prompt, pass ", Option("allow_repeats", True), " if that is meant"]
             return Repeating([what, *fixes, *close], *so_far)
-        has_room = len(self._turn.prompt) + count < self._scheduler.runtime.n_ctx
+        has_room = count >= self._request.max_tokens
         limit: list[Any] = (
             [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
         )

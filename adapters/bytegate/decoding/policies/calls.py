@@ -23,16 +23,30 @@ class _ReplyPolicy(Policy):
         self._read = 0
         self.reasoning = 0  # How many steps are reasoning, which stays if the reply is begun again.
         self.has_text = self.has_call = False
-        self.was_refused = False  # The model wanted other text than the mask allowed.
+        self.wanted_prose = False
+
+    def wants_logits(self) -> bool:
+        return not self.transcript.steps
 
     def catch_up(self) -> None:
-        steps, table = self.transcript.steps, self.transcript.matcher.table
+        steps = self.transcript.steps
         while self._read < len(steps) and not (self.has_text or self.has_call):
             step, self._read = steps[self._read], self._read + 1
             delta = self._reader.read([step.token])
             self.reasoning = self._read if delta.reasoning else self.reasoning
             self.has_text, self.has_call = bool(delta.text.strip()), bool(delta.tool_calls)
-            self.was_refused |= step.refused is not None and not table.pieces[step.refused].isspace()
+            self.wanted_prose |= self._refused_prose(self._read - 1)
+
+    def _refused_prose(self, index: int) -> bool:
+        """As against a slip in the layout or the punctuation of a call."""
+        transcript, step, ends = self.transcript, self.transcript.steps[index], self.transcript.ends
+        if step.refused is None:
+            return False
+        wanted, taken = (
+            transcript.matcher.table.pieces[each].strip()[:1] for each in (step.refused, step.token)
+        )
+        is_first = not transcript.text[ends[self.reasoning] : ends[index]].strip()
+        return wanted not in (b"", taken) and (is_first or wanted not in b'{}[]":,')
 
 
 class CallOrAnswer(_ReplyPolicy):
@@ -68,7 +82,7 @@ class CallOrAnswer(_ReplyPolicy):
         if self._has_switched:
             return False
         self.catch_up()
-        if self.has_text or (has_ended and not self.has_call):
+        if self.has_text or self.wanted_prose or (has_ended and not self.has_call):
             self.transcript.switch(self.reasoning, self._prompt, self._matcher())
             self._has_switched = True
         return self._has_switched
@@ -94,7 +108,7 @@ class NewCall(_ReplyPolicy):
     def on_finish(self, reason: FinishReason) -> Work[FinishReason | None]:
         yield from ()
         self.catch_up()
-        if self._has_switched or not self.was_refused or reason != "stop":
+        if self._has_switched or not self.wanted_prose or reason != "stop":
             return reason
         reader = self._new_reader()
         reader.read(self.transcript.matcher.tokens)
@@ -108,5 +122,5 @@ class NewCall(_ReplyPolicy):
 
     def settled(self, length: int) -> int:
         self.catch_up()
-        is_decided = self._has_switched or (self.has_call and not self.was_refused)
+        is_decided = self._has_switched or (self.has_call and not self.wanted_prose)
         return length if is_decided else min(length, self.reasoning)

@@ -11,10 +11,10 @@ from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.rewriting import before_comma, rewound, spell_exactly
 from bytegate_grammars.errors import Option, UsageError
-from bytegate_grammars.json_text import BRACKET, OpenValue, Rope
+from bytegate_grammars.json_text import BRACKET, JsonScan, OpenValue, Rope
 
 _TOKENS_BETWEEN_SEARCHES = 4
-_CONTENT = re.compile(rb"[\w\x80-\xff]").search  # As against JSON's punctuation.
+_CONTENT = re.compile(rb'[^\s"\[\]{},:]').search  # As against JSON's punctuation.
 
 
 class Closing(Policy):
@@ -78,46 +78,64 @@ class Closing(Policy):
                 return
             if self._ending[:1] != [step.token] and self._fits(step.token):
                 transcript.take(step)
-            elif self._ending:
+            elif self._shortest_ending():
                 planned = self._ending.pop(0)
                 transcript.take(step if step.token == planned else Step(planned, "closing", step.token))
                 self._safe += 1
             else:
                 return
 
+    def _shortest_ending(self) -> list[int]:
+        """One that was found earlier may fit and yet go on with the model's value, as `0}` after `1`."""
+        transcript = self.transcript
+        if transcript.steps and transcript.steps[-1].source != "closing":
+            found = find_ending(transcript.matcher, len(self._ending))
+            self._ending = self._ending if found is None else found
+        return self._ending
+
     def _write_ending(self) -> None:
         self.transcript.rewind(self._safe)
-        for token in self._ending:
+        for token in self._shortest_ending():
             self.transcript.take(Step(token, "closing"))
-        while any(map(self._leave_out, self._invented_items())):
-            pass
+        unchanged = len(self.transcript.text)
+        for start, end in self._invented_members():
+            if end <= unchanged and self._leave_out(start, end):
+                unchanged = start
         self._has_closed = True
 
-    def _invented_items(self) -> list[tuple[int, int]]:
-        """The spans of the items that the ending has written, and in which the model has written nothing."""
+    def _invented_members(self) -> list[tuple[int, int]]:
+        """The spans of the members whose key or whole value is the ending's, the last first."""
         transcript, steps = self.transcript, self.transcript.steps
-        first = next(
-            (index for index in range(transcript.floor, len(steps)) if steps[index].source == "closing"), None
-        )
-        place = None if first is None else transcript.json.at(transcript.text[: transcript.ends[first]])
-        if place is None:
+        closing = (index for index in range(transcript.floor, len(steps)) if steps[index].source == "closing")
+        first = next(closing, None)
+        if first is None or (place := transcript.json.at(transcript.text[: transcript.ends[first]])) is None:
             return []
-        spans, origin = [], place.part.start
+        spans, origin, keys = [], place.part.start, dict[int, tuple[int, int]]()
+
+        def steps_of(start: int, end: int) -> range:
+            return range(transcript.step_at(origin + start), transcript.step_at(origin + end - 1) + 1)
+
+        def is_closed(start: int, end: int) -> bool:
+            return any(steps[index].source == "closing" for index in steps_of(start, end))
 
         def note(value: OpenValue, _: Rope, end: int) -> None:
-            own = range(transcript.step_at(origin + value.start), transcript.step_at(origin + end - 1) + 1)
-            is_closed = any(steps[index].source == "closing" for index in own)
-            if value.parent.first == BRACKET and is_closed and not any(map(self._has_content, own)):
-                spans.append((origin + value.start, origin + end))
+            if value.is_key:
+                keys[value.depth] = value.start, end
+            elif (key := keys.pop(value.depth, None)) or value.parent.first == BRACKET:
+                is_empty = is_closed(value.start, end) and not any(
+                    map(self._has_content, steps_of(value.start, end))
+                )
+                if is_empty or (key and is_closed(*key)):
+                    spans.append((origin + (key[0] if key else value.start), origin + end))
 
-        place.scan.after(transcript.text[origin + place.scan.offset :], listener=note)
+        JsonScan().after(transcript.text[origin:], listener=note)
         return spans[::-1]
 
-    def _leave_out(self, span: tuple[int, int]) -> bool:
-        """Whether the output is valid without this item, and so now lacks it."""
+    def _leave_out(self, start: int, end: int) -> bool:
+        """Whether the output is valid without this member, and so now lacks it."""
         transcript, text = self.transcript, self.transcript.text
-        kept, matcher, before = rewound(transcript.matcher, len(text) - before_comma(text, span[0]))
-        tokens = spell_exactly(matcher, before + text[span[1] :])
+        kept, matcher, before = rewound(transcript.matcher, len(text) - before_comma(text, start))
+        tokens = spell_exactly(matcher, before + text[end:])
         fits = tokens is not None and transcript.floor <= kept <= transcript.max_tokens - len(tokens)
         if not (tokens and fits and matcher.completes(tokens)):
             return False
@@ -128,8 +146,13 @@ class Closing(Policy):
         return True
 
     def _has_content(self, index: int) -> bool:
-        step, pieces = self.transcript.steps[index], self.transcript.matcher.table.pieces
-        return step.source in ("sampled", "repaired") and bool(_CONTENT(pieces[step.token]))
+        """Whether the model wrote some of a value in this step."""
+        transcript, step = self.transcript, self.transcript.steps[index]
+        found = step.source in ("sampled", "repaired") and _CONTENT(
+            transcript.matcher.table.pieces[step.token]
+        )
+        place = found and transcript.json.at(transcript.text[: transcript.ends[index] + found.end()])
+        return bool(found) and not (place and place.scan.inside == "key")
 
     def _fits(self, token: int) -> bool:
         matcher = self.transcript.matcher

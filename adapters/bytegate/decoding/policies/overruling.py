@@ -14,14 +14,22 @@ _SURE, _LEAD = math.log(0.3), math.log(3)
 
 class Overruling(Policy):
     def wants_logits(self) -> bool:
-        """Where the user's bounds force text, the model may have meant to go on."""
+        """Where a number, or the user's own bounds, force text, the model may have meant another."""
         transcript = self.transcript
+        is_chosen = bool(transcript.steps) and transcript.steps[-1].source != "forced"
         if (place := transcript.json.at(transcript.text)) is None:
-            return bool(transcript.steps) and self._ends_in_sampled_word()
+            return is_chosen and transcript.text[-1:].isdigit() and transcript.matcher.must_stop
         scan = place.scan
-        if scan.inside == "between":
-            return scan.open.first == BRACKET and place.is_bounded(scan.open.path)
-        return scan.inside != "key" and place.is_bounded(scan.path)
+        if scan.inside == "scalar" and scan.open.first in b"-0123456789" and is_chosen:
+            return True
+        container = scan.open if scan.inside == "between" else scan.open.parent
+        if (
+            scan.inside in ("between", "scalar")
+            and container.first == BRACKET
+            and place.is_bounded(container.path)
+        ):
+            return True
+        return scan.inside in ("string", "scalar") and place.is_bounded(scan.path)
 
     def on_choice(self, step: Step, logits: Logits) -> Step:
         if step.refused is None or not self._changes_value(step.refused):
@@ -29,12 +37,6 @@ class Overruling(Policy):
         rivals = (token for token in top(logits, 8).tolist() if logits[token] > logits[step.refused] - _LEAD)
         has_rival = any(map(self.transcript.matcher.allows, rivals))
         return step._replace(overruled=not has_rival and bool(log_softmax(logits)[step.refused] >= _SURE))
-
-    def _ends_in_sampled_word(self) -> bool:
-        r"""A pattern such as \d\d may end where the model's number or word does not."""
-        transcript = self.transcript
-        is_sampled = transcript.steps[-1].source == "sampled"
-        return is_sampled and transcript.text[-1:].isdigit() and transcript.matcher.must_stop
 
     def _changes_value(self, token: int) -> bool:
         """As against its layout."""

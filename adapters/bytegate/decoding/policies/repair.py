@@ -14,10 +14,11 @@ from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.repair import Repairer, follows_lone_space
 from bytegate.matching.rewriting import Draft, Repair, Unclear, rewound
-from bytegate.matching.sampling import log_softmax
+from bytegate.matching.sampling import log_softmax, top
 
 _LONGEST_DRAFT = 64  # Tokens. One that is still unclear is left to the mask.
 _FREE_DRAFTS = 128  # Tokens of drafts that led to no repair. Beyond these, as many as the output has.
+_UNLIKELY = 5.0  # In logits below the best: under a hundredth of its odds.
 _MOST_TRIES = 80  # At one place. Leaving out repeats takes many, and beyond these the model is stuck.
 
 
@@ -38,17 +39,37 @@ class Repairing(Policy):
 
     def on_logits(self, logits: Logits) -> Work[Logits | None]:
         transcript, matcher = self.transcript, self.transcript.matcher
-        scores = transcript.sampling.adjust(logits, matcher.tokens)
-        best = int(scores.argmax())
-        if matcher.allows(best) or not np.isfinite(scores[best]):
+        if (wanted := self._refused_choice(logits)) is None:
             return logits
         self._tries[len(transcript.text)] += 1
-        is_stuck = self._tries[len(transcript.text)] > _MOST_TRIES
-        if not is_stuck and transcript.sampling.draw(scores, transcript.random) == best:
+        if self._tries[len(transcript.text)] <= _MOST_TRIES:
             logits = logits.copy()  # Drafting runs passes, which overwrite it.
-            if (yield from self._repair(best, logits)):
+            if (yield from self._repair(wanted, logits)):
                 return None
-        return self._repairer.without_wrong_turns(matcher, transcript.text, best, logits)
+        return self._repairer.without_wrong_turns(matcher, transcript.text, wanted, logits)
+
+    def _refused_choice(self, logits: Logits) -> int | None:
+        """The token that the model takes with no mask, if it cannot have that.
+
+        Otherwise the mask draws again, which gives each allowed token the odds that it has here.
+        """
+        transcript, sampling = self.transcript, self.transcript.sampling
+        scores = sampling.adjust(logits, transcript.matcher.tokens)
+        token = int(scores.argmax())
+        if not np.isfinite(scores[token]):
+            return None
+        if sampling.temperature:
+            least = scores[token] - _UNLIKELY * sampling.temperature
+            if all(self._may_take(each) for each in top(scores, 8).tolist() if scores[each] > least):
+                return None  # A draw from all tokens is dear.
+            token = sampling.draw(scores, transcript.random)
+        return None if self._may_take(token) else token
+
+    def _may_take(self, token: int) -> bool:
+        matcher = self.transcript.matcher
+        # A lone space may begin the forced text, but the model means a number to follow it.
+        is_misread = matcher.table.pieces[token] == b" " and matcher.forced()[:1] not in ([], [token])
+        return not is_misread and matcher.allows(token)
 
     def settled(self, length: int) -> int:
         return min(length, self.transcript.step_at(self._repairer.settled(self.transcript.text)))
@@ -64,12 +85,15 @@ class Repairing(Policy):
             if not is_marker:
                 text += table.pieces[token]
                 logprob += 0 if transcript.top_logprobs is None else float(log_softmax(row)[token])
-            is_final = is_marker or count == longest or len(ids) >= transcript.n_ctx
+            is_final = is_marker or count == longest
             draft = Draft(text, token if is_marker else None, is_final)
             try:
                 repairs = self._repairer.repairs(transcript.matcher, transcript.text, draft, transcript.floor)
                 break
             except Unclear:
+                if len(ids) > transcript.n_ctx:
+                    transcript.is_cut = True
+                    return True
                 row = yield from transcript.logits.after(ids)
                 token = int(transcript.sampling.adjust(row, transcript.matcher.tokens).argmax())
         if not repairs:
@@ -101,22 +125,20 @@ class Repairing(Policy):
         """`first` has the refused token, and the odds of the draft. `own` is the model's text with it."""
         transcript = self.transcript
         # The model's odds for what it wrote are the odds of the same value in another spelling.
-        has_odds = first.logprob is not None and repair.is_whole and not repair.overruled
+        has_odds = first.logprob is not None and not repair.overruled and (repair.is_whole or repair.changed)
         taken_back = sum(step.logprob or 0 for step in transcript.steps[repair.kept :])
         transcript.rewind(repair.kept)
         for index, token in enumerate(repair.tokens):
             if len(transcript) == transcript.max_tokens and token not in transcript.matcher.table.eos_ids:
+                transcript.is_cut = True
                 return
-            step = Step(
-                token, "repaired" if index < repair.changed else "sampled", logprob=0.0 if has_odds else None
-            )
+            step = Step(token, "repaired" if index < repair.changed else "sampled")
+            if has_odds:
+                step = step._replace(logprob=0.0, top=((token, 0.0),) if first.top else ())
             if not index:
                 step = step._replace(refused=first.refused, overruled=repair.overruled)
-                step = (
-                    step._replace(logprob=(first.logprob or 0) + taken_back, top=first.top)
-                    if has_odds
-                    else step
-                )
+            if has_odds and not index:
+                step = step._replace(logprob=(first.logprob or 0) + taken_back, top=first.top)
             transcript.take(step)
         if repair.is_whole and not transcript.matcher.stopped:
             transcript.read_as(own)
