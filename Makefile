@@ -39,7 +39,7 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml | $(BIN)/python
 	@echo "Installing. The first time, llama.cpp compiles for about 4 minutes."
-	$(INSTALL) --editable ".[llamacpp]" --group demo
+	$(INSTALL) --editable ".[llamacpp,quoted]" --group demo
 	@touch $@
 
 # MLX has no build for some machines, and there its tests skip.

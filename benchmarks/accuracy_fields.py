@@ -9,6 +9,8 @@ import re
 from statistics import mean
 from typing import Literal
 
+import dateutil.parser
+
 import bytegate
 from accuracy_answers import CHOICES, CLASSIFY, EXTRACT, INTENTS
 from bytegate.labelled.scores import Score
@@ -24,6 +26,8 @@ INSTRUCTIONS = {
     "tags": "List the topics that the hotel guest's message is about, if any.",
 }
 QUOTE = {"type": "string", "format": "quote"}
+DATE = {"type": "string", "format": "date", "x-quoted": {"locale": "en_GB"}}
+AMOUNT = {"type": "number", "x-quoted": {"locale": "en_GB"}}
 MAX_TOKENS = 400
 
 
@@ -38,7 +42,7 @@ def output_of(kind, cases):
         parts = first["schema"]["properties"].items()
         return record(**{key: part if "enum" in part else part | {"format": "quote"} for key, part in parts})
     if kind == "receipts":
-        return record(company=QUOTE, date=QUOTE, address=QUOTE, total=QUOTE)
+        return record(company=QUOTE, date=DATE, address=QUOTE, total=AMOUNT)
     if kind == "entities":
         types = sorted({entity["type"] for case in cases for entity in case["expected"]})
         return {"type": "array", "items": record(text=QUOTE, type={"enum": types})}
@@ -50,6 +54,15 @@ def output_of(kind, cases):
 def as_on_a_receipt(text):
     """Its labels differ from its text in commas and spaces."""
     return re.sub(r"[\s,]", "", text.casefold())
+
+
+def label_of(kind, case):
+    """A receipt's date and total are labelled as printed, with the day first."""
+    label = case["expected"]
+    if kind != "receipts":
+        return label
+    day = dateutil.parser.parse(label["date"], dayfirst=not label["date"].isdigit()).date()
+    return label | {"date": day.isoformat(), "total": float(re.sub(r"[^\d.]", "", label["total"]))}
 
 
 def halves(kind):
@@ -65,7 +78,7 @@ def reports(model, kind, k, given):
     cases = cases[: given.size]
     for task in dict.fromkeys(case["task"] for case in cases):
         rows, labelled = (
-            [(case["text"], case["expected"]) for case in some if case["task"] == task]
+            [(case["text"], label_of(kind, case)) for case in some if case["task"] == task]
             for some in (cases, pool)
         )
         alike = [case for case in first + second if case["task"] == task]

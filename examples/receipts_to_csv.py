@@ -3,7 +3,7 @@
     python examples/receipts_to_csv.py [FOLDER]
 
 The folder has a .txt file for each receipt, and labels.csv. Those in examples/receipts are made up, and too
-few to show a threshold. MODEL=path.gguf uses your own model.
+few to show a threshold. It needs the `quoted` extra. MODEL=path.gguf uses your own model.
 """
 
 import csv
@@ -12,6 +12,7 @@ import os
 import sys
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel
 
@@ -21,8 +22,8 @@ from convert_model import GRANITE_REPO, cached_gguf
 
 class Receipt(BaseModel):
     shop: bytegate.Quote
-    date: datetime.date
-    total: Decimal
+    date: Annotated[datetime.date, bytegate.Quoted(locale="en_GB")]
+    total: Annotated[Decimal, bytegate.Quoted(locale="en_GB")]
 
 
 def as_cell(value):

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from bytegate_grammars.gbnf import gbnf as gbnf
     from bytegate_grammars.lark import lark as lark
     from bytegate_grammars.quotes import Quote as Quote
+    from bytegate_grammars.quotes import Quoted as Quoted
     from bytegate_grammars.stock import stock as stock
     from bytegate_grammars.text import choice as choice
     from bytegate_grammars.text import regex as regex
@@ -67,7 +68,7 @@ else:
         "bytegate_grammars.gbnf": "gbnf",
         "bytegate_grammars.lark": "lark",
         "bytegate_grammars.types": "json_schema",
-        "bytegate_grammars.quotes": "Quote",
+        "bytegate_grammars.quotes": "Quote Quoted",
         "bytegate_grammars.stock": "stock",
         "bytegate_grammars.text": "choice regex",
     }

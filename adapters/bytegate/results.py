@@ -93,13 +93,7 @@ class Result(Reply, Generic[T_co]):
             return None
         if probability is not None:
             return probability
-
-        def is_layout(step: Step, piece: bytes) -> bool:
-            """A mark that we chose says how the model likes our layout, and nothing of the value."""
-            is_ours = step.source == "forced" or (step.refused is not None and not step.overruled)
-            return is_ours and not piece.strip(b' "{}[]:,')
-
-        own = (self.steps[i] for i in indexes if not is_layout(self.steps[i], pieces[i]))
+        own = (self.steps[i] for i in indexes if not self.steps[i].is_layout(pieces[i]))
         return math.exp(sum(step.logprob or 0 for step in own))
 
     def _repr_html_(self) -> str:

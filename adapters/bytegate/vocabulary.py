@@ -163,11 +163,11 @@ class Vocabulary:
 
     def matcher(self, constraint: object) -> "Matcher":
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
-        from bytegate_grammars.quotes import needs_source
+        from bytegate_grammars.quotes import has_quoted_values, needs_source
         from bytegate_grammars.types import as_constraint
 
         wanted = as_constraint(constraint)
-        if needs_source(grammar := wanted.grammar_for(self.table)):
+        if needs_source(grammar := wanted.grammar_for(self.table)) or has_quoted_values(wanted):
             fix = "give their text, as in json_schema(..., source=text)"
             raise UsageError(f"This constraint has quotes: {fix}.", parameter="source")
         return self._matcher(grammar, wanted.watcher())

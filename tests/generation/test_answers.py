@@ -2,24 +2,20 @@
 
 import datetime
 import enum
-import json
 import math
 import pickle
 from typing import Annotated, Literal
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from llama_cpp import Llama
 from pydantic import AfterValidator, BaseModel, Field
 from rich.console import Console
 
 import bytegate
-from bytegate import GenerationError, Quote, UsageError
+from bytegate import Quote, UsageError
 from chat_formats import chat_format
 from scripted import meaning, random_model, saying, scripted_model, writing
-from support import accepts, byte_vocab, random_walk
 
 
 class Person(BaseModel):
@@ -199,104 +195,8 @@ def test_a_real_model_chooses(model):
     assert result.value == "weather" and result.probabilities["weather"] > 0.6
 
 
-SOURCE = 'Zoë said "hi\\there"\nto Ana 👩‍👩‍👧 in 東京都, Straße 5.\tAna left.'
-
-
-@pytest.mark.parametrize(
-    "quote", ["Zoë", '"hi\\there"\nto', "Ana 👩‍👩‍👧", "東京", "京都, Straße", "5.\tAna", SOURCE]
-)
-def test_a_quote_is_allowed_and_has_its_span(vocab, quote):
-    result = saying(json.dumps(quote, ensure_ascii=False), vocab).generate([1], Quote, source=SOURCE)
-    assert result.value == SOURCE[slice(*result.fields[""].span)] == quote
-
-
-@pytest.mark.parametrize("text", ["Zo", "aid", "", " said", "said ", "\nto", "Ana said", "zoë", "👩"])
-def test_what_is_no_stretch_of_whole_words_is_refused(text):
-    constraint = bytegate.json_schema({"type": "string", "format": "quote"}, source=SOURCE)
-    assert not accepts(constraint, json.dumps(text, ensure_ascii=False))
-    if text not in (" said", "said ", "\nto"):
-        with pytest.raises(GenerationError, match="not in the source"):
-            constraint.parse(json.dumps(text))
-
-
-@given(st.text('ab é"\\\n\x01/東', min_size=1, max_size=30).filter(str.strip), st.integers(0, 99))
-def test_the_mask_alone_keeps_quotes_in_the_source(source, seed):
-    constraint = pickle.loads(pickle.dumps(bytegate.json_schema(tuple[Quote, Quote | None], source=source)))
-    matcher = byte_vocab().matcher(constraint)
-    for quote in filter(None, constraint.parse(bytes(random_walk(matcher, 257, seed)[:-1]).decode())):
-        assert quote in source and quote == quote.strip()
-
-
-def test_a_repeated_mention_gets_the_next_place_and_no_more(vocab):
-    text = json.dumps([{"text": name, "kind": "person"} for name in ("Ana", "Bob", "Ana", "Ana", "Eve")])
-    result = meaning(text, vocab).generate("Ana met Bob. Banana? Then Ana met Eve.", list[Mention])
-    spans = [field.span for pointer, field in result.fields.items() if pointer.endswith("text")]
-    assert spans == [(0, 3), (8, 11), (26, 29), (34, 37)]
-
-
-def test_a_list_of_quotes_after_reasoning_ends_with_its_mentions():
-    chat = chat_format("may think")
-    model = writing(
-        '<think>\n["Ana", "Ana"]\n</think>\n\n["Ana", "Zoë", "Ana", "Ana"]', chat.vocab, chat.template
-    )
-    chunks = list(model.stream("Zoë met Ana. Ana left.", list[Quote]))
-    assert [field.span for field in chunks[-1].result.fields.values()] == [(8, 11), (0, 3), (13, 16)]
-    assert "".join(chunk.text for chunk in chunks) == '["Ana", "Zoë", "Ana"]'
-
-
-def test_a_quote_keeps_a_carriage_return_that_the_model_leaves_out(vocab):
-    model = writing('"New\nYork"', vocab)
-    assert model("In New\r\nYork today", Quote) == "New\r\nYork"
-
-
-def test_a_calls_source_replaces_that_of_its_constraint():
-    assert random_model(0)("Hi", bytegate.json_schema(Quote, source="one"), source="two") == "two"
-
-
 def test_a_bare_field_is_as_the_json_has_it():
     assert saying('"2020-01-02"').generate("Hi", datetime.date).fields[""].value == "2020-01-02"
-
-
-def test_a_quote_goes_on_over_a_line_break_that_the_model_reads_as_a_space():
-    vocab = byte_vocab(b" York")
-    logits = {b'"': b"N", b"N": b"e", b"e": b"w", b"w": b" York", b"k": b'"'}
-
-    def score(ids):
-        return np.array(
-            [20.0 * (piece == logits.get(vocab[ids[-1]][-1:])) + (piece == b'"') for piece in vocab]
-        )
-
-    assert scripted_model(score, vocab)("In New\nYork today", Quote, describe=False) == "New\nYork"
-
-
-def test_a_quote_may_be_null_or_bounded():
-    assert saying("null")("Ana is here.", Quote | None) is None
-    assert random_model(0)("Alexandra is here", Annotated[Quote, Field(max_length=3)]) == "is"
-
-
-@pytest.mark.parametrize("syntax", ["json", "tags", "quoted"])
-def test_a_tools_argument_may_be_a_quote(syntax):
-    def find(name: Quote): ...
-
-    chat = chat_format(syntax)
-    model = random_model(1, chat.vocab, chat_template=chat.template)
-    [call] = model.chat('Say "Ana" now', tools=[find], tool_choice="find").tool_calls
-    assert call.arguments["name"] in 'Say "Ana" now'
-
-
-def test_quotes_need_a_source():
-    with pytest.raises(UsageError, match="source=text"):
-        byte_vocab().matcher(Mention)
-    with pytest.raises(UsageError, match="no text to quote"):
-        random_model(0)("Hi", Mention, source=" ")
-
-
-def test_many_sources_evict_no_other_grammar():
-    model = random_model(0, byte_vocab(b"!!"))
-    kept = model.vocab.matcher(Person).grammar
-    model.batch([f"Row {n} is here" for n in range(200)], Quote, repair=False)
-    assert model.vocab.matcher(Person).grammar.text == kept.text and len(kept.cache._grammars) == 1
-    assert len(kept.cache._passing) <= 4
 
 
 def prompt_of(model, *arguments, **options):

@@ -8,7 +8,7 @@ from bytegate.chat.messages import Message
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, Option, UsageError
-from bytegate_grammars.quotes import Quoting, Source
+from bytegate_grammars.quotes import example_answer
 from bytegate_grammars.schema import JsonConstraint
 
 _FORM = "Answer in this form: {}"
@@ -85,9 +85,7 @@ def example_turns(
             raise _bad_example(index, f"is {reprlib.repr(example)}: pass a pair of a text and its value.")
         text, value = example
         try:
-            answer = (constraint := output or FREE_TEXT).write(value)
-            may_quote = isinstance(output, JsonConstraint) and text.strip()
-            (Quoting(constraint, Source(text)) if may_quote else constraint).parse(answer)
+            answer = example_answer(output or FREE_TEXT, text, value)
         except (GenerationError, ValueError, TypeError) as error:
             raise _bad_example(index, f"has a value that the output does not allow. {error}") from None
         turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]

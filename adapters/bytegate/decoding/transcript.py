@@ -27,6 +27,11 @@ class Step(NamedTuple):
     logprob: float | None = None  # Of the model's own softmax, before any mask, bias or temperature.
     top: tuple[tuple[int, float], ...] = ()  # The likeliest ids there, allowed or not, with theirs.
 
+    def is_layout(self, piece: bytes) -> bool:
+        """A mark that we chose says how the model likes our layout, and nothing of the value."""
+        is_ours = self.source == "forced" or (self.refused is not None and not self.overruled)
+        return is_ours and not piece.strip(b' "{}[]:,')
+
 
 class LogitsCache:
     """Asks the model for logits, and keeps the rows of the last pass, which may hold the next answers."""

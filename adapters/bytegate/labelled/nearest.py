@@ -13,8 +13,8 @@ from bytegate.labelled.similarity import Index, folded
 from bytegate.options import check_counts
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, UsageError
+from bytegate_grammars.quotes import example_answer
 from bytegate_grammars.schema import JsonConstraint
-from bytegate_grammars.types import json_schema
 
 _VOTERS = 8
 _ABSTENTION = 0.1**2  # The weight of a voter for nothing. It prevails where no row is like the text.
@@ -110,8 +110,9 @@ class Nearest:
             written(value, output, f"rows[{index}]")
             return True
         if (key := (output.grammar, index)) not in self._has_its_quotes:
+            written(value, output, f"rows[{index}]")
             try:
-                json_schema(output, source=text).parse(written(value, output, f"rows[{index}]"))
+                example_answer(output, text, value)
                 self._has_its_quotes[key] = True
             except GenerationError:
                 self._has_its_quotes[key] = False

@@ -14,6 +14,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.schema.formats import QUOTE_MARK
 
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
@@ -63,7 +64,7 @@ class GrammarCache:
     def compile(self, text: str, unlike: CompiledGrammar | None = None) -> CompiledGrammar:
         """The cached grammar, or a new one if there is none or it is `unlike`, which has worn out."""
         # One that holds a source of quotes is large and seldom comes again, so it must not evict others.
-        is_passing = '"substring_chunks"' in text
+        is_passing = QUOTE_MARK in text
         kept, most = (self._passing, _PASSING) if is_passing else (self._grammars, limits.CACHED_GRAMMARS)
         grammar = kept.get(text)
         if grammar is None or grammar is unlike:

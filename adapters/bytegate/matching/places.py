@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bytegate_grammars.constraint import Constraint, JsonPart
 from bytegate_grammars.json_text import BRACKET, JsonScan, OpenValue, Path
 from bytegate_grammars.schema.domains import Array, Domain, String
+from bytegate_grammars.schema.formats import QUOTED
 
 _MAY_BEGIN_JSON = re.compile(rb'[{\["\d]').search
 _QUOTE_OR_COMMA = re.compile(rb'(?:"(?P<comma>,)?|(?<=\d)[, ]) ?\Z').search
@@ -38,6 +39,14 @@ class Place(NamedTuple):
         domains = self.domains(value.path) if value.first == BRACKET else []
         arrays = [each for each in domains if isinstance(each, Array)]
         return bool(arrays) and all(each.unique for each in arrays)
+
+    @property
+    def is_quote(self) -> bool:
+        """Whether it is inside a string that may be one."""
+        strings = (each for each in self.domains() if isinstance(each, String))
+        return self.scan.inside == "string" and any(
+            own.terminal == QUOTED for each in strings for own in each.formats
+        )
 
     @property
     def has_format(self) -> bool:

@@ -21,7 +21,7 @@ from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import readings
 from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Rope
-from bytegate_grammars.quotes import Quoting
+from bytegate_grammars.quotes import Quoting, Source
 from bytegate_grammars.schema.domains import Array
 
 Attempts = Iterator[list[Repair]]  # The most faithful first. Each has a repair for each reading, or none.
@@ -29,6 +29,7 @@ Attempts = Iterator[list[Repair]]  # The most faithful first. Each has a repair 
 _WORDS = {b"none": b"null", b"null": b"null", b"nil": b"null", b"true": b"true", b"false": b"false"}
 _LONGEST_DATE, _LONGEST_PATH = 32, 256  # Bytes.
 _MOST_REPEATS = 24  # More than a container has members. A model that repeats more has nothing new to say.
+_MOST_SPELLINGS = 8  # Of one quote. Only the schema's own limits can refuse one.
 _OUT_OF_REACH = 1e4  # In logits. Not a ban, since the constraint may leave no other way.
 
 _UNTIL_QUOTE = re.compile(rb'(?:[^"\\]|\\.?)*', re.DOTALL)
@@ -76,6 +77,14 @@ class Repairer:
                     logits[token] -= _OUT_OF_REACH
         return logits
 
+    def may_force_typography(self, text: bytes) -> bool:
+        """Whether the text that a quote is forced to go on with may not be how the model would write it."""
+        if not (
+            self._source and (self._source.has_broken_words or text.endswith((rb"\n", rb"\r", rb"\t", b" ")))
+        ):
+            return False
+        return bool((place := self._follower.at(text)) and place.is_quote)
+
     def settled(self, text: bytes) -> int:
         """How many bytes of the output no repair will take back."""
         held = self._follower.unsure_end(text) or len(text)
@@ -84,7 +93,7 @@ class Repairer:
         scan, value = place.scan, place.scan.open
         start = place.start_of(value)
         if scan.inside == "scalar" or (
-            scan.inside == "string" and held - start < _LONGEST_DATE and place.has_format
+            scan.inside == "string" and place.has_format and (held - start < _LONGEST_DATE or place.is_quote)
         ):
             held = start
         elif scan.inside == "string":
@@ -148,25 +157,15 @@ class Repairer:
         yield written(readings.with_valid_escapes(body), rest, is_whole=not has_stray)
         if self._source and place.scan.inside == "string":
             yield written(readings.escaped(first), after_first, is_whole=False)  # The source has C:\temp.
-            for own in self._as_in_source(out.draft, out.text[opening + 1 : start], body):
-                yield written(own, rest)
+        if self._source and place.is_quote:
+            yield from _as_in_source(
+                self._source, out, opening + 1, out.text[opening + 1 : start] + body, rest
+            )
         if place.has_format:
             yield _in_format(out, opening)
         for case in () if b"\\" in first else dict.fromkeys([first.lower(), first.title(), first.upper()]):
             yield written(case, after_first)
         yield written(readings.with_valid_escapes(first), after_first, is_whole=False)
-
-    def _as_in_source(self, draft: Draft, known: bytes, more: bytes) -> list[bytes]:
-        """The source's own text for `more` of a quote, which may differ in its typography."""
-        assert self._source
-        try:
-            texts = [json.loads(b'"%s"' % each) for each in (known, readings.with_valid_escapes(more))]
-        except ValueError:  # It stops inside a character or an escape.
-            draft.read_on_if(not known or known[-1] < 0x80)
-            return []
-        found = self._source.continuations(*texts)
-        draft.read_on_if(found is None)
-        return [readings.escaped(each.encode()) for each in found or ()]
 
     def _without_repeat(self, out: Rewriter, place: Place) -> list[Repair]:
         """Leaves out a member that a set, an object or a list of quotes cannot have again."""
@@ -273,6 +272,22 @@ def _in_number(out: Rewriter, place: Place) -> Attempts:
             yield out.write(start, b'"%s"' % number.text, number.after)
         begun = b'"' + _split_at_quote(number.text + number.after)[0]
         yield [each._replace(is_whole=False) for each in out.write(start, begun)]
+
+
+def _as_in_source(source: Source, out: Rewriter, start: int, body: bytes, rest: bytes) -> Attempts:
+    """For a quote that differs from the source in its typography. Its `body` begins at byte `start`."""
+    try:
+        quote = json.loads(b'"%s"' % readings.with_valid_escapes(body))
+    except ValueError:  # It stops inside a character or an escape.
+        out.draft.read_on_if(not rest)
+        return
+    out.draft.read_on_if(not rest and (quote[-1:].isspace() or not quote))
+    found = {
+        readings.escaped(own.encode()): is_cut for own, is_cut in source.spellings(quote, bool(rest)).items()
+    }
+    for own in sorted(found, key=lambda own: not own.startswith(out.text[start:]))[:_MOST_SPELLINGS]:
+        out.draft.read_on_if(found[own])
+        yield out.write(start, own + rest[:1], rest[1:])
 
 
 def _in_format(out: Rewriter, opening: int) -> list[Repair]:

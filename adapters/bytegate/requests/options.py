@@ -79,6 +79,13 @@ def checked(options: Options) -> dict[str, Any]:
         raise out_of_range("examples", examples, "a list of pairs of a text and its value")
     with blaming("tools"):
         given["tools"] = as_tools(given.get("tools") or ())
+    for tool in given["tools"]:
+        if tool.json.quoted:
+            fix = "use Quote, and parse it in the tool"
+            raise UsageError(
+                f"The tool {tool.name!r} has a Quoted argument, which only an output may have: {fix}.",
+                parameter="tools",
+            )
     if given.get("on_limit") == "close" and may_call(given):
         fix = " would shorten a tool call into one that the model did not mean: leave it out, or pass "
         raise UsageError([Option("on_limit", "close"), fix, Option("tool_choice", "none"), "."])

@@ -17,6 +17,7 @@ from bytegate.decoding.policies.closing import Closing
 from bytegate.decoding.policies.healing import Healing
 from bytegate.decoding.policies.logprobs import Logprobs
 from bytegate.decoding.policies.overruling import Overruling
+from bytegate.decoding.policies.quoted import StandardSpelling
 from bytegate.decoding.policies.repair import Repairing
 from bytegate.decoding.policies.repetition import Repetition
 from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, option_trees
@@ -32,6 +33,8 @@ from bytegate.vocab.table import Table
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
 from bytegate_grammars.quotes import Quoting, Source, needs_source
+from bytegate_grammars.quotes.values import QuotedValues
+from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.types import as_constraint
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
@@ -112,24 +115,29 @@ class Preparer:
             wanted = None if output is None else as_constraint(output)
         source = options.get("source")
         if isinstance(wanted, Quoting):
-            source, wanted = wanted.source.text if source is None else source, wanted.inner
+            source, wanted = wanted.source.text if source is None else source, wanted.unbound
 
         prompt = cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else prompt
-        votes: Mapping[str, float] = {}
-        if (ids := self._raw_ids(prompt)) is None:
-            examples, votes = self._examples(prompt, wanted)
+        ids = self._raw_ids(prompt)
+
+        @lru_cache(1)
+        def quoted() -> Source:
+            return Source(_last_words(prompt, vocab.decode(ids or ())) if source is None else source)
+
+        examples, votes = self._examples(prompt, wanted) if ids is None else ([], {})
+        values = None
+        if isinstance(wanted, JsonConstraint) and wanted.quoted:
+            with blaming("output"):
+                wanted = values = QuotedValues(wanted, quoted())
+        if ids is None:
             turn = self._chat_turn(prompt, wanted, examples)
         else:
             turn = replace(plain_turn(vocab, ids, wanted), ends_inside_reply=isinstance(prompt, str))
         if (longest := len((turn.answer or turn).prompt)) >= self._n_ctx:
             raise PromptTooLong(longest, self._n_ctx)
 
-        @lru_cache(1)
-        def quoted() -> Source:
-            return Source(_last_words(prompt, vocab.decode(ids or ())) if source is None else source)
-
         def with_source(constraint: Constraint[Any]) -> Constraint[Any]:
-            has_quotes = needs_source(constraint.grammar_for(vocab.table))
+            has_quotes = values or needs_source(constraint.grammar_for(vocab.table))
             return Quoting(constraint, quoted(), wanted) if has_quotes else constraint
 
         def matcher_for(constraint: Constraint[Any]) -> Matcher:
@@ -143,11 +151,12 @@ class Preparer:
                 else vocab.matcher(constraint)
             )
             policies = [*self._policies(turn, matcher_for, votes)]
+        if values:
+            policies.append(partial(StandardSpelling, values=values))
         speculates = scheduler.speculates and self._top_logprobs is None
         if speculates:
-            policies.append(
-                partial(Speculation, history=self._backend.history(turn.constraint.grammar_for(vocab.table)))
-            )
+            grammar = (values.unbound if values else turn.constraint).grammar_for(vocab.table)
+            policies.append(partial(Speculation, history=self._backend.history(grammar)))
         is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
         return Request(
             scheduler,

@@ -19,13 +19,13 @@ from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.quoting import bare_labels, excerpt
-from bytegate_grammars.schema.document import OWN_FORMAT, read
+from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, read
 from bytegate_grammars.schema.domains import Array, Constants, Object, String
 from bytegate_grammars.schema.formats import QUOTED, Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
 from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
-from bytegate_grammars.schema.sketch import sketch
+from bytegate_grammars.schema.sketch import reached, sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
@@ -170,6 +170,12 @@ class JsonConstraint(Constraint[T_co]):
         objects = (form.domain for form in self.plan.forms_at(path) if isinstance(form.domain, Object))
         order = max((each.keys for each in objects), key=lambda keys: len(value.keys() & keys), default=[])
         return {key: self._arranged(value[key], (*path, key)) for key in (*order, *value) if key in value}
+
+    @cached_property
+    def quoted(self) -> list[Schema]:
+        """The subschemas whose dates, times or numbers must come from a source."""
+        schemas = reached([self._root], Schema.children) if QUOTED_KEY in self._text else []
+        return [schema for schema in schemas if schema.is_quoted]
 
     def quotes_at(self, path: Path) -> list[bool]:
         """For each kind of string that may stand at `path`, whether it is a quote."""

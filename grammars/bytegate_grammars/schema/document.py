@@ -11,10 +11,11 @@ from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import excerpt, printable
-from bytegate_grammars.schema.formats import PATTERNS, Format, standard_format
+from bytegate_grammars.schema.formats import PATTERNS, Format, local_format, standard_format
 from bytegate_grammars.schema.intake import REFUSAL
 from bytegate_grammars.schema.references import Place, References
 
+QUOTED_KEY = "x-quoted"  # On a date, time or number that must come from a source.
 OWN_FORMAT = "x-bytegate-format"  # In the schema of a Python type: which of its formats stands for `format`.
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
@@ -29,6 +30,17 @@ class Schema:
         self.keywords = keywords
         self.pointer = pointer
         self.raw = raw
+
+    @property
+    def is_quoted(self) -> bool:
+        return isinstance(self.raw, dict) and self.raw.get(QUOTED_KEY, False) is not False
+
+    def children(self) -> Iterator["Schema"]:
+        for value in self.keywords.values():
+            values = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            )
+            yield from (each for each in values if isinstance(each, Schema))
 
     def as_written(self, keyword: str) -> str:
         """The name that the user gave one of `keywords`."""
@@ -317,7 +329,7 @@ def _modernise(schema: Schema) -> None:
     """Leaves one way to say each thing."""
     keywords = schema.keywords
     if (name := str(keywords.pop("format", ""))) in PATTERNS:
-        keywords["format"] = standard_format(name)
+        keywords["format"] = local_format(name) if schema.is_quoted else standard_format(name)
     additional = keywords.pop("additionalItems", None)
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")

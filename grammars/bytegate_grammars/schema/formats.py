@@ -6,7 +6,7 @@ valid oddities: leap seconds, the year 0, quoted mailbox names and punycode.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 
@@ -143,3 +143,14 @@ def standard_format(name: str) -> Format:
 
     is_deferred = name in ("regex", "idn-email", "idn-hostname")
     return Format(hint, matching(*patterns), lambda text: bool(validator()(text)), is_deferred)
+
+
+@cache
+def local_format(name: str) -> Format:
+    """In it a time needs no offset, since texts seldom print one."""
+    standard = standard_format(name)
+    return (
+        replace(standard, allows=lambda text: standard.allows(text) or standard.allows(f"{text}Z"))
+        if "time" in name
+        else standard
+    )

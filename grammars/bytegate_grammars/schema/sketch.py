@@ -85,15 +85,20 @@ class _Sketcher:
         return text
 
     def value(self, term: Term, sources: list[Schema], splits: int = _SPLITS) -> str:
-        own = _reached(
+        own = reached(
             sources, lambda schema: [*schema.keywords.get("allOf", ()), schema.keywords.get("$ref")]
         )
-        if splits and (branches := _branches(term)):
+        if any(schema.is_quoted for schema in own):
+            kinds = [kind for kind in map(kind_of, self.meant(term)) if kind != "string"]
+            options = [
+                self.spend(kind if kind == "null" else f"exact {kind} from the text") for kind in kinds
+            ]
+        elif splits and (branches := _branches(term)):
             options = [self.value(branch, [source], splits - 1) for branch, source in branches]
         else:
             is_deep, sources = (
                 term in self.path or len(self.path) >= self.depth,
-                _reached(own, Schema.in_place),
+                reached(own, Schema.in_place),
             )
             self.path.append(term)
             options = [self.domain(domain, sources, is_deep) for domain in self.meant(term)] if term else []
@@ -136,7 +141,7 @@ class _Sketcher:
         count = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
         match self.meant(domain.rest):
             case [Constants(values) as listed] if not items and all(isinstance(mark, str) for mark in values):
-                rests = _reached(rests, Schema.in_place)
+                rests = reached(rests, Schema.in_place)
                 labels = self.options(listed, rests, bare_labels([*values.values()]), ", ")
                 notes = dict.fromkeys(
                     note for rest in rests if "const" not in rest.keywords for note in _notes(rest)
@@ -176,7 +181,7 @@ def _under(sources: list[Schema], keyword: str) -> list[Any]:
     return [schema.keywords[keyword] for schema in sources if keyword in schema.keywords]
 
 
-def _reached(sources: list[Schema], inner: Callable[[Schema], Iterable[Schema | None]]) -> list[Schema]:
+def reached(sources: list[Schema], inner: Callable[[Schema], Iterable[Schema | None]]) -> list[Schema]:
     found, seen = list(sources), set(sources)
     for schema in found:
         more = [each for each in inner(schema) if each and each not in seen]
@@ -238,6 +243,15 @@ def _noted(text: str, note: str, join: bool = True) -> str:
     if not note:
         return text
     return f"{text[:-1]}; {note})" if join and text.endswith(")") else f"{text} ({note})"
+
+
+def kind_of(domain: Domain) -> str:
+    """One word, such as "date" or "integer". A Decimal's string is a "number" too."""
+    if isinstance(domain, String):
+        return _string(domain).split()[0]
+    if isinstance(domain, Number):
+        return _number(domain).split()[0]
+    return "null" if domain == Constants.of([None]) else type(domain).__name__.lower()
 
 
 def _string(domain: String) -> str:

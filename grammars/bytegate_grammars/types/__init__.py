@@ -9,7 +9,7 @@ from typing_extensions import TypeForm
 
 from bytegate_grammars.constraint import Constraint, Output
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.quotes import Quoting, Source
+from bytegate_grammars.quotes import Source, quoting
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint, from_text
 from bytegate_grammars.schema.intake import to_text
@@ -96,7 +96,7 @@ def json_schema(
     if source is not None:
         is_made = isinstance(schema, JsonConstraint)
         inner: Any = schema if is_made else json_schema(schema, whitespace, extra_keys, any_order=any_order)
-        return cast(JsonConstraint, Quoting(inner, Source(source)))
+        return cast(JsonConstraint, quoting(inner, Source(source)))
     options = whitespace, extra_keys, True if extra_keys and any_order is None else any_order
     if isinstance(schema, Mapping):
         return from_text(to_text(dict(schema)), *options)

@@ -31,6 +31,8 @@ class Repairing(Policy):
 
     def wants_logits(self) -> bool:
         transcript = self.transcript
+        if self._repairer.may_force_typography(transcript.text):
+            return True
         if not transcript.steps or transcript.steps[-1].source == "forced":
             return False
         return (
@@ -40,7 +42,7 @@ class Repairing(Policy):
     def on_logits(self, logits: Logits) -> Work[Logits | None]:
         transcript, matcher = self.transcript, self.transcript.matcher
         if (wanted := self._refused_choice(logits)) is None:
-            return logits
+            return None if self._takes_own_split(logits) else logits
         self._tries[len(transcript.text)] += 1
         if self._tries[len(transcript.text)] <= _MOST_TRIES:
             logits = logits.copy()  # Drafting runs passes, which overwrite it.
@@ -73,6 +75,21 @@ class Repairing(Policy):
 
     def settled(self, length: int) -> int:
         return min(length, self.transcript.step_at(self._repairer.settled(self.transcript.text)))
+
+    def _takes_own_split(self, logits: Logits) -> bool:
+        """A forced token of a quote may reach beyond the model's own, into the source's typography."""
+        transcript, matcher = self.transcript, self.transcript.matcher
+        if not (self._repairer.may_force_typography(transcript.text) and matcher.forced()):
+            return False
+        step = Step(int(logits.argmax()), "sampled")
+        if (
+            step.token == matcher.forced()[0]
+            or len(transcript) >= transcript.max_tokens
+            or not matcher.allows(step.token)
+        ):
+            return False
+        transcript.take(step if transcript.top_logprobs is None else transcript.with_odds(step, logits))
+        return True
 
     def _repair(self, best: int, logits: Logits) -> Work[bool]:
         transcript, table = self.transcript, self.transcript.matcher.table

@@ -1,22 +1,19 @@
-"""Quotes: strings that are stretches of a source text.
+"""Quotes: strings that are stretches of a source text, and dates and numbers that it prints.
 
 A schema's grammar has a stand-in wherever a quote may come. `Quoting` puts the words of one source there.
 """
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
-from itertools import accumulate
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Violation, Watcher
-from bytegate_grammars.errors import GenerationError, Option, UsageError
+from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.json_text import (
     BRACKET,
-    QUOTE,
     JsonScan,
     Leaf,
     OpenValue,
@@ -25,20 +22,30 @@ from bytegate_grammars.json_text import (
     between,
     dump_json,
     leaves,
+    pointer_to,
+    with_leaves,
 )
+from bytegate_grammars.quotes.source import Source, Span
+from bytegate_grammars.quotes.spans import choose_spans
+from bytegate_grammars.quotes.values import QuotedValues, Unsettled
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.document import QUOTED_KEY
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
 
-Span = tuple[int, int]
+__all__ = [
+    "Quote",
+    "Quoted",
+    "Quoting",
+    "Source",
+    "example_answer",
+    "has_quoted_values",
+    "needs_source",
+    "quoting",
+]
 
-# A word, or one character of anything else, such as a script that has no spaces between its words.
-_SCRIPTS = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-_UNSPACED = "".join(rf"\p{{{name}}}" for name in _SCRIPTS)
-_UNIT = rf"(?V1)[\w--[{_UNSPACED}ー]]+|\X"
 _ESCAPED_EDGE = r"(?:[^\s\\]|\\[^nrtf])"
 _MAY_OPEN = re.compile(rb"[{\[]").search
-_SURROGATE = re.compile("[\ud800-\udfff]").search
 
 
 class _QuoteFormat:
@@ -49,45 +56,40 @@ class _QuoteFormat:
 Quote = Annotated[str, _QuoteFormat()]
 
 
+@dataclass(frozen=True)
+class Quoted:
+    """In `Annotated`, it holds a date, time or number to those that the source prints.
+
+    `locale`, such as "en_GB", settles how to read 03/04/2021 and 1,250.
+    """
+
+    locale: str | None = None
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {QUOTED_KEY: True if self.locale is None else {"locale": str(self.locale)}}
+
+
 def needs_source(grammar: str) -> bool:
     return QUOTE_MARK in grammar and (QUOTED in grammar or RAW_QUOTED in grammar)
 
 
-class Source:
-    """A text to quote from."""
+def has_quoted_values(output: Constraint[Any] | None) -> bool:
+    """Whether it has `Quoted` fields that no source holds yet."""
+    return isinstance(output, JsonConstraint) and bool(output.quoted)
 
-    def __init__(self, text: str) -> None:
-        if not (isinstance(text, str) and text.strip()) or _SURROGATE(text):
-            raise UsageError([Option("source", text), " has no text to quote: pass the words as a str."])
-        if len(text) > limits.SOURCE_CHARACTERS:
-            fault = f" has {len(text):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}"
-            raise UsageError([Option("source"), f"{fault}: split it, and quote from each part."])
-        self.text = text
 
-    @cached_property
-    def units(self) -> list[str]:
-        """A quote is a run of these."""
-        import regex
+def quoting(output: JsonConstraint, source: Source) -> "Quoting":
+    return Quoting(QuotedValues(output, source) if output.quoted else output, source)
 
-        return list(regex.findall(_UNIT, self.text))
 
-    def places(self, quote: str) -> list[Span]:
-        found, at = [], self.text.find(quote) if quote else -1
-        while at >= 0:
-            if at in self._edges and at + len(quote) in self._edges:
-                found.append((at, at + len(quote)))
-            at = self.text.find(quote, at + 1)
-        return found
-
-    def continuations(self, known: str, more: str) -> list[str] | None:
-        """What follows `known` in the source and reads as `more`. None if only more text could tell."""
-        words = map(re.escape, more.split())
-        found = re.findall(re.escape(known) + r"(\s*" + r"\s+".join(words) + ")", self.text, re.IGNORECASE)
-        return [*dict.fromkeys(found)] if more.strip() else None
-
-    @cached_property
-    def _edges(self) -> set[int]:
-        return set(accumulate(map(len, self.units), initial=0))
+def example_answer(output: Constraint[Any], text: str, value: Any) -> str:
+    """What a model would write for `value`, with quotes as `text` has them. Raises if it could not."""
+    if isinstance(output, JsonConstraint) and text.strip():
+        output = quoting(output, Source(text))
+    answer = output.write(value)
+    with suppress(Unsettled):  # The value tells which reading is meant.
+        output.parse(answer)
+    return answer
 
 
 class Quoting(Constraint[Any]):
@@ -99,6 +101,11 @@ class Quoting(Constraint[Any]):
         self.call_openings = inner.call_openings
         output = output or inner
         self._json = output if isinstance(output, JsonConstraint) else None
+
+    @property
+    def unbound(self) -> Constraint[Any]:
+        """`inner`, free of this source."""
+        return self.inner.unbound if isinstance(self.inner, QuotedValues) else self.inner
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "inner":
@@ -117,7 +124,7 @@ class Quoting(Constraint[Any]):
     def parse(self, text: str) -> Any:
         value = self.inner.parse(text)
         if self.inner is self._json:
-            self.spans(text)
+            self._places(text)
         return value
 
     def partial(self, text: str) -> Any:
@@ -130,7 +137,15 @@ class Quoting(Constraint[Any]):
         return self.inner.sketch(room)
 
     def write(self, value: Any) -> str:
-        return self.inner.write(value)
+        """With each quote as the source has it, where only typography differs."""
+
+        def as_in_source(leaf: Leaf, written: str) -> str:
+            if not self._is_quote(leaf.path, written) or self.source.places(quote := json.loads(written)):
+                return written
+            return dump_json(next(iter(self.source.spellings(quote, is_whole=True)), quote))
+
+        text = self.inner.write(value)
+        return with_leaves(text, as_in_source) if self.inner is self._json else text
 
     def json_at(self, output: bytes) -> JsonPart | None:
         return self.inner.json_at(output)
@@ -142,17 +157,26 @@ class Quoting(Constraint[Any]):
         return _ListWatcher(self, inner, 0 if self.inner is self._json else None)
 
     def spans(self, answer: str) -> dict[str, Span]:
-        """By JSON pointer. A quote that comes again in a list gets its next place."""
-        spans, seen = {}, Counter[Any]()
-        for leaf, quote in self._quotes(answer.encode(), ()):
-            if places := self.source.places(quote):
-                key = quote, tuple(step for step in leaf.path if isinstance(step, str))
-                spans[leaf.pointer] = places[min(seen[key], len(places) - 1)]
-                seen[key] += 1
-            elif self._json and all(self._json.quotes_at(leaf.path)):
-                message = f"The quote {excerpt(quote)} at {leaf.pointer or 'the root'} is not in the source."
-                raise GenerationError(message, answer)
-        return spans
+        """By JSON pointer."""
+        chosen = choose_spans(self.source.text, self._places(answer))
+        return {pointer_to(*path): span for path, span in chosen.items()}
+
+    def _places(self, answer: str) -> dict[Path, list[Span]]:
+        """Where each quote and each `Quoted` value may stand."""
+        output, found = self._json, {}
+        for leaf, written in _written_leaves(answer) if output else ():
+            choices = output.choices_at(leaf.path) if isinstance(output, QuotedValues) else None
+            if choices and (readings := choices.readings(written)):
+                found[leaf.path] = sorted(choices.spans[readings[0]])
+            elif self._is_quote(leaf.path, written):
+                if places := self.source.places(quote := json.loads(written)):
+                    found[leaf.path] = places
+                elif output and all(output.quotes_at(leaf.path)):
+                    where = leaf.pointer or "the root"
+                    raise GenerationError(
+                        f"The quote {excerpt(quote)} at {where} is not in the source.", answer
+                    )
+        return found
 
     def is_used_up(self, item: OpenValue, text: Rope, end: int) -> bool:
         """Whether a list has this item already, as often as its quotes stand in the source."""
@@ -160,20 +184,24 @@ class Quoting(Constraint[Any]):
         if not (items.first == BRACKET and items.closed and self._json and self._json.is_list(items.path)):
             return False
         written = between(text, item.start, end)
-        counts = [len(self.source.places(quote)) for _, quote in self._quotes(written.encode(), item.path)]
+        quotes = (
+            each for leaf, each in _written_leaves(written) if self._is_quote(item.path + leaf.path, each)
+        )
+        counts = [len(self.source.places(json.loads(quote))) for quote in quotes]
         return 0 < max(counts, default=0) <= between(text, items.start, item.start).count(written)
 
-    def _quotes(self, data: bytes, path: Path) -> list[tuple[Leaf, str]]:
-        return [
-            (leaf, json.loads(data[leaf.start : leaf.end]))
-            for leaf in (leaves(data) if self._json else ())
-            if data[leaf.start] == QUOTE and self._json and any(self._json.quotes_at(path + leaf.path))
-        ]
+    def _is_quote(self, path: Path, written: str) -> bool:
+        return written.startswith('"') and self._json is not None and any(self._json.quotes_at(path))
+
+
+def _written_leaves(text: str) -> list[tuple[Leaf, str]]:
+    data = text.encode()
+    return [(leaf, data[leaf.start : leaf.end].decode()) for leaf in leaves(data)]
 
 
 def _stretches(units: list[str], edge: str, character: str) -> str:
     """Lark for any run of `units` that neither begins nor ends with a blank, which `edge` rules out."""
-    return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?/"
+    return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?{QUOTE_MARK}/"
 
 
 class _ListWatcher(NamedTuple):

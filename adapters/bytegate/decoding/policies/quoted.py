@@ -1,0 +1,108 @@
+"""Giving a `Quoted` value its standard spelling, so that the output's text satisfies the user's schema.
+
+The model copies "28-01-18", and goes on from that. The output has "2018-01-28".
+"""
+
+from bytegate.decoding.policies import Policy
+from bytegate.decoding.task import Work
+from bytegate.decoding.transcript import FinishReason, Step, Transcript
+from bytegate.matching.places import Place
+from bytegate_grammars.json_text import JsonScan, Leaf, Listener, OpenValue, Rope
+from bytegate_grammars.quotes.values import QuotedValues
+
+
+class StandardSpelling(Policy):
+    """It comes after `Logprobs`, since a value has the odds of the tokens that the model wrote."""
+
+    def __init__(self, transcript: Transcript, values: QuotedValues) -> None:
+        super().__init__(transcript)
+        self._values = values
+        self._done, self._scan = b"", JsonScan()  # The JSON whose closed values need no more respelling.
+
+    def before_pass(self) -> Work[None]:
+        yield from ()
+        if (place := self._place()) and not _is_inside_set(place):  # There, a repeat shows only as printed.
+            self._respell(place.part.start)
+
+    def on_finish(self, reason: FinishReason) -> Work[FinishReason]:
+        yield from ()
+        place = self._place()
+        fits = not place or self._respell(place.part.start, b" " * (reason != "length"))
+        return reason if fits or reason == "closed" else "length"
+
+    def settled(self, length: int) -> int:
+        if (place := self._place()) is None:
+            return length
+        is_open = self._scan.inside in ("string", "scalar") and self._values.choices_at(self._scan.path)
+        held = self._scan.open.start if is_open else self._scan.offset
+        return min(length, self.transcript.step_at(place.part.start + held))
+
+    def _place(self) -> Place | None:
+        place = self.transcript.json.at(self.transcript.text)
+        return place if place and place.part.plan is self._values.plan else None
+
+    def _respell(self, origin: int, ending: bytes = b"") -> bool:
+        """For the values that have closed in the JSON at byte `origin`. False if the tokens run out."""
+        text, closed = self.transcript.text[origin:], list[Leaf]()
+
+        def note(value: OpenValue, _: Rope, end: int) -> None:
+            if not value.is_key and value.first not in b"{[":
+                closed.append(Leaf(value.path, value.start, end))
+
+        self._scan_of(text + ending, note)
+        for path, start, end in reversed(closed):
+            choices, written = self._values.choices_at(path), text[start:end].decode()
+            if choices and len(readings := choices.readings(written)) == 1:
+                standard = choices.standard(readings[0])
+                if standard != written and not self._replace(origin + start, origin + end, standard.encode()):
+                    return False
+        text = self.transcript.text[origin:]
+        self._scan, self._done = self._scan_of(text), text
+        return True
+
+    def _scan_of(self, text: bytes, listener: Listener | None = None) -> JsonScan:
+        if text.startswith(self._done):
+            return self._scan.after(text[len(self._done) :], listener=listener)
+        return JsonScan().after(text, listener=listener)
+
+    def _replace(self, start: int, end: int, value: bytes) -> bool:
+        transcript, pieces = self.transcript, self.transcript.matcher.table.pieces
+        first, last = transcript.step_at(start), transcript.step_at(end - 1) + 1
+        old, later = transcript.steps[first:last], transcript.steps[last:]
+        before, after = (
+            transcript.text[transcript.ends[first] : start],
+            transcript.text[end : transcript.ends[last]],
+        )
+        logprob = None if transcript.top_logprobs is None else 0.0
+        steps = [
+            Step(token, "sampled", logprob=logprob)
+            for token in transcript.matcher.spell(before + value + after)
+        ]
+        if first + len(steps) + len(later) > transcript.max_tokens:
+            return False
+        tokens = [step.token for step in steps + later]
+        if not steps or transcript.matcher_at(first).count_allowed(tokens) < len(tokens):
+            return True  # A set has the value already, which `parse` will report.
+        if logprob is not None:
+            logprob = sum(step.logprob or 0 for step in old if not step.is_layout(pieces[step.token]))
+        index = int(len(pieces[tokens[0]]) <= len(before))  # Of the value's first token.
+        is_repaired, is_overruled = (
+            any(step.source == "repaired" for step in old),
+            any(step.overruled for step in old),
+        )
+        steps[index] = Step(
+            tokens[index], "repaired" if is_repaired else "sampled", None, is_overruled, logprob
+        )
+        own = transcript.ids
+        transcript.rewind(first)
+        for step in steps + later:
+            transcript.take(step)
+        transcript.read_as(own)
+        return True
+
+
+def _is_inside_set(place: Place) -> bool:
+    value = place.scan.open
+    while value.parent is not None and not place.is_set(value):
+        value = value.parent
+    return value.parent is not None

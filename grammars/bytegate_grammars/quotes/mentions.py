@@ -1,0 +1,188 @@
+"""The dates, times and numbers that a text prints. Patterns find them; Babel and dateparser read them.
+
+    "Paid 1.250,00 € on 03.04.2021, due 28.04.2021"  ->  1250.00, 2021-04-03, 2021-04-28
+
+`03.04.2021` has a reading for each convention. The locale settles it, or else the text's other values do.
+"""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import regex
+from babel import Locale, UnknownLocaleError
+from babel.numbers import NumberFormatError, get_decimal_symbol, parse_decimal
+from dateparser.date import DateDataParser
+
+from bytegate_grammars import limits
+from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.quotes.source import Span
+
+Readings = dict[str, str]  # By convention: a decimal mark, or an order such as "dmy".
+
+_LANGUAGES = ("en", "de", "es", "fr", "id", "it", "nl", "pl", "pt", "ru", "sv", "tr")  # Without a locale.
+_PARSING = threading.Lock()  # dateparser keeps its state in shared objects.
+_MAJORITY = 2  # A convention needs more than this many times the votes of any other.
+
+_DIGITS = r"\d+(?:[.,'’٫٬\xa0\u202f\u2009]\d+)*|(?<![\w.])\.\d+"
+_SPACED_DIGITS = r"(?<![\d.,])\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)"
+_SIGN = regex.compile(r"(?<![\w)%-])[-−]\p{Sc}?\Z").search
+_CURRENCY = regex.compile(r"(?:\b[A-Z]{0,3}\p{Sc}|\p{Sc}|\b[A-Z]{2,3}) ?\Z").search
+_UNIT = regex.compile(r"[ \xa0]?(?:[\p{Sc}%]|\p{L}{1,3}\b)").match
+_SCALES = {"k": 3, "K": 3, "thousand": 3, "M": 6, "million": 6, "bn": 9, "billion": 9, "trillion": 12}
+_SCALE = re.compile(r"(?:[kKM]|\s?(?:bn|thousand|[mb]illion|trillion))\b").match
+_NUMBER_LOCALES = {".": ("en_US", "en_IN"), ",": ("de_DE",)}  # India groups in twos.
+
+_DAY, _MONTH, _YEAR = r"\d\d?(?:\p{L}{1,2}|[.º°])?", r"\p{L}[\p{L}\p{M}]{2,}\.?", r"(?:\d{4}|\d\d)"
+_GAP = r"(?:,?\s{1,3}(?:(?:of|del?)\s)?|[-/.])?"
+_WORDED = rf"{_DAY}{_GAP}{_MONTH}{_GAP}{_YEAR}|\d{{4}}[-/ ]{_MONTH}[-/ ]\d\d?"
+_WORDED_DATE = rf"(?:(?<!\d[:.]?)(?:{_WORDED})|\b{_MONTH}\s{{0,3}}{_DAY},?\s{{1,3}}{_YEAR})(?![.:]?\d)"
+_NUMERIC_DATE = (
+    r"(?<!\d[./]?)(?:\d{4}|\d\d?)(?P<mark>[-/]|\. ?)\d\d?(?P=mark)(?:\d{4}|\d\d?)(?![./]?\d)"
+    r"|\d{4}[年년] ?\d\d?[月월] ?\d\d?[日일]|(?<!\w)(?:19|20)\d{6}(?!\d)"
+)
+_HALF, _ZONE = (
+    r" ?(?i:[ap]\.m\.|[ap]m\b)",
+    r"Z\b|[+-](?:0\d|1[0-4]):?[0-5]\d| (?:UTC|GMT)(?:[+-]\d\d?(?::\d\d)?)?",
+)
+_TIME = (
+    rf"(?<!\d[:.]?)(?:\d\d?:\d\d(?::\d\d(?:\.\d{{1,6}})?(?:{_ZONE})?|(?![+-])(?:{_ZONE}))?(?:{_HALF})?"
+    rf"|\d\d?(?:\.\d\d)?{_HALF}|\d\d?h\d\d|\d\d?\.\d\d(?= ?(?:Uhr|uur|hrs?)\b))(?!:?\d)"
+)
+_BETWEEN_DATE_AND_TIME = regex.compile(r"[\s,@|-]{0,4}(?:\p{L}{1,4}:?\s{0,3}){0,2}").fullmatch
+
+
+class Mention(NamedTuple):
+    span: Span
+    readings: tuple[str, ...]  # As JSON has them, without quotes. Several if nothing settles it.
+    wider: tuple[Span, ...] = ()  # It with its currency or unit, which a model may copy too.
+
+
+def find_mentions(text: str, kind: str, locale_name: str | None) -> list[Mention]:
+    """`kind` is "number", "date", "time" or "date-time"."""
+    try:
+        locale = Locale.parse(str(locale_name).replace("-", "_")) if locale_name is not None else None
+    except (ValueError, UnknownLocaleError):
+        raise ConstraintError(f"The locale {locale_name!r} is not known: use one such as 'en_GB'.") from None
+    finder = {"number": _numbers, "date": _dates, "time": _times, "date-time": _dates_with_times}[kind]
+    return sorted(finder(text, locale))
+
+
+def _settled(found: dict[Span, Readings], given: str | None) -> Iterator[Mention]:
+    """A value with one reading votes for its convention, and so does a reading that is printed elsewhere."""
+    certain = {value for each in found.values() for value in each.values() if len({*each.values()}) == 1}
+    votes = Counter[str]()
+    for readings in found.values():
+        if len(backed := [convention for convention, value in readings.items() if value in certain]) == 1:
+            votes[backed[0]] += 1
+    for span, readings in found.items():
+        ranked = sorted(readings, key=lambda convention: (convention != given, -votes[convention]))
+        if ranked[1:] and (ranked[0] == given or votes[ranked[0]] > _MAJORITY * votes[ranked[1]]):
+            ranked = ranked[:1]
+        if ranked:
+            yield Mention(span, (*dict.fromkeys(map(readings.__getitem__, ranked)),))
+
+
+def _numbers(text: str, locale: Locale | None) -> Iterator[Mention]:
+    found = {}
+    for match in (*re.finditer(_DIGITS, text), *re.finditer(_SPACED_DIGITS, text)):
+        found[match.span()] = _read_number(match[0])
+        if not found[match.span()]:  # It may be a list, as in 1,2,3.
+            parts = re.compile(r"\d+(?:\.\d+)*").finditer(text, *match.span())
+            found |= {part.span(): _read_number(part[0]) for part in parts}
+    for (start, end), readings, _ in _settled(found, get_decimal_symbol(locale) if locale else None):
+        before, scale = max(start - 6, 0), _SCALE(text, end)
+        values = {(start, end): readings}
+        if scale:
+            power = _SCALES[scale[0].strip()]
+            values[start, scale.end()] = (*(f"{Decimal(each).scaleb(power):f}" for each in readings),)
+        if sign := _SIGN(text, before, start):
+            values |= {(sign.start(), to): (*(f"-{v}" for v in each),) for (_, to), each in values.items()}
+        for (first, last), each in values.items():
+            starts = {first, *(found.start() for found in [_CURRENCY(text, before, first)] if found)}
+            ends = {last, *(found.end() for found in [_UNIT(text, last)] if found and not scale)}
+            yield Mention((first, last), each, (*((a, b) for a in starts for b in ends),))
+
+
+@lru_cache(4096)
+def _read_number(printed: str) -> Readings:
+    if len(printed) > limits.NUMBER_DIGITS:
+        return {}
+    printed = re.sub(r"\d", lambda digit: str(int(digit[0])), printed).replace("٫", ".")
+    readings = {}
+    for mark, locales in _NUMBER_LOCALES.items():
+        # Babel takes only a locale's own mark between groups.
+        grouped = re.sub(r"[^\d.,]", ".,".replace(mark, ""), printed)
+        for locale in locales:
+            with suppress(NumberFormatError):
+                readings[mark] = f"{parse_decimal(grouped, locale, strict=True):f}"
+                break
+    return readings
+
+
+def _dates(text: str, locale: Locale | None) -> Iterator[Mention]:
+    layout = locale.date_formats["short"].pattern.lower() if locale else ""
+    order = "".join(dict.fromkeys(re.findall("[dmy]", layout)))
+    languages = (locale.language, "en") if locale else _LANGUAGES
+    found = {match.span(): _read_date(match[0], order) for match in regex.finditer(_NUMERIC_DATE, text)}
+    for match in regex.finditer(_WORDED_DATE, text, overlapped=True):
+        if moment := _parsed(match[0], languages):
+            found[match.span()] = {"words": moment.date().isoformat()}
+    return _settled(found, order)
+
+
+def _read_date(printed: str, given: str) -> Readings:
+    numbers = [printed[:4], printed[4:6], printed[6:]] if printed.isdigit() else re.findall(r"\d+", printed)
+    readings: Readings = {}
+    for order in ("dmy", "mdy", "ymd"):
+        year = numbers[order.index("y")]
+        # Few write a short year first, so that takes a locale, or a date that has no other reading.
+        if len(year) == 4 or (len(year) == 2 and (order != "ymd" or given == order or not readings)):
+            layout = " ".join(f"%{part}" for part in order.replace("y", "Y" if len(year) == 4 else "y"))
+            with suppress(ValueError):
+                moment = datetime.strptime(" ".join(f"{int(each):02}" for each in numbers), layout)
+                readings[order] = moment.date().isoformat()
+    return readings
+
+
+def _times(text: str, locale: Locale | None) -> Iterator[Mention]:
+    for match in regex.finditer(_TIME, text):
+        if moment := _parsed(re.sub(r"^(\d\d?)[.h](?=\d)", r"\1:", match[0]), ("en",), is_date=False):
+            yield Mention(match.span(), (moment.timetz().isoformat(),))
+
+
+def _dates_with_times(text: str, locale: Locale | None) -> Iterator[Mention]:
+    """A date and a time that stand side by side, in either order."""
+    dates, times = {*_dates(text, locale)}, {*_times(text, locale)}
+    mentions, taken = sorted(dates | times), None
+    for first, second in pairwise(mentions):
+        is_pair = first is not taken and (first in dates) != (second in dates)
+        if is_pair and _BETWEEN_DATE_AND_TIME(text, first.span[1], second.span[0]):
+            (day, time), taken = (first, second) if first in dates else (second, first), second
+            readings = (f"{each}T{time.readings[0]}" for each in day.readings)
+            yield Mention((first.span[0], second.span[1]), (*readings,))
+
+
+@lru_cache(4096)
+def _parsed(printed: str, languages: tuple[str, ...], is_date: bool = True) -> datetime | None:
+    try:
+        with _PARSING:
+            moment: datetime | None = _parser(languages, is_date).get_date_data(printed).date_obj
+    except ValueError:  # It does not know the locale's language.
+        return _parsed(printed, languages[1:], is_date) if languages[1:] else None
+    # Even when strict, it takes a word such as "a" for the first of a month.
+    is_printed = moment and (not is_date or moment.day in map(int, re.findall(r"\d+", printed)))
+    return moment if is_printed else None
+
+
+@lru_cache(32)
+def _parser(languages: tuple[str, ...], is_date: bool) -> DateDataParser:
+    settings = {"STRICT_PARSING": is_date, "PARSERS": ["absolute-time"]}
+    return DateDataParser(list(languages), use_given_order=True, settings=settings)
