@@ -251,7 +251,7 @@ def check(kind, seed):
         constraint = getattr(bytegate, kind)(source)
         start, shape = vocab.matcher(constraint), constraint.shape
     except bytegate.BytegateError as error:
-        assert "panic" not in str(error), error
+        assert "panic" not in str(error) and "compile: at" not in str(error), error  # We wrote bad Lark.
         return "refused"
     assert len(shape or "") <= limits.SKETCH_CHARACTERS
     matcher, noise = start.fork(), np.random.default_rng(seed)

@@ -128,8 +128,9 @@ def test_a_bound_is_exact_on_both_sides_of_what_a_double_holds(kind, bound):
 
 
 @pytest.mark.parametrize("step", [limits.MULTIPLE_OF, limits.MULTIPLE_OF + 1])
-def test_a_large_step_is_deferred(step):
-    constraint = json_schema({"type": "integer", "multipleOf": step})
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_large_step_is_deferred(kind, step):
+    constraint = json_schema({"type": kind, "multipleOf": step})
     assert bool(constraint.deferred) == (step > limits.MULTIPLE_OF)
     assert accepts(constraint, str(3 * step)) and not accepts(constraint, str(3 * step + 1))
 

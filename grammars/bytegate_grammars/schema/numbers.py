@@ -59,7 +59,7 @@ def write_number(domain: Number) -> Terminal | None:
     reach = Fraction(10**FLOAT_DIGITS - 1, 10**places if units > 1 else 1) // step * step
     low, high = max(low, -reach), min(high, reach)
     if low <= high and domain.whole is not False and places < FLOAT_DIGITS:
-        is_power, endings = units == 1, f"[0-9]{{1,{places}}}"
+        is_power, endings = units == 1, f"[0-9]{{1,{places}}}" if places else "0"
         if units > 1 and step.numerator == 1 and step.denominator <= 100:
             digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
             endings, units = "|".join(["0", *digits]), 1
