@@ -1,25 +1,29 @@
-"""Right tool calls from a model whose template has no tools, and plain answers once a tool has run.
+"""Right tool calls: bytegate, llama-server, and the model with no mask on bytegate's prompt.
 
-All are greedy. As in BFCL, a case is right if the calls are the expected ones in any order, with strings
-compared without case, spaces or punctuation. An error or an empty reply counts as wrong.
+All are greedy, with thinking off. As in BFCL, a case is right if the calls are the expected ones in any
+order, with strings compared without case, spaces or punctuation. An error, a call that is no JSON or an
+empty reply counts as wrong.
 """
 
 import argparse
 import json
 import re
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from itertools import permutations
+from pathlib import Path
 
-import llama_cpp
 import openai
 
 import bytegate
-from convert_model import cached_gguf
+from convert_model import GRANITE_REPO, cached_gguf
 from llama_server import llama_server
 from timing import print_table
 from workloads import answers
 
+# Each with its quantization, and as many cases as it answers in about five minutes on two cores.
+MODELS = {GRANITE_REPO: ("Q8_0", 40), "HuggingFaceTB/SmolLM3-3B": ("Q4_0", 6)}
 MAX_TOKENS = 300
 KINDS = {
     "simple_python": "One call",
@@ -168,73 +172,110 @@ def fits(value, wanted):
     return value == wanted
 
 
-@contextmanager
-def with_bytegate(path, threads):
-    with bytegate.load(path, n_threads=threads) as model:
-        create = bytegate.openai_client(model).chat.completions.create
-        yield lambda **request: create(**request).to_dict()
+def through_client(client, messages, tools):
+    """The reply's text, and each call's name and arguments."""
+    said = client.chat.completions.create(
+        model="local",
+        messages=messages,
+        tools=tools,
+        temperature=0,
+        max_tokens=MAX_TOKENS,
+        extra_body={"chat_template_kwargs": {"enable_thinking": False}},
+    )
+    calls = [call.function for call in said.choices[0].message.tool_calls or ()]
+    return said.choices[0].message.content or "", [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+def unmasked(model, messages, tools):
+    """For models that write JSON after `<tool_call>`. The reading is lenient: it needs no closing tag."""
+    prompt = model.chat_format.render(messages, tools=tools, thinking=False)
+    markers = [f"<[{token}]>" for token in set(model.vocab.markers.values()) - set(model.vocab.eos_ids)]
+    anything = bytegate.lark(f"start: ({' | '.join(['/(?s:.+)/', *markers])})*")
+    text, *parts = model.generate(prompt, anything, max_tokens=MAX_TOKENS).text.split("<tool_call>")
+    calls = []
+    for part in parts:
+        found = json.JSONDecoder().raw_decode(part.strip())[0]
+        for call in found if isinstance(found, list) else [found]:
+            arguments = call["arguments"]
+            calls.append((call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
+    return text, calls
 
 
 @contextmanager
-def with_llama_cpp_python(path, threads):
-    options = {"n_ctx": 4096, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
-    llm = llama_cpp.Llama(str(path), chat_format="chatml-function-calling", **options)
-    yield llm.create_chat_completion
-    llm.close()
+def in_process(path, threads):
+    """These two take turns, so that each prompt is read once."""
+    with bytegate.load(path, n_ctx=4096, n_threads=threads) as model:
+        yield {
+            "bytegate": partial(through_client, bytegate.openai_client(model)),
+            "No mask": partial(unmasked, model),
+        }
 
 
 @contextmanager
 def with_llama_server(path, threads):
-    with llama_server(path, "--jinja", threads=threads) as url:
-        create = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0).chat.completions.create
-        yield lambda **request: create(**request).to_dict()
+    with llama_server(path, "--jinja", threads=threads, n_ctx=4096) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        yield {"llama-server": partial(through_client, client)}
 
 
-CONTENDERS = {
-    "bytegate": with_bytegate,
-    "llama-cpp-python": with_llama_cpp_python,
-    "llama-server": with_llama_server,
-}
+HOSTS = {"bytegate": in_process, "llama-server": with_llama_server}
 
 
-def marks(create, cases, max_tokens, verbose):
-    found = defaultdict(list)
-    for kind, messages, tools, check in cases:
-        said, is_right = None, False
-        with suppress(ValueError, RuntimeError, KeyError, openai.APIError):
-            request = {"messages": messages, "tools": tools, "tool_choice": "auto", "temperature": 0}
-            said = create(model="local", max_tokens=max_tokens, **request)["choices"][0]["message"]
-            calls = [call["function"] for call in said.get("tool_calls") or ()]
-            calls = [(call["name"], json.loads(call["arguments"])) for call in calls]
-            is_right = bool(calls or said["content"]) and check(said["content"] or "", calls)
-        found[kind].append(is_right)
-        if verbose and not is_right:
-            print(f"{kind}: {messages[0]['content']!r}\n  {said}", flush=True)
+class Replies:
+    """Each is appended to a file as it comes, if there is one, and a later run asks only for the rest."""
+
+    def __init__(self, path):
+        lines = path.read_text().splitlines() if path and path.exists() else []
+        self._path, self._known = path, {json.dumps(key): reply for key, reply in map(json.loads, lines)}
+
+    def get(self, key, ask):
+        if json.dumps(key) in self._known:
+            return self._known[json.dumps(key)]
+        try:
+            text, calls = ask()
+            reply = {"text": text, "calls": calls}
+        except (ValueError, KeyError, TypeError, bytegate.GenerationError, openai.APIStatusError) as error:
+            reply = {"text": "", "calls": [], "error": repr(error)}
+        if self._path:
+            with self._path.open("a") as file:
+                print(json.dumps([key, reply]), file=file)
+        return reply
+
+
+def marks(path, cases, options):
+    """For each contender and each kind of case, which were right."""
+    found, replies = defaultdict(lambda: defaultdict(list)), Replies(options.replies)
+    for host in [options.only] if options.only else HOSTS:
+        with HOSTS[host](path, options.threads) as contenders:
+            for kind, messages, tools, check in cases:
+                for name, ask in contenders.items():
+                    reply = replies.get([path.name, name, messages], partial(ask, messages, tools))
+                    text, calls = reply["text"], reply["calls"]
+                    is_right = bool(calls or text.strip()) and check(text, calls)
+                    found[name][kind].append(is_right)
+                    if options.verbose and not is_right:
+                        print(f"{name}, {kind}: {messages[0]['content']!r}\n  {reply}", flush=True)
     return found
 
 
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a GGUF; by default SmolLM2-1.7B-Instruct as Q4_0")
-    parser.add_argument("--cases", type=int, default=20, help="how many of BFCL's, up to 260")
+    parser.add_argument("--model", type=Path, help="a GGUF; by default Granite and then SmolLM3")
+    parser.add_argument("--cases", type=int, help="how many of BFCL's, up to 260")
+    parser.add_argument("--desk", action="store_true", help="results, chains and small talk in BFCL's place")
     parser.add_argument("--part", choices=["tune", "report"], default="report")
-    parser.add_argument("--only", choices=CONTENDERS)
+    parser.add_argument("--only", choices=HOSTS)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--replies", type=Path, help="a file that keeps the replies, so a run can go on")
     parser.add_argument("--verbose", action="store_true", help="print each wrong answer")
     options = parser.parse_args(arguments)
-    path = options.model or cached_gguf("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_0")
-    sets = {
-        "BFCL": ([*bfcl_cases(options.part, options.cases)], MAX_TOKENS),
-        "A hotel desk": ([*desk_cases()], 48),
-    }
-    found = {title: {} for title, (cases, _) in sets.items() if cases}
-    for name in [options.only] if options.only else CONTENDERS:
-        with CONTENDERS[name](path, options.threads) as create:
-            for title, rows in found.items():
-                rows[name] = marks(create, *sets[title], options.verbose)
-    for title, rows in found.items():
-        kinds = [*next(iter(rows.values()))]
-        print_table(f"Tool calls: {title}", ["Library", *kinds, "All"], (row(*each) for each in rows.items()))
+    usual = ((cached_gguf(repo, quantization), count) for repo, (quantization, count) in MODELS.items())
+    for path, count in [(options.model, 40)] if options.model else usual:
+        cases = [*(desk_cases() if options.desk else bfcl_cases(options.part, options.cases or count))]
+        found = marks(path, cases, options)
+        header = ["Right", *dict.fromkeys(kind for kind, *_ in cases), "All"]
+        title = f"Tool calls: {'a hotel desk' if options.desk else 'BFCL'}, {path.stem}"
+        print_table(title, header, (row(*each) for each in found.items()))
 
 
 def row(name, by_kind):
@@ -242,7 +283,7 @@ def row(name, by_kind):
     return (
         name,
         *(f"{sum(each)}/{len(each)}" for each in by_kind.values()),
-        f"{sum(everything) / len(everything):.0%}",
+        f"{sum(everything)}/{len(everything)} ({sum(everything) / len(everything):.0%})",
     )
 
 

@@ -23,17 +23,13 @@ TAGS = re.compile(
     r"""<\|(?:ifm\|)?[^\s<>|']+\|?>|<[a-z_]+\|>|<｜[^\s<>]+｜>|\[/?[A-Z_]{4,}\]|｜DSML｜|<(?:start|end)_of_turn>"""
     r"|</?(?:think|tool_call|arg_key|arg_value|tool_response)>"
 )
+LFM2_TAGS = "<|tool_call_start|><|tool_call_end|>"  # Its vocabulary has them, and its template does not.
 STOPS = {
-    *(
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<｜end▁of▁sentence｜>",
-        "<|END_OF_TURN_TOKEN|>",
-        "<|return|>",
-    ),
-    *("<|call|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|assistant_end|>", "<|end|>"),
-    *("<|calls|>", "<|end_of_msg|>", "<|ifm|im_end|>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<｜end▁of▁sentence｜>", "<|END_OF_TURN_TOKEN|>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|assistant_end|>"),
+    *("<|end|>", "<|calls|>", "<|end_of_msg|>", "<|ifm|im_end|>", "<|eot|>", "<seed:eos>", "[e~[", "<sep>"),
+    *("<end_of_sentence>", "<SPECIAL_12>", "<|end_of_text|>", "<|role_end|>", "</assistant>"),
+    "<|content_model_end_sampling|>",
 }
 # Text tokens that straddle the parts of a call, as real ones do.
 WORDS = [
@@ -78,8 +74,9 @@ ARGUMENTS = {
 
 
 def vocabulary_for(source, markers="control"):
-    tags = set(TAGS.findall(source))
-    stops = ["</s>", *sorted(tags & STOPS - ({"<|end|>"} if tags & {"<|call|>", "<|calls|>"} else set()))]
+    tags = set(TAGS.findall(source + LFM2_TAGS * ("List of tools: " in source)))
+    ends = STOPS - {"<|end|>"} if tags & {"<|call|>", "<|calls|>"} else STOPS
+    stops = ["</s>", *sorted(stop for stop in ends if stop in source)]
     others = sorted(tags - set(stops))
     tokens = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in stops + others + WORDS)]
     return bytegate.Vocabulary.from_tokens(
@@ -95,9 +92,10 @@ def format_for(source, markers="control"):
 def rendered(chat, *calls):
     """The tokens of these (name, arguments) calls as the template renders them, and a stop token."""
     probe = chat._probe()
-    text = probe.written(
-        tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), probe.native.style
-    )
+    if style := probe.native.style:
+        text = probe.written(tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), style)
+    else:  # It only asks for calls.
+        text = probe.calls.write(calls)
     return [*probe.template.encode(text), chat.vocab.eos_id]
 
 
@@ -121,7 +119,11 @@ def faults(chat, walks):
     import jsonschema_rs
 
     options = {"tools": TOOLS, "thinking": False}
-    calls = [("forecast", ARGUMENTS), ("now", {})][: 1 + bool(chat._probe().calls.again)]
+    syntax = chat._probe().calls
+    # Templates in Python's notation may put quotation marks around a string without escaping those in it.
+    is_python = syntax.fields and syntax.fields.notation.quote == "'" and not syntax.fields.after
+    arguments = ARGUMENTS | {"city": "São P\n雨"} if is_python else ARGUMENTS
+    calls = [("forecast", arguments), ("now", {})][: 1 + bool(syntax.again)]
     tokens = rendered(chat, *calls)
     replies = [random_reply(chat, seed, tool_choice="required", **options) for seed in range(walks)]
     drawn = [call for reply in replies if reply for call in chat.parse(reply, **options).tool_calls]
@@ -133,7 +135,7 @@ def faults(chat, walks):
         "wrong type": not accepts(
             chat, rendered(chat, ("forecast", {"city": "Rome", "days": "x"})), **options
         ),
-        "random": len(drawn) >= walks
+        "random": len(drawn) >= len([*filter(None, replies)]) > 0
         and all(jsonschema_rs.is_valid(schemas[c.name], c.arguments) for c in drawn),
     }
     return [name for name, passed in checks.items() if not passed]
@@ -142,14 +144,20 @@ def faults(chat, walks):
 def row(path, walks=10):
     source = path.read_text()
     chat = format_for(source)
+    try:
+        chat.render("Hi")
+    except bytegate.UsageError:
+        return path.stem, "no chat", "", "", "", ""
+    listed_by = "the template" if chat._probe().shows_tools else "bytegate"
     reasoning = "yes" if chat.reasons else "no"
     if chat.tool_format == "fallback":
-        return path.stem, "fallback", "JSON", "yes", reasoning
-    failed = {fault for kind in MARKER_KINDS for fault in faults(format_for(source, kind), walks)}
+        return path.stem, "fallback", listed_by, "JSON", "yes", reasoning
+    formats = (format_for(source, kind) for kind in MARKER_KINDS)
+    failed = {fault for each in formats if each.tool_format == "native" for fault in faults(each, walks)}
     calls = chat._probe().calls
     arguments = "JSON" if not calls.fields else "tags" if calls.fields.after else "own notation"
     verdict = f"FAILS: {', '.join(sorted(failed))}" if failed else "native"
-    return path.stem, verdict, arguments, "yes" if calls.again else "no", reasoning
+    return path.stem, verdict, listed_by, arguments, "yes" if calls.again else "no", reasoning
 
 
 def main():
@@ -157,13 +165,11 @@ def main():
     paths = sorted(folder.glob("*.jinja"), key=lambda path: path.name.lower())
     if not paths:
         return print(f"There are no .jinja files in {folder}: pass a folder of chat templates.")
-    rows = [row(path) for path in paths if "tool_calls" in path.read_text()]
+    rows = [row(path) for path in paths]
     print_table(
-        "Templates that render calls", ["Template", "Format", "Arguments", "Parallel", "Reasoning"], rows
+        "Templates", ["Template", "Format", "Tools listed by", "Arguments", "Parallel", "Reasoning"], rows
     )
-    print(f"\n{sum(row[1] == 'native' for row in rows)} of {len(rows)} work natively.")
-    others = [path.stem for path in paths if "tool_calls" not in path.read_text()]
-    return print(f"These render no calls and use the fallback: {', '.join(others)}.")
+    return print(f"\n{sum(row[1] == 'native' for row in rows)} of {len(rows)} work natively.")
 
 
 if __name__ == "__main__":

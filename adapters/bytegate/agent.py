@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from bytegate.chat import ToolCall, as_tools, mcp
+from bytegate.chat.wording import RESULT_CUT
 from bytegate.options import check_counts
 from bytegate.results import Result
 from bytegate.vocabulary import Vocabulary
@@ -20,7 +21,6 @@ from bytegate_grammars.errors import BytegateError, Option, TooManyTurns, UsageE
 
 T_co = TypeVar("T_co", covariant=True)
 
-RESULT_CUT = "\n[Cut here: this is the first {kept:,} of {whole:,} characters.]"
 _REPLY_SHARE = 8  # Results are kept whole if they leave this part of the context for the next reply.
 _TOKEN_CHARACTERS = 32  # Real text has far fewer to a token, so no more than this is worth tokenizing.
 
@@ -81,6 +81,8 @@ async def _loop(
     if not isinstance(messages, str | list | tuple):
         raise UsageError(f"messages is a {type(messages).__name__}: pass a string or a list of messages.")
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+    if options.get("continue_final_message") and messages and isinstance(messages[-1], dict):
+        messages[-1] = messages[-1] | {"prefix": True}  # In later turns, it and the reply are one message.
     turns = 0
     try:
         async with mcp.Toolbox(_listed(options.get("tools"))) as toolbox:

@@ -3,6 +3,7 @@
 import pytest
 
 import bytegate
+from agent_tasks import TASKS, parallel
 from chat_formats import SOURCES, SYNTAXES
 from templates import ARGUMENTS, TOOLS, accepts, rendered
 
@@ -20,6 +21,15 @@ def multiply(a: int, b: int) -> int:
 def order_status(order_id: int) -> str:
     """Gets the status of an order."""
     return "shipped"
+
+
+@pytest.mark.parametrize("make", TASKS)
+def test_a_model_does_a_task_in_its_own_syntax(granite, make):
+    task = make()
+    result = granite.run(task.request, tools=task.tools, output=task.output)
+    task.check(result.value if task.output else result.text)
+    assert len(result.messages[1]["tool_calls"]) == (2 if make is parallel else 1)
+    assert result.format == "native"
 
 
 def test_a_tool_loop_ends_in_plain_words(agent_model):

@@ -68,7 +68,8 @@ def load(corpus):
 def test_a_template_that_renders_calls_works_natively(load, name):
     chat = load(name)
     # MiroThinker's macros read their caller's variables, which Jinja does not allow.
-    assert (chat.tool_format == "native") == ("tool_calls" in chat.template and name != "MiroThinker")
+    has_syntax = "tool_calls" in chat.template or name.startswith("LFM2")
+    assert (chat.tool_format == "native") == (has_syntax and name != "MiroThinker")
     assert chat.tool_format == "fallback" or faults(chat, walks=1) == []
 
 

@@ -115,3 +115,28 @@ def test_a_model_that_does_not_reason_just_answers(markers):
     assert not accepts(chat, tokens(chat, "<think>"), output=output)
     with pytest.raises(bytegate.UsageError, match="thinking is -1"):
         chat.turn("Hi", thinking=-1)
+
+
+@pytest.mark.parametrize("thinking", [None, False, 5])
+@pytest.mark.parametrize("name", ["may think", "must think"])
+def test_a_grammar_that_names_the_tags_governs_the_reasoning(markers, name, thinking):
+    chat, text = chat_format(name, markers), "<think>abcdefgh</think>42"
+    tags = '"<think>" /[a-z]+/ "</think>"' if markers == "text" else "<think> /[a-z]+/ </think>"
+    options = {"output": bytegate.lark(f"start: {tags} /[0-9]+/"), "thinking": thinking}
+    assert chat.vocab.decode(chat.render("Hi", **options), special=True).endswith("assistant\n")
+    assert read(chat, text, **options).value == chat.parse(tokens(chat, text), **options).value == text
+    assert read(chat, f"<think>a</think>{text}", **options) is read(chat, "42", **options) is None
+
+
+@pytest.mark.parametrize(
+    "output", [bytegate.regex(r"[a-z]+<\/think>\d+"), bytegate.gbnf('root ::= [a-z]+ "</think>" [0-9]+')]
+)
+def test_an_output_that_only_closes_the_block_goes_on_from_the_prompts_opening(markers, output):
+    chat = chat_format("must think", markers)
+    assert chat.vocab.decode(chat.render("Hi", output=output), special=True).endswith("<think>\n")
+    assert read(chat, "hm⟦</think>⟧42", output=output).value == "hm</think>42"
+
+
+def test_a_value_that_merely_spells_the_tag_comes_after_the_reasoning(markers):
+    chat, output = chat_format("must think", markers), bytegate.json_schema({"const": ["</think>"]})
+    assert read(chat, 'hm</think>["⟦</think>⟧"]', output=output).reasoning == "hm"

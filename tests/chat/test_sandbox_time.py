@@ -26,7 +26,7 @@ def test_one_rendering_runs_out_of_time_and_no_other_begins(source, monkeypatch)
     monkeypatch.setattr(sandbox, "_Meter", lambda: meters.append(meter()) or meters[-1])
     with pytest.raises(UsageError, match="runs for more than"):
         ChatFormat(source, byte_vocab()).render("Hi", tools=[{"name": "ping", "parameters": {}}])
-    assert meters
+    assert len(meters) == 1
 
 
 def test_lists_that_share_their_parts_are_not_compared_without_end(monkeypatch):

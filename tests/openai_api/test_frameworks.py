@@ -6,9 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 import bytegate
+from agent_tasks import TASKS, chain, edit, parallel, typed
 from wire_support import serving
-
-REQUEST, FACT = "What is the status of order 42?", "shipped"
 
 
 class Person(BaseModel):
@@ -16,72 +15,102 @@ class Person(BaseModel):
     age: int
 
 
-@pytest.fixture
-def order_status():
-    calls = []
-
-    def order_status(order_id: int) -> str:
-        """Gets the status of an order."""
-        calls.append(order_id)
-        return FACT
-
-    yield order_status
-    assert calls == [42]
+class Weather(BaseModel):
+    city: str
+    degrees: int
 
 
-@pytest.mark.parametrize(
-    ("api", "stream"), [("responses", False), ("responses", True), ("chat_completions", False)]
-)
-def test_the_openai_agents_sdk_on_its_defaults(agent_model, order_status, api, stream):
-    agents = pytest.importorskip("agents")
-    agents.set_tracing_disabled(True)
-    agents.set_default_openai_client(bytegate.async_openai_client(agent_model), use_for_tracing=False)
-    agents.set_default_openai_api(api)
-    agent = agents.Agent(name="Helper", tools=[agents.function_tool(order_status)])
-
-    async def run():
-        if not stream:
-            return (await agents.Runner.run(agent, REQUEST)).final_output
-        result = agents.Runner.run_streamed(agent, REQUEST)
-        assert [event async for event in result.stream_events()]
-        return result.final_output
-
-    assert FACT in asyncio.run(run())
-
-
-@pytest.mark.parametrize("api", ["OpenAIChatModel", "OpenAIResponsesModel"])
-def test_pydantic_ai(agent_model, order_status, api):
-    pydantic_ai = pytest.importorskip("pydantic_ai")
+def pydantic_ai_model(model, api):
     from pydantic_ai.models import openai as models
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    provider = OpenAIProvider(openai_client=bytegate.async_openai_client(agent_model))
-    agent = pydantic_ai.Agent(
-        getattr(models, api)("local", provider=provider), tools=[order_status], retries=0
+    return getattr(models, api)(
+        "local", provider=OpenAIProvider(openai_client=bytegate.async_openai_client(model))
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "api", "stream"),
+    [
+        (chain, "responses", False),
+        (parallel, "responses", True),
+        (edit, "chat_completions", True),
+        (typed, "chat_completions", False),
+    ],
+)
+def test_the_openai_agents_sdk_on_its_defaults(granite, make, api, stream):
+    agents, task = pytest.importorskip("agents"), make()
+    agents.set_tracing_disabled(True)
+    agents.set_default_openai_client(bytegate.async_openai_client(granite), use_for_tracing=False)
+    agents.set_default_openai_api(api)
+    agent = agents.Agent(
+        name="Helper", tools=[*map(agents.function_tool, task.tools)], output_type=task.output
     )
 
     async def run():
-        async with agent.run_stream(REQUEST) as result:
+        if not stream:
+            return (await agents.Runner.run(agent, task.request)).final_output
+        result = agents.Runner.run_streamed(agent, task.request)
+        assert [event async for event in result.stream_events()]
+        return result.final_output
+
+    task.check(asyncio.run(run()))
+
+
+@pytest.mark.parametrize(
+    ("make", "api"),
+    [
+        (chain, "OpenAIChatModel"),
+        (parallel, "OpenAIChatModel"),
+        (edit, "OpenAIResponsesModel"),
+        (typed, "OpenAIResponsesModel"),
+    ],
+)
+def test_pydantic_ai(granite, make, api):
+    pydantic_ai, task = pytest.importorskip("pydantic_ai"), make()
+    agent = pydantic_ai.Agent(
+        pydantic_ai_model(granite, api), tools=task.tools, output_type=task.output or str, retries=0
+    )
+
+    async def run():
+        async with agent.run_stream(task.request) as result:
             return await result.get_output()
 
-    assert FACT in asyncio.run(run())
+    task.check(asyncio.run(run()))
 
 
-def test_langchain_through_the_base_url_alone(agent_model, order_status):
+@pytest.mark.parametrize("make", TASKS)
+def test_langchain_through_the_base_url_alone(granite, make):
     pytest.importorskip("uvicorn")
-    create_agent = pytest.importorskip("langchain.agents").create_agent
+    create_agent, task = pytest.importorskip("langchain.agents").create_agent, make()
     from langchain_openai import ChatOpenAI
 
-    with serving(agent_model) as url:
+    with serving(granite) as url:
         chat = ChatOpenAI(model="local", base_url=f"{url}/v1", api_key="unused")
-        _, first, _, last = create_agent(chat, [order_status]).invoke({"messages": [REQUEST]})["messages"]
-        assert chat.with_structured_output(Person).invoke("Ana is 31.") == Person(name="Ana", age=31)
-    assert FACT in last.content
-    assert last.usage_metadata["input_token_details"]["cache_read"] > first.usage_metadata["input_tokens"]
+        state = create_agent(chat, task.tools, response_format=task.output).invoke(
+            {"messages": [task.request]}
+        )
+    task.check(state["structured_response"] if task.output else state["messages"][-1].content)
+    first, second, *_ = (message.usage_metadata for message in state["messages"] if message.type == "ai")
+    assert second["input_token_details"]["cache_read"] >= first["input_tokens"]
 
 
-def test_instructor(agent_model):
-    client = pytest.importorskip("instructor").from_openai(bytegate.openai_client(agent_model))
+def test_pydantic_ai_gives_its_output_after_a_result_though_it_requires_a_call(granite):
+    pydantic_ai, cities = pytest.importorskip("pydantic_ai"), []
+
+    def get_weather(city: str) -> str:
+        """Gets the weather in a city."""
+        cities.append(city)
+        return "Snow, 4 degrees"
+
+    agent = pydantic_ai.Agent(
+        pydantic_ai_model(granite, "OpenAIChatModel"), output_type=Weather, tools=[get_weather]
+    )
+    assert (agent.run_sync("What is the weather in Oslo?").output.degrees, cities) == (4, ["Oslo"])
+
+
+def test_instructor(granite):
+    client = pytest.importorskip("instructor").from_openai(bytegate.openai_client(granite))
     messages = [{"role": "user", "content": "Ana is 31."}]
     person = client.create(model="local", messages=messages, response_model=Person, max_retries=0)
     assert (person.name, person.age) == ("Ana", 31)

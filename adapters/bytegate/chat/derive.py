@@ -38,6 +38,11 @@ _BUILT_TAG = re.compile(rf"(?:{TAG.pattern})think(?:{TAG.pattern})")
 _ANY_TAG = re.compile(f"{_BUILT_TAG.pattern}|{TAG.pattern}")
 _LONGEST_PREFIX = 100
 _UNIT = re.compile(rf"{TAG.pattern}|</|\w+|.", re.DOTALL)
+_CALL_EXAMPLE = re.compile(
+    rf'(?P<open>(?:{TAG.pattern})\s*\[?)\{{"name": [^\n]*?"(?P<key>arguments|parameters)": [^\n]*?\}}'
+    rf"(?P<close>\]?\s*(?:{TAG.pattern}))"
+)
+_LIST_AFTER_TAG = re.compile(rf"({TAG.pattern}) followed by a JSON list")
 
 Arguments = dict[str, Any]
 # The assistant's part of a rendered conversation in which it calls FIRST, or FIRST and SECOND.
@@ -156,6 +161,34 @@ def derive_calls(render: RenderCalls, vocab: Markers) -> Calls:
     calls = Calls((head, *_channel_heads(head, vocab)), again, end, finish, fields)
     calls = calls._replace(needs_finish=finish.strip() in rest[-1])
     return calls._replace(id_pattern="[0-9]{1,4}") if numbered else calls
+
+
+def asked_calls(prompt: str, vocab: Markers) -> Calls | None:
+    """The syntax of a template that lists tools and renders no calls, from how its prompt asks for them."""
+    examples = (
+        found for found in _CALL_EXAMPLE.finditer(prompt) if FIRST not in found[0] and SECOND not in found[0]
+    )
+    if example := next(examples, None):
+        head = f'{example["open"]}{{"name": "{NAME}", "{example["key"]}": '
+        if example["open"].rstrip().endswith("["):
+            return Calls((head,), ", " + head.removeprefix(example["open"]), "}", example["close"])
+        return Calls((head,), "\n" + head, "}" + example["close"])
+    if described := _LIST_AFTER_TAG.search(prompt):
+        call = f'{{"name": "{NAME}", "arguments": '
+        return Calls((f"{described[1]}[{call}",), f", {call}", "}", "]")
+    # LFM2's prompt does not ask at all, and its vocabulary has these.
+    start, end = "<|tool_call_start|>", "<|tool_call_end|>"
+    if vocab.marker_id(start) is None or vocab.marker_id(end) is None:
+        return None
+    keywords = Fields(")", "", ", ", ")", "=", "=", "", Notation("'", words=("True", "False", "None")))
+    head, finish = f"{marked_text.marked(start)}[{NAME}(", f"]{marked_text.marked(end)}"
+    return Calls((head,), f", {NAME}(", "", finish, keywords)
+
+
+def asked_wrapper(prompt: str, vocab: Markers) -> tuple[str, str] | None:
+    """The tags that a prompt asks the model to put around its answer."""
+    found = re.search(r"(<(response|answer)>)\W*(</\2>)", marked_text.spelled(prompt))
+    return (marked_text.mark_tags(found[1], vocab), marked_text.mark_tags(found[3], vocab)) if found else None
 
 
 def _fields(render: RenderCalls, empty: str, first: str, last: str, between: list[str]) -> Fields:

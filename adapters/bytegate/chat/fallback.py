@@ -1,65 +1,65 @@
-"""Tools in our own words, for a template that has no place for them."""
+"""What a template has no place for, as text: the tools, how to call them, past calls and their results."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from bytegate.chat.messages import Message
-from bytegate.chat.template_data import Guard, in_call_order, join_users, plain
+from bytegate.chat import wording
+from bytegate.chat.messages import Call, Message
+from bytegate.chat.template_data import Guard, join_users, plain
 from bytegate_grammars.toolcalls.marked_text import spelled
 from bytegate_grammars.toolcalls.syntax import Calls
 from bytegate_grammars.toolcalls.tools import Tool
 
-LONGEST_REQUEST = 1_000  # Characters. A longer message holds a document.
 
-_ABOUT = """\
-You are given a request and some tools. If the tools can do what is asked, make one or more calls. \
-If none of the tools can be used, say so and answer in plain words.
-
-You have these tools:
-{}
-
-Write your calls in this format:
-{}
-
-When you get the results of your calls, use them to answer in plain words."""
-_SEVERAL = "\nIf the request needs several calls:\n"  # Shown only this, a small model always makes two.
-_RESULT = "You called {}, and it returned: {}"
-_IN_WORDS = "I asked: {}\nTell me the answer in plain words"
-_AS_OUTPUT = "Give only the answer"  # Repeated here, the request's sketch would outweigh the result.
-_OR_CALL = ", or take the next step if one is left"
+def about_tools(tools: Sequence[Tool], guard: Guard) -> str:
+    return wording.TOOLS.format(
+        "\n".join(json.dumps(guard(tool.in_brief), ensure_ascii=False) for tool in tools)
+    )
 
 
-def about_tools(tools: Sequence[Tool], calls: Calls, guard: Guard) -> str:
-    """Guarded text, in which only the example's markers are real."""
-
+def about_syntax(calls: Calls) -> str:
     def example(*names: str) -> str:
         return spelled(calls.write((name, {"key": "value"}) for name in names)).strip()
 
-    several = _SEVERAL + example("first_tool", "second_tool") if calls.again else ""
-    listed = "\n".join(json.dumps(guard(tool.in_brief), ensure_ascii=False) for tool in tools)
-    return _ABOUT.format(listed, example("tool_name") + several)
+    several = wording.SEVERAL + example("first_tool", "second_tool") if calls.again else ""
+    return wording.SYNTAX.format(example("tool_name") + several)
 
 
-def as_text(
+def with_calls_as_text(message: Message, calls: Calls, guard: Guard) -> dict[str, Any]:
+    """One of the template's `messages`."""
+    data = plain(message, guard)
+    if message.calls:
+        made = spelled(calls.write((guard(call.name), guard(call.arguments)) for call in message.calls))
+        data["content"] = f"{data['content']}\n{made}" if message.text else made
+    return data
+
+
+def all_as_text(
     messages: list[Message], calls: Calls, guard: Guard, in_words: bool, may_call: bool
 ) -> list[dict[str, Any]]:
-    """The template's `messages`. After results, a small model must be reminded of what it was asked."""
-    messages, request = in_call_order(messages), "for these calls."
+    """The template's `messages`, with results as the user's. A small model then needs the request again."""
+    request, made = wording.NO_REQUEST, tuple[Call, ...]()
     written: list[dict[str, Any]] = []
     for before, message, after in zip([None, *messages], messages, [*messages[1:], None], strict=False):
-        data = plain(message, guard)
+        data, made = with_calls_as_text(message, calls, guard), message.calls or made
         if message.role == "user":
-            request = data["content"] if len(message.text) <= LONGEST_REQUEST else "what stands above."
-        if message.calls:
-            made = spelled(calls.write((guard(call.name), guard(call.arguments)) for call in message.calls))
-            data["content"] = f"{data['content']}\n{made}" if message.text else made
+            request = data["content"] if len(message.text) <= wording.DOCUMENT else wording.LONG_REQUEST
         if message.answers:
-            data = {"role": "user", "content": _RESULT.format(guard(message.answers.name), data["content"])}
+            result = wording.RESULT.format(_told_apart(message.answers, made, guard), data["content"])
+            data = {"role": "user", "content": result}
             if after is None or after.role == "assistant":
-                ask = _IN_WORDS.format(request) if in_words else _AS_OUTPUT
-                data["content"] += f"\n\n{ask}{_OR_CALL * bool(after or may_call)}."
+                ask = wording.IN_WORDS.format(request) if in_words else wording.AS_OUTPUT
+                data["content"] += f"\n\n{ask}{wording.OR_CALL * bool(after or may_call)}."
         written.append(data)
         if before and (message.answers or before.answers):
             join_users(written, len(written) - 1)
     return written
+
+
+def _told_apart(call: Call, made: tuple[Call, ...], guard: Guard) -> str:
+    """The tool's name, and the arguments too if the same turn called it more than once."""
+    name = str(guard(call.name))
+    if sum(other.name == call.name for other in made) == 1:
+        return name
+    return f"{name}({json.dumps(guard(call.arguments), ensure_ascii=False)})"

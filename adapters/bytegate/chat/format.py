@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from bytegate.chat.messages import Message, read_messages
 from bytegate.chat.probe import EFFORTS, Probe, ThinkingOption, budget_of
-from bytegate.chat.prompt import Prompt, Start, settle
+from bytegate.chat.prompt import Prompt, Start, reasoning_tags, settle
 from bytegate.chat.reader import SpecReader, TextReader
 from bytegate.chat.template import Template
 from bytegate.chat.wording import Wording, sketch_of, with_lead_in, with_request
@@ -111,7 +111,12 @@ class ChatFormat:
         _check_flag("continue_final_message", continue_final_message)
         conversation, answer = read_messages(messages), _as_output(output)
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
-        asked = Prompt(probe, conversation, listed, thinking, goes_on=continue_final_message, n_ctx=n_ctx)
+        goes_on, own_tags = (
+            continue_final_message or conversation[-1].is_prefix,
+            reasoning_tags(probe, answer),
+        )
+        thinking = (thinking or True) if own_tags else thinking
+        asked = Prompt(probe, conversation, listed, thinking, goes_on=goes_on, n_ctx=n_ctx, own_tags=own_tags)
 
         def render(
             choice: Any, answer: Constraint[Any] | None, wording: Wording
@@ -122,13 +127,13 @@ class ChatFormat:
             spec = _spec(probe, start, listed, choice, answer, thinking, parallel_tool_calls)
             if asked.has_calls and not (listed or answer or probe.native):
                 spec = replace(spec, calls=probe.calls)  # It would copy our tags from the history.
-            if continue_final_message and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
+            if goes_on and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
                 spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
             return ids, spec
 
         make = partial(self._turn, asked)
         sketch = sketch_of(answer, n_ctx) if answer and describe else Wording()
-        if answer and listed and tool_choice in (None, "auto") and not continue_final_message:
+        if answer and listed and tool_choice in (None, "auto") and not (goes_on or own_tags):
             ids, spec = render("auto", None, Wording())
             either = make(ids, replace(spec, output=answer))
             # A bare call begins as a JSON answer may, so only a grammar of both can tell them apart.
@@ -138,7 +143,7 @@ class ChatFormat:
         may_lead_in = (
             lead_in and describe and self.template and not listed and conversation[-1].role == "user"
         )
-        if answer and may_lead_in and (wording := with_lead_in(answer, n_ctx)):
+        if answer and may_lead_in and not own_tags and (wording := with_lead_in(answer, n_ctx)):
             with suppress(VocabularyError):  # It cannot spell our words.
                 ids, spec = render(tool_choice, answer, wording)
                 ids += self.vocab.encode(wording.lead_in)
@@ -219,8 +224,9 @@ class ChatFormat:
         self, tools: Tools, tool_choice: Any, output: object, thinking: ThinkingOption, parallel: bool
     ) -> ReplySpec:
         probe, listed = self._for_tools(tools, thinking)
-        start = settle(probe, probe.ending(thinking), thinking)[1]
-        return _spec(probe, start, listed, tool_choice, _as_output(output), thinking, parallel)
+        answer = _as_output(output)
+        start = settle(probe, probe.ending(thinking), thinking, reasoning_tags(probe, answer))[1]
+        return _spec(probe, start, listed, tool_choice, answer, thinking, parallel)
 
 
 @blaming("chat_template")

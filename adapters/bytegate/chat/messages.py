@@ -1,5 +1,6 @@
 """Messages as users write them, checked and brought to one shape."""
 
+import hashlib
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ from bytegate_grammars.json_text import load_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")  # The last is OpenAI's older "tool".
+
+# Where Ollama, OpenAI and others put media beside a message's content.
+_MEDIA_KEYS = ("images", "image", "audio", "audios", "video", "videos", "files", "attachments")
 
 
 class Call(NamedTuple):
@@ -24,6 +28,7 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # For a tool's result.
     name: str = ""  # Of the speaker.
+    is_prefix: bool = False  # The assistant's next words go on with this text.
 
 
 @blaming("messages")
@@ -34,10 +39,9 @@ def read_messages(messages: str | Iterable[Any]) -> list[Message]:
     if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
         raise UsageError(f"messages is {reprlib.repr(messages)}: pass a string or a list of messages.")
     found: list[Message] = []
-    waiting: list[Call] = []
+    calls = _CallLog()
     for index, given in enumerate(messages):
-        found.append(_message(given, f"messages[{index}]", waiting))
-        waiting = list(found[-1].calls) or waiting
+        found.append(_message(given, f"messages[{index}]", calls))
     if not found:
         raise UsageError("messages is empty: pass at least one message.")
     return _with_names(found)
@@ -64,30 +68,74 @@ def _with_names(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _message(given: Any, place: str, waiting: list[Call]) -> Message:
+class _CallLog:
+    """Pairs results with calls. Clients leave ids out, repeat them and trim calls away."""
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        # The calls that have no result yet, each with the id that the client gave it.
+        self._waiting: list[tuple[str, Call]] = []
+        self._interrupted: list[tuple[str, Call]] = []  # The user has spoken since these.
+
+    def add(self, call: Call, place: str) -> Call:
+        """The call, with an id that no other has."""
+        given_id = call.id
+        if not given_id or given_id in self._ids:
+            call = call._replace(id=hashlib.sha256(place.encode()).hexdigest()[:9])
+        self._ids.add(call.id)
+        self._waiting.append((given_id, call))
+        return call
+
+    def interrupt(self) -> None:
+        self._waiting, self._interrupted = [], self._waiting + self._interrupted
+
+    def answer(self, call_id: str, name: str, place: str) -> Call:
+        """The call that a result belongs to: without an id, the first of its name. A lost one has no id."""
+        for calls in (self._waiting, self._interrupted):
+            fitting = [entry for entry in calls if not call_id or entry[0] == call_id]
+            if fitting:
+                entry = next((entry for entry in fitting if entry[1].name == name), fitting[0])
+                calls.remove(entry)
+                return entry[1]
+        if self._waiting:
+            raise UsageError(
+                f"{place} answers the call {reprlib.repr(call_id)}, but the calls that wait for a result are "
+                f"{[given_id for given_id, _ in self._waiting]}: answer each call once, with its id."
+            )
+        return Call("", name, {})
+
+
+def _message(given: Any, place: str, log: _CallLog) -> Message:
     given = _fields(given.message if isinstance(given, Reply) else given, place)
     role = given.get("role")
     if role not in ROLES:
         raise UsageError(f"{place} has the role {reprlib.repr(role)}: use one of {', '.join(ROLES)}.")
+    for key in _MEDIA_KEYS:
+        if given.get(key):
+            raise UsageError(f"{place} has {key!r}, and the model reads only text: leave that key out.")
     if role != "assistant" and "content" not in given:
         raise UsageError(f"{place} has only the keys {reprlib.repr([*given])}: put its text under 'content'.")
-    content, name = given.get("content"), _text(given.get("name"), f"{place}.name")
+    content, name = given.get("content"), _text(given.get("name") or given.get("tool_name"), f"{place}.name")
     if role in ("tool", "function"):
         text = _text(to_json(content) if isinstance(content, dict) else content, f"{place}.content")
-        return Message("tool", text, answers=_answered(given.get("tool_call_id"), name, waiting, place))
+        return Message("tool", text, answers=log.answer(_id(given.get("tool_call_id")), name, place))
     text = _text(content, f"{place}.content") or _text(given.get("refusal"), f"{place}.refusal")
+    if role == "user":
+        log.interrupt()
     if role != "assistant":
         return Message("system" if role == "developer" else role, text, name=name)
     reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
     calls = given.get("tool_calls") or [*filter(None, [given.get("function_call")])]
     if not isinstance(calls, list | tuple):
         raise UsageError(f"{place}.tool_calls is {reprlib.repr(calls)}: pass a list of calls.")
+    places = (f"{place}.tool_calls[{index}]" for index in range(len(calls)))
     return Message(
         role,
         text,
         _text(reasoning, f"{place}.reasoning_content"),
-        tuple(_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        tuple(log.add(_call(call, place), place) for call, place in zip(calls, places, strict=True)),
         name=name,
+        is_prefix=given.get("prefix") is True,
     )
 
 
@@ -131,16 +179,8 @@ def _call(given: Any, place: str) -> Call:
         parsed = None
     if not isinstance(parsed, dict):  # Another model may have written anything, and templates need a dict.
         parsed = {"arguments": text}
-    return Call(str(given.get("id") or place), name, parsed)
+    return Call(_id(given.get("id")), name, parsed)
 
 
-def _answered(call_id: Any, name: str, waiting: list[Call], place: str) -> Call:
-    """Takes from `waiting` the call that a result belongs to. Without an id, the first of its name."""
-    for call in sorted(waiting, key=lambda call: call_id is None and call.name != name):
-        if call_id is None or call.id == str(call_id):
-            waiting.remove(call)
-            return call
-    raise UsageError(
-        f"{place} answers the call {reprlib.repr(call_id)}, but the calls that wait for a result are "
-        f"{[call.id for call in waiting]}: append the assistant's message first, and answer each call once."
-    )
+def _id(given: Any) -> str:
+    return "" if given is None else str(given)

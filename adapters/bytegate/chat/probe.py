@@ -12,8 +12,8 @@ from bytegate.chat import derive, template_data
 from bytegate.chat.derive import ANSWER, FIRST, IDS, QUESTION, SECOND, THOUGHT, Unreadable
 from bytegate.chat.messages import Call, Message
 from bytegate.chat.template import Template
-from bytegate.chat.template_data import CallStyle
-from bytegate_grammars.errors import BytegateError, UsageError
+from bytegate.chat.template_data import CallStyle, SystemPlaces
+from bytegate_grammars.errors import ConstraintError, GenerationError, TemplateRefusal, VocabularyError
 from bytegate_grammars.toolcalls import marked_text, syntax
 from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
@@ -26,7 +26,7 @@ _SWITCHES = ("enable_thinking", "thinking")
 _DIALS = ("reasoning_effort", "thinking_effort")
 # A derived syntax is trusted only if these arguments come back from the template unchanged.
 _TRIAL = {
-    "text": 'a "b" \\ é\n{c}',
+    "text": 'a "b" \\ é\n{c} <&',
     "count": -7,
     "flag": False,
     "items": [1.5, "x, y", {"deep": [True, None]}],
@@ -52,11 +52,10 @@ class _Habits(NamedTuple):
 
 
 class Native(NamedTuple):
-    """How a template renders calls."""
+    """A model's own syntax for calls."""
 
     calls: Calls
-    style: CallStyle
-    shows_tools: bool
+    style: CallStyle | None  # None if the template only asks for calls, and renders none.
 
 
 class Probe:
@@ -98,7 +97,7 @@ class Probe:
     @cached_property
     def _habits(self) -> _Habits:
         def renders(habits: _Habits, *messages: Message) -> bool:
-            with suppress(UsageError):
+            with suppress(TemplateRefusal):
                 data = template_data.write(list(messages), CallStyle(), self.template.guard)
                 return QUESTION in self._render(data, [], habits, {"functions": ""})
             return False
@@ -140,11 +139,24 @@ class Probe:
         return self._tail([_ASK], switches=self.switches(thinking), ask=True)
 
     @cached_property
-    def takes_system(self) -> tuple[bool, bool]:
-        """Whether a system message is rendered when it comes first, and when it comes later."""
+    def takes_system(self) -> SystemPlaces:
         note, answer = Message("system", _NOTE), Message("assistant", ANSWER)
         later = self._attempt([Message("system", THOUGHT), _ASK, answer, note, _ASK])
-        return _NOTE in self._attempt([note, _ASK]), _NOTE in later and THOUGHT in later
+        return SystemPlaces(
+            first=_NOTE in self._attempt([note, _ASK]),
+            first_in_any_turn=_NOTE in self._attempt([note, _ASK, answer]),
+            later=_NOTE in later and THOUGHT in later,
+        )
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether the template lists tools, and asks for no syntax that we cannot read."""
+        is_listed = _DESCRIPTION in self._attempt([_ASK], tools=True)
+        return is_listed and bool(self.native or FIRST not in self._calls(CallStyle(), {}))
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return _RESULT in self._attempt([_ASK, Message("assistant", ANSWER), Message("tool", _RESULT)])
 
     @cached_property
     def frame(self) -> Frame:
@@ -155,8 +167,15 @@ class Probe:
         tails = [self._tail([_ASK, message], CallStyle()) for message in (answer, *reasoned)]
         template, prompt = self.template, self.ending(True)
         frame = derive.derive_frame(prompt, tails[0], tails[1:], template.source, template.vocab, self._stops)
-        # If the template never asks for a reply, what precedes an answer is a header, not the model's.
-        return frame if prompt != self._tail([_ASK]) else Frame(frame.thinking)
+        if prompt == self._tail([_ASK]) and marked_text.MARKER.sub("", frame.prefix):
+            return Frame(frame.thinking)  # It never asks for a reply, so words before an answer are a header.
+        wrapper = derive.asked_wrapper(self._attempt([_ASK], ask=True), template.vocab)
+        ending = marked_text.MARKER.match(tails[0].partition(ANSWER)[2])
+        if (
+            ending and ending[0] not in self._stops and not frame.suffix
+        ):  # The model writes it, and then stops.
+            wrapper = "", ending[0]
+        return frame._replace(wrapper=wrapper) if wrapper else frame
 
     @cached_property
     def close_is_header(self) -> bool:
@@ -165,7 +184,7 @@ class Probe:
 
     @cached_property
     def native(self) -> Native | None:
-        """None if the template has no calls, or none that come back as they went in."""
+        """None if the template neither renders calls that come back as they went in, nor asks for any."""
         for text_arguments, no_text, ids in itertools.product((False, True), ("", None), ("short", "named")):
             style = CallStyle(text_arguments, no_text, ids)
             try:
@@ -173,12 +192,13 @@ class Probe:
                     lambda *each, style=style: self._calls(style, *each), self.template.vocab
                 )
                 self._check(calls, style)
-                return Native(
-                    calls, self._refined(style, calls), _DESCRIPTION in self._attempt([_ASK], tools=True)
-                )
-            except (Unreadable, BytegateError):
+                after_answer = self._head_after_answer(calls, style)
+                return Native(calls._replace(after_answer=after_answer), self._refined(style, calls))
+            except (Unreadable, ConstraintError, GenerationError, VocabularyError):
                 continue
-        return None
+        prompt = self._attempt([_ASK], tools=True)
+        asked = derive.asked_calls(prompt, self.template.vocab) if _DESCRIPTION in prompt else None
+        return Native(asked, None) if asked else None
 
     @cached_property
     def calls(self) -> Calls:
@@ -188,6 +208,8 @@ class Probe:
         """Raises unless the grammar accepts the template's own calls, and the parser reads them back."""
         if not calls.trigger and not self.frame.prefix:
             raise Unreadable  # Nothing would tell a call from an answer.
+        if self.frame.prefix and calls.heads[0].startswith(self.frame.prefix):
+            raise Unreadable  # That is an empty answer, which the model would not write.
         # Templates write Python's quotes around a string, but few of them escape it as Python does.
         trial = (
             _TRIAL | {"text": "a, é\n{c}"} if calls.fields and calls.fields.notation.quote == "'" else _TRIAL
@@ -203,6 +225,16 @@ class Probe:
         matcher = vocab.matcher(ReplyConstraint(spec, vocab))
         if matcher.count_allowed([*tokens, min(vocab.eos_ids)]) <= len(tokens):
             raise Unreadable
+
+    def _head_after_answer(self, calls: Calls, style: CallStyle) -> str:
+        """Where answers have a prefix, a call that follows one is a new message, begun by a marker."""
+        both = Message("assistant", ANSWER, calls=(Call(IDS[0], FIRST, {}),))
+        joint, found, _ = (
+            self._tail([_ASK, both], style).partition(self.frame.prefix + ANSWER)[2].partition(FIRST)
+        )
+        is_next = self.frame.prefix and found and joint.startswith(marked_text.OPEN)
+        is_next = is_next and derive.until_stop(joint, self._stops) == joint
+        return joint + "".join(calls.heads[0].partition(marked_text.NAME)[1:]) if is_next else ""
 
     def _refined(self, style: CallStyle, calls: Calls) -> CallStyle:
         def after_result(style: CallStyle, text: str = "", call_id: str = IDS[0]) -> str:
@@ -233,7 +265,8 @@ class Probe:
         ending = answered.partition(ANSWER)[2]
         text = text.removesuffix(derive.common_suffix(text, ending))
         # What ends an answer ends the calls too, even if this vocabulary does not stop at it.
-        return derive.until_stop(text, [*self._stops, *marked_text.TAG.findall(ending)[-1:]])
+        head, name, rest = derive.until_stop(text, self._stops).partition(calls[0].name)
+        return head + name + derive.until_stop(rest, marked_text.TAG.findall(ending)[-1:])
 
     @cached_property
     def _with_tools(self) -> tuple[str, str]:
@@ -260,7 +293,7 @@ class Probe:
                 self.switches(True) if switches is None else switches,
                 ask,
             )
-        except UsageError:
+        except TemplateRefusal:
             return ""
 
 

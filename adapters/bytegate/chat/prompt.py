@@ -2,17 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Sized
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bytegate.chat import fallback, template_data
 from bytegate.chat.derive import opened_thinking
 from bytegate.chat.messages import Message
 from bytegate.chat.probe import Probe, ThinkingOption
+from bytegate.chat.rendering import Renderer
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
+from bytegate_grammars.toolcalls.marked_text import TAG, spelled
 from bytegate_grammars.toolcalls.syntax import Frame
-from bytegate_grammars.toolcalls.tools import Tool, alias_of
+from bytegate_grammars.toolcalls.tools import Tool
 
 Start = tuple[Frame, Literal["open", "optional", "closed"]]  # The reply's frame, and where its reasoning is.
 
@@ -30,6 +31,7 @@ class Prompt:
     may_call: bool = True
     goes_on: bool = False  # Whether the reply continues the last message.
     n_ctx: int | None = None
+    own_tags: tuple[str, ...] = ()  # From `reasoning_tags`.
 
     @property
     def has_calls(self) -> bool:
@@ -37,47 +39,24 @@ class Prompt:
 
     @blaming("messages")
     def tokens(self) -> tuple[list[int], Start]:
-        probe, (*messages, last) = self.probe, template_data.renamed(self.messages, self._alias)
+        probe, (*messages, last) = self.probe, self.messages
         if self.goes_on and (last.role != "assistant" or last.calls):
             raise UsageError(
                 [Option("continue_final_message"), " needs the assistant's text last: add that."]
             )
         messages.append(last._replace(text=last.text + _CUT * self.goes_on))
-        text = None
-        if self.tools and probe.native and probe.native.shows_tools:
-            for form in ("declared", "in_full"):  # Some templates can print only the simplest schemas.
-                with suppress(UsageError):
-                    text = text or self._render(messages, [getattr(tool, form) for tool in self.tools])
-        text = text or self._render(messages, [])
-        check_fits(probe.template.tokenize, text, self.n_ctx)
+        may_call = self.may_call and bool(self.tools)
+        switches = probe.switches(self.thinking)
+        text = Renderer(probe, self.tools, switches, not self.goes_on, self.in_words, may_call).text(messages)
+        check_fits(probe.template.vocab.tokenize, spelled(text), self.n_ctx)  # It must not cut a mark off.
         if not self.goes_on:
-            text, start = settle(probe, text, self.thinking)
+            text, start = settle(probe, text, self.thinking, self.own_tags)
             return probe.template.tokenize(text), start
         if _CUT not in text:
             raise UsageError(
                 ["The template drops the last message: leave out ", Option("continue_final_message"), "."]
             )
         return probe.template.tokenize(text.partition(_CUT)[0]), (Frame(suffix=probe.frame.suffix), "closed")
-
-    def _alias(self, name: str) -> str:
-        return next((tool.alias for tool in self.tools if tool.name == name), None) or alias_of(name)
-
-    def _render(self, messages: list[Message], functions: list[dict[str, Any]]) -> str:
-        probe, guard = self.probe, self.probe.template.guard
-        if not self.has_calls:
-            data = [template_data.plain(message, guard) for message in messages]
-        elif probe.native:
-            data = template_data.write(messages, probe.native.style, guard)
-        else:
-            data = fallback.as_text(
-                messages, probe.calls, guard, self.in_words, self.may_call and bool(self.tools)
-            )
-        if self.tools and not functions:
-            about = fallback.about_tools(self.tools, probe.calls, guard)
-            data.insert(data[0]["role"] == "system", {"role": "system", "content": about})
-        if any(message["role"] == "system" for message in data):
-            data = template_data.fold_system(data, *probe.takes_system)
-        return probe.render(data, functions, probe.switches(self.thinking), ask=not self.goes_on)
 
 
 def check_fits(tokenize: Callable[[str], Sized], text: str, n_ctx: int | None) -> None:
@@ -91,7 +70,22 @@ def check_fits(tokenize: Callable[[str], Sized], text: str, n_ctx: int | None) -
             raise PromptTooLong(count * len(text) // end, n_ctx, is_estimate=True)
 
 
-def settle(probe: Probe, prompt: str, option: ThinkingOption) -> tuple[str, Start]:
+@blaming("output")
+def reasoning_tags(probe: Probe, output: Constraint[Any] | None) -> tuple[str, ...]:
+    """The tags of the template's reasoning that `output` writes itself, if the closing one is among them."""
+    if output is None or output.labels or hasattr(output, "schema") or not (thinking := probe.frame.thinking):
+        return ()
+    table = probe.template.vocab.table
+    grammar = output.grammar_for(table).replace("\\", "")  # A regex may escape the slash.
+
+    def is_named(text: str) -> bool:
+        tag = spelled(next(iter(TAG.findall(text)), text))
+        return tag in grammar or f"<[{table.marker_id(tag)}]>" in grammar
+
+    return tuple(filter(is_named, (thinking.open, thinking.close))) if is_named(thinking.close) else ()
+
+
+def settle(probe: Probe, prompt: str, option: ThinkingOption, own_tags: tuple[str, ...]) -> tuple[str, Start]:
     """Where the prompt leaves the reasoning, once a block that is not wanted has been closed."""
     frame, end, is_off = probe.frame, prompt[-200:].rstrip(), option is not None and not option
     if not (
@@ -99,6 +93,9 @@ def settle(probe: Probe, prompt: str, option: ThinkingOption) -> tuple[str, Star
     ):  # Each effort may have its own tag.
         frame = frame._replace(thinking=opened_thinking(end, probe.template.vocab) or frame.thinking)
     thinking = frame.thinking
+    if own_tags:  # The output is the whole reply. If it opens the block, the prompt must not.
+        is_twice = len(own_tags) == 2 and end.endswith(opening := own_tags[0].strip())
+        return prompt.rstrip().removesuffix(opening) if is_twice else prompt, (Frame(), "closed")
     # A close that ends in the reply's header, as on a channel, also ends every prompt.
     if thinking is None or (end.endswith(thinking.close.strip()) and not probe.close_is_header):
         return prompt, (frame, "closed")

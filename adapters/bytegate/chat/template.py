@@ -17,7 +17,8 @@ from bytegate_grammars.toolcalls import marked_text
 
 _NONCE = str(10**23 + secrets.randbelow(10**23))  # Digits pass through every filter unchanged.
 _WORD = re.compile(r"[^\W_]+")
-_OUR_WORDS = " ".join([*ROLES, *map(str.upper, ROLES), *map(str.title, ROLES), "<tool_call> <tool_response>"])
+_OUR_TAGS = "<tool_call> <tool_response> <|tool_call_start|> <|tool_call_end|>"
+_OUR_WORDS = " ".join([*ROLES, *map(str.upper, ROLES), *map(str.title, ROLES), _OUR_TAGS])
 # Templates look these up in a tool, so they must arrive unchanged.
 _TOOL_WORDS = {"name", "description", "parameters", "type", "properties", "required", "items", "enum"}
 _TOOL_WORDS |= {"object", "array", "string", "integer", "number", "boolean", "null"}

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bytegate.chat.history import one_call_each
 from bytegate.chat.messages import Call, Message
 
 Guard = Callable[[Any], Any]
@@ -22,13 +23,20 @@ class CallStyle(NamedTuple):
     with_text: bool = True  # Whether the message's own text comes before its calls.
 
 
+class SystemPlaces(NamedTuple):
+    """Where a template renders a system message."""
+
+    first: bool
+    first_in_any_turn: bool  # Some put it in the user's last message, and drop it if another comes last.
+    later: bool
+
+
 def write(messages: list[Message], style: CallStyle, guard: Guard) -> list[dict[str, Any]]:
-    """The template's `messages`."""
-    messages = in_call_order(messages)
+    """The template's `messages`, for one that renders calls."""
     ids: dict[str, str] = {}
     count = 0
     written: list[dict[str, Any]] = []
-    for message in messages if style.parallel else _one_call_each(messages):
+    for message in messages if style.parallel else one_call_each(messages):
         data = plain(message, guard)
         if message.calls:
             ids |= {call.id: _id(call, style, count + index) for index, call in enumerate(message.calls)}
@@ -53,7 +61,7 @@ def renamed(messages: list[Message], alias: Callable[[str], str]) -> list[Messag
     ]
 
 
-def fold_system(data: list[dict[str, Any]], first: bool, later: bool) -> list[dict[str, Any]]:
+def fold_system(data: list[dict[str, Any]], places: SystemPlaces) -> list[dict[str, Any]]:
     """Joins the opening system messages, and gives the user those that the template would drop or refuse."""
     folded: list[dict[str, Any]] = []
     for message in data:
@@ -61,8 +69,9 @@ def fold_system(data: list[dict[str, Any]], first: bool, later: bool) -> list[di
             folded[0]["content"] += "\n\n" + message["content"]
         else:
             folded.append(message)
+    first = places.first if data[-1]["role"] == "user" else places.first_in_any_turn
     for index in reversed(range(len(folded))):
-        if folded[index]["role"] == "system" and not (later if index else first):
+        if folded[index]["role"] == "system" and not (places.later if index else first):
             folded[index]["role"] = "user"
             join_users(folded, index + 1)
             join_users(folded, index)
@@ -86,47 +95,6 @@ def _id(call: Call, style: CallStyle, index: int) -> str:
     if style.ids == "short" and not (len(call.id) == 9 and call.id.isascii() and call.id.isalnum()):
         return hashlib.sha256(call.id.encode(errors="replace")).hexdigest()[:9]
     return call.id
-
-
-def _one_call_each(messages: list[Message]) -> list[Message]:
-    """The same conversation, as if each call had waited for the result of the one before."""
-    result: list[Message] = []
-    waiting: list[Call] = []
-    asker = Message("assistant", "")
-
-    def ask(call: Call) -> None:
-        nonlocal asker
-        waiting.remove(call)
-        result.append(asker._replace(calls=(call,)))
-        asker = Message("assistant", "")
-
-    for message in [*messages, None]:
-        if message and message.answers:
-            if message.answers in waiting:
-                ask(message.answers)
-        else:
-            for call in list(waiting):
-                ask(call)
-        if message and message.calls:
-            asker, waiting = message, list(message.calls)
-        elif message:
-            result.append(message)
-    return result
-
-
-def in_call_order(messages: list[Message]) -> list[Message]:
-    """Most syntaxes pair results with calls by position alone, and parallel calls finish in any order."""
-    ordered: list[Message] = []
-    calls: tuple[Call, ...] = ()
-    for message in messages:
-        calls = message.calls or calls
-        place = len(ordered)
-        while message.answers and (other := ordered[place - 1].answers):
-            if calls.index(other) <= calls.index(message.answers):
-                break
-            place -= 1
-        ordered.insert(place, message)
-    return ordered
 
 
 def join_users(data: list[dict[str, Any]], index: int) -> None:

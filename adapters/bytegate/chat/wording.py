@@ -1,4 +1,4 @@
-"""All that bytegate adds to a prompt in asking for an output. `describe=False` leaves it out."""
+"""All the words that bytegate adds to a prompt. `describe=False` leaves out those that ask for an output."""
 
 import re
 import reprlib
@@ -17,7 +17,31 @@ _LABELS, _BEST_LABEL = "Choose from these labels: {}", "The best label for this 
 _YES_OR_NO, _THE_ANSWER = "Answer {}.", "The answer is "
 _ANSWER = "Answer: "
 
-_DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
+# For a template that has no place for tools, for calls or for results.
+TOOLS = """\
+You are given a request and some tools. If the tools can do what is asked, make one or more calls. \
+If none of the tools can be used, say so and answer in plain words.
+
+You have these tools:
+{}"""
+SYNTAX = """\
+Write your calls in this format:
+{}
+
+When you get the results of your calls, use them to answer in plain words."""
+SEVERAL = "\nIf the request needs several calls:\n"  # Shown only this, a small model always makes two.
+RESULT, A_TOOL = "You called {}, and it returned: {}", "a tool"
+IN_WORDS = "I asked: {}\nTell me the answer in plain words"
+NO_REQUEST, LONG_REQUEST = "for these calls.", "what stands above."
+AS_OUTPUT = "Give only the answer"  # Repeated here, the request's sketch would outweigh the result.
+OR_CALL = ", or take the next step if one is left"
+
+# For what a history lacks, where a template insists on it.
+NO_RESULT, NO_REPLY = "The call has no result.", "OK."
+
+RESULT_CUT = "\n[Cut here: this is the first {kept:,} of {whole:,} characters.]"
+
+DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
 _NUMBER_OR_WORD_OF_JSON = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
 
 
@@ -56,7 +80,7 @@ def with_request(messages: list[Message], request: str) -> list[Message]:
     if index is not None:
         # Before a short text, so that requests for one type share their first tokens.
         text = messages[index].text
-        is_document = len(text) > max(_DOCUMENT, 2 * len(request))
+        is_document = len(text) > max(DOCUMENT, 2 * len(request))
         asked = messages[index]._replace(
             text=f"{text}\n\n{request}" if is_document else f"{request}\n\n{text}"
         )

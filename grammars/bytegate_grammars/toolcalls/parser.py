@@ -254,7 +254,7 @@ class ReplyParser(ArgumentsParser):
         block, prefix = self.spec.thinking, self.spec.frame.prefix
         opening = (block.open,) if block and not self.has_thought else ()
         # A call that may follow text is found as the text ends.
-        heads = () if self.spec.inline_trigger else self.heads
+        heads = () if self.spec.inline_trigger and not prefix else self.heads
         call = _one_of(call=heads).match(self.unread, partial=not self.final)
         if call and call.partial:
             return False
@@ -324,12 +324,16 @@ class ReplyParser(ArgumentsParser):
     # Calls
 
     def _head(self) -> bool:
-        suffix = self.spec.frame.suffix
-        found = self._expect(_one_of(call=self.heads, end=(suffix,) if suffix else ()), "a call")
-        self.in_call = not found
-        if found and found.groupdict().get("end"):
-            return self._go(ReplyParser._over, found.end())
-        return bool(found) and self._start_call(found)
+        suffix, later = self.spec.frame.suffix, self.calls.after_answer
+        heads = (*self.heads, later) if self.heads and later else self.heads
+        call = _one_of(call=heads).match(self.unread, partial=not self.final)
+        # The answer's suffix may also be how a call begins.
+        found = call or self._expect(_one_of(call=heads, end=(suffix,) if suffix else ()), "a call")
+        if not found or found.partial:
+            self.in_call = self.unread.strip() != marked_text.to_bytes(suffix)
+            return False
+        self.in_call = False
+        return self._start_call(found) if call else self._go(ReplyParser._over, found.end())
 
     def _start_call(self, head: Any) -> bool:
         name = head["name"].decode(errors="replace")

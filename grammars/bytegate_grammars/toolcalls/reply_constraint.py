@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from bytegate_grammars.constraint import Constraint, Deferred, JsonPart, Markers, Watcher
+from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, Deferred, JsonPart, Markers, Watcher
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.json_text import pointer_to
 from bytegate_grammars.quoting import literal
+from bytegate_grammars.schema.forced_length import forces_little
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.argument_grammar import FieldsGrammar, object_grammar
 from bytegate_grammars.toolcalls.collector import Collector
@@ -98,6 +100,7 @@ class _JsonFinder(ReplyParser):
 
 
 class _ReplyGrammar:
+    @compiling()
     def __init__(self, spec: ReplySpec, vocab: Markers) -> None:
         self.spec = spec
         self.writer = writer = MarkedWriter(vocab, spec.calls.id_pattern if spec.calls else "")
@@ -121,7 +124,9 @@ class _ReplyGrammar:
         else:
             opening = writer.through(self.space, thinking.open.strip())
             ways = [f"{opening} {self._thought(thinking)} {body(True)}", body(False)]
-        self.grammar = writer.grammar(" | ".join(ways))
+        is_short = not spec.output or spec.output.grammar_for(writer).endswith(FORCES_LITTLE)
+        is_short = is_short and all(forces_little(tool.json.plan) for tool in spec.tools)
+        self.grammar = writer.grammar(" | ".join(ways)) + FORCES_LITTLE * is_short
 
     def _thought(self, thinking: Thinking) -> str:
         writer, close, budget = self.writer, thinking.close.strip(), self.spec.budget
@@ -148,7 +153,8 @@ class _ReplyGrammar:
         )
         body += f" ({writer.text(spec.frame.suffix)})?" if spec.frame.suffix else ""
         if prefix := spec.frame.prefix:
-            return f"{writer.through(SPACE, prefix) if has_thought else writer.text(prefix)} {body}"
+            is_exact = prefix.startswith(marked_text.OPEN) and not has_thought
+            return f"{writer.text(prefix) if is_exact else writer.through(SPACE, prefix)} {body}"
         if spec.exact_start:
             return f"{writer.text(spec.gap(has_thought))} {body}"
         # Whitespace must commit the model neither to reasoning nor to a call.
@@ -175,7 +181,15 @@ class _ReplyGrammar:
         """All the calls of a reply, with any text around them. `at_once` allows none before the first."""
         writer, spec = self.writer, self.spec
         has_text_before = spec.inline_trigger and not spec.required and not at_once
-        first = self._block(calls, ANY_SPACE if at_once else self._text() if has_text_before else self.space)
+        if has_text_before and spec.frame.prefix:
+            later = self._block(calls._replace(heads=(calls.after_answer,)), ANY)
+            first = writer.either(
+                [self._block(calls, self.space), f"{writer.through(SPACE, spec.frame.prefix)} {later}"]
+            )
+        else:
+            first = self._block(
+                calls, ANY_SPACE if at_once else self._text() if has_text_before else self.space
+            )
         if spec.has_text_between_calls:
             return writer.rule(f"{first} {self._block(calls, ANY)}* {self._wrapped(writer.terminal(ANY))}")
         return writer.rule(f"{first} {writer.text(GAP)}")

@@ -71,6 +71,7 @@ class Calls(NamedTuple):
     id_pattern: str = "[A-Za-z0-9]{9}"
     needs_finish: bool = True  # False if the template leaves it out after a single call.
     is_ours: bool = False  # The model knows it only from our prompt.
+    after_answer: str = ""  # The head of a call that follows an answer with a prefix, if one may.
 
     @property
     def trigger(self) -> str:
@@ -169,16 +170,16 @@ class ReplySpec:
     @property
     def inline_trigger(self) -> str | None:
         """What ends free text and begins a call, if a call may follow text."""
-        if self.calls is None or self.calls.bare or self.frame.prefix or self.output is not None:
+        if self.calls is None or self.calls.bare or self.output is not None:
             return None
-        return self.calls.trigger
+        return (trigger_of(self.calls.after_answer) or None) if self.frame.prefix else self.calls.trigger
 
     @property
     def has_text_between_calls(self) -> bool:
         """Whether free text may also follow a call. In our own syntax, that would be a made-up result."""
         return bool(
             self.inline_trigger
-            and not self.required
+            and not (self.required or self.frame.prefix)
             and self.format == "native"
             and self.calls
             and self.calls.again

@@ -12,6 +12,7 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, blaming
 from bytegate_grammars.quoting import printable, require_unicode
 from bytegate_grammars.schema import JsonConstraint
@@ -74,6 +75,7 @@ class Tool:
 
 
 @blaming("tools")
+@compiling()
 def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
     """Checks a list of tools, without a model. One `ConstraintError` lists the problems of them all."""
     if tools is None:
