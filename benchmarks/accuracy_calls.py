@@ -214,7 +214,7 @@ def in_process(path, threads):
 @contextmanager
 def with_llama_server(path, threads):
     with llama_server(path, "--jinja", threads=threads, n_ctx=4096) as url:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=None)
         yield {"llama-server": partial(through_client, client)}
 
 

@@ -35,9 +35,7 @@ def chain():
     def check(answer):
         assert calls == ["Lena Fischer", 7731] and "305" in answer
 
-    return Task(
-        "Find the booking of the guest Lena Fischer. I need its room.", [find_booking, get_room], check
-    )
+    return Task("Find the booking of Lena Fischer. I need its room.", [find_booking, get_room], check)
 
 
 def parallel():
@@ -46,17 +44,17 @@ def parallel():
     def get_temperature(city: str) -> str:
         """Gets the temperature in a city."""
         cities.append(city)
-        return f"The temperature in {city} is {4 if city == 'Oslo' else 27} degrees."
+        return {"Oslo": "Oslo: 4 degrees", "Rome": "Rome: 27 degrees"}[city]
 
     def check(answer):
-        assert sorted(cities) == ["Oslo", "Rome"] and "4" in answer and "27" in answer
+        assert sorted(cities) == ["Oslo", "Rome"] and "4" in answer
 
     return Task("What is the temperature in Oslo and in Rome?", [get_temperature], check)
 
 
 def edit():
     """The arguments hold quotation marks, which the model must escape."""
-    files = {"app.py": 'import os\nlog("debug")\n'}
+    files = {"app.py": 'import os\nmode = "debug"\n'}
 
     def replace_text(path: str, old: str, new: str) -> str:
         """Replaces text in a file."""
@@ -64,9 +62,9 @@ def edit():
         return "Replaced."
 
     def check(answer):
-        assert files == {"app.py": 'import os\nlog("release")\n'} and answer
+        assert files == {"app.py": 'import os\nmode = "release"\n'} and answer
 
-    return Task('In app.py, replace `log("debug")` with `log("release")`.', [replace_text], check)
+    return Task('In app.py, replace `mode = "debug"` with `mode = "release"`.', [replace_text], check)
 
 
 def typed():

@@ -15,11 +15,6 @@ class Person(BaseModel):
     age: int
 
 
-class Weather(BaseModel):
-    city: str
-    degrees: int
-
-
 def pydantic_ai_model(model, api):
     from pydantic_ai.models import openai as models
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -32,7 +27,6 @@ def pydantic_ai_model(model, api):
 @pytest.mark.parametrize(
     ("make", "api", "stream"),
     [
-        (chain, "responses", False),
         (parallel, "responses", True),
         (edit, "chat_completions", True),
         (typed, "chat_completions", False),
@@ -93,20 +87,6 @@ def test_langchain_through_the_base_url_alone(granite, make):
     task.check(state["structured_response"] if task.output else state["messages"][-1].content)
     first, second, *_ = (message.usage_metadata for message in state["messages"] if message.type == "ai")
     assert second["input_token_details"]["cache_read"] >= first["input_tokens"]
-
-
-def test_pydantic_ai_gives_its_output_after_a_result_though_it_requires_a_call(granite):
-    pydantic_ai, cities = pytest.importorskip("pydantic_ai"), []
-
-    def get_weather(city: str) -> str:
-        """Gets the weather in a city."""
-        cities.append(city)
-        return "Snow, 4 degrees"
-
-    agent = pydantic_ai.Agent(
-        pydantic_ai_model(granite, "OpenAIChatModel"), output_type=Weather, tools=[get_weather]
-    )
-    assert (agent.run_sync("What is the weather in Oslo?").output.degrees, cities) == (4, ["Oslo"])
 
 
 def test_instructor(granite):

@@ -38,19 +38,17 @@ def with_calls_as_text(message: Message, calls: Calls, guard: Guard) -> dict[str
 def all_as_text(
     messages: list[Message], calls: Calls, guard: Guard, in_words: bool, may_call: bool
 ) -> list[dict[str, Any]]:
-    """The template's `messages`, with results as the user's. A small model then needs the request again."""
-    request, made = wording.NO_REQUEST, tuple[Call, ...]()
+    """The template's `messages`, with results as the user's, who then says what is to come next."""
+    made: tuple[Call, ...] = ()
     written: list[dict[str, Any]] = []
     for before, message, after in zip([None, *messages], messages, [*messages[1:], None], strict=False):
         data, made = with_calls_as_text(message, calls, guard), message.calls or made
-        if message.role == "user":
-            request = data["content"] if len(message.text) <= wording.DOCUMENT else wording.LONG_REQUEST
         if message.answers:
             result = wording.RESULT.format(_told_apart(message.answers, made, guard), data["content"])
             data = {"role": "user", "content": result}
             if after is None or after.role == "assistant":
-                ask = wording.IN_WORDS.format(request) if in_words else wording.AS_OUTPUT
-                data["content"] += f"\n\n{ask}{wording.OR_CALL * bool(after or may_call)}."
+                as_output = wording.AS_OUTPUT.format(wording.OR_CALL * bool(after or may_call))
+                data["content"] += f"\n\n{wording.IN_WORDS if in_words else as_output}"
         written.append(data)
         if before and (message.answers or before.answers):
             join_users(written, len(written) - 1)

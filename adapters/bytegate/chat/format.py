@@ -40,6 +40,14 @@ class EarlierCalls(NamedTuple):
     others: Constraint[Any]  # For a call of any other tool.
 
 
+class OptionalCalls(NamedTuple):
+    """What it takes to withdraw a call."""
+
+    spec: ReplySpec
+    finish: list[int]  # The tokens that close a block of calls.
+    without: Callable[[], Constraint[Any]]  # For the same reply with no call.
+
+
 @dataclass(frozen=True)
 class Turn:
     """One request: feed `prompt`, sample under `constraint`, and hand the tokens to a `reader()`."""
@@ -53,6 +61,7 @@ class Turn:
     without_output: "Turn | None" = None  # The same prompt with free text,
     answer: "Turn | None" = None  # and the turn to take instead once it has begun no call.
     earlier_calls: EarlierCalls | None = None  # Where a call is required.
+    optional_calls: OptionalCalls | None = None  # Where none is.
 
 
 def plain_turn(vocab: Vocabulary, token_ids: Sequence[int], output: object = None) -> Turn:
@@ -196,6 +205,12 @@ class ChatFormat:
         taken = {call.id for message in asked.messages for call in message.calls}
         reader = partial(SpecReader, self.vocab.table, spec, ids, taken)
         turn = Turn(ids, self._constraint(spec), spec.output, reader, asked.goes_on)
+        if spec.calls and spec.tools and not spec.required:
+            without = partial(self._constraint, replace(spec, tools=()))
+            return replace(
+                turn,
+                optional_calls=OptionalCalls(spec, asked.probe.template.encode(spec.calls.finish), without),
+            )
         if spec.required and (made := _calls_since_user(asked.messages)):
             others = tuple(tool for tool in spec.tools if tool.name not in dict(made))
             if others:

@@ -31,17 +31,16 @@ Write your calls in this format:
 When you get the results of your calls, use them to answer in plain words."""
 SEVERAL = "\nIf the request needs several calls:\n"  # Shown only this, a small model always makes two.
 RESULT, A_TOOL = "You called {}, and it returned: {}", "a tool"
-IN_WORDS = "I asked: {}\nTell me the answer in plain words"
-NO_REQUEST, LONG_REQUEST = "for these calls.", "what stands above."
-AS_OUTPUT = "Give only the answer"  # Repeated here, the request's sketch would outweigh the result.
-OR_CALL = ", or take the next step if one is left"
+# After results. If this repeated the request, a small model would repeat its call.
+IN_WORDS = "Unless a step is left, tell me in a sentence what that means."
+AS_OUTPUT, OR_CALL = "Give only the answer{}.", ", or take the next step if one is left"
 
 # For what a history lacks, where a template insists on it.
 NO_RESULT, NO_REPLY = "The call has no result.", "OK."
 
 RESULT_CUT = "\n[Cut here: this is the first {kept:,} of {whole:,} characters.]"
 
-DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
+_DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
 _NUMBER_OR_WORD_OF_JSON = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
 
 
@@ -80,7 +79,7 @@ def with_request(messages: list[Message], request: str) -> list[Message]:
     if index is not None:
         # Before a short text, so that requests for one type share their first tokens.
         text = messages[index].text
-        is_document = len(text) > max(DOCUMENT, 2 * len(request))
+        is_document = len(text) > max(_DOCUMENT, 2 * len(request))
         asked = messages[index]._replace(
             text=f"{text}\n\n{request}" if is_document else f"{request}\n\n{text}"
         )

@@ -22,6 +22,7 @@ from bytegate.decoding.policies.repair import Repairing
 from bytegate.decoding.policies.repetition import Repetition
 from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, option_trees
 from bytegate.decoding.policies.speculation import History, Speculation
+from bytegate.decoding.policies.tool_names import UnknownTool
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript
@@ -191,6 +192,14 @@ class Preparer:
         if turn.earlier_calls:
             others = partial(matcher_for, turn.earlier_calls.others)
             yield partial(NewCall, reader=turn.reader, made=turn.earlier_calls.made, matcher=others)
+        if optional := (turn.without_output or turn).optional_calls:
+            yield partial(
+                UnknownTool,
+                spec=optional.spec,
+                finish=optional.finish,
+                prompt=(turn.answer or turn).prompt,
+                matcher=lambda: matcher_for(turn.answer.constraint if turn.answer else optional.without()),
+            )
         yield Backtracking
         if options.get("repair", True):
             yield Repairing

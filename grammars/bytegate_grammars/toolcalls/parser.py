@@ -242,7 +242,17 @@ class ReplyParser(ArgumentsParser):
         self.thinking = self.has_thought = spec.block == "open"
         self.in_call = self.has_called = False
 
+    @property
+    def is_in_head(self) -> bool:
+        """Whether the unread bytes may be the start of a call, up to its arguments."""
+        return self.state in (ReplyParser._begin, ReplyParser._head, ReplyParser._between_calls) and bool(
+            self.unread.strip()
+        )
+
     def on_thought_start(self) -> None: ...
+    def on_head(self, name: bytes, name_offset: int, is_in_block: bool) -> None:
+        """A call begins at `offset`. It `is_in_block` if it shares a list or a tag with the one before."""
+
     def on_thought(self, data: bytes) -> None: ...
     def on_text(self, data: bytes) -> None: ...
     def on_call(self, written_id: bytes | None) -> None: ...
@@ -339,6 +349,8 @@ class ReplyParser(ArgumentsParser):
         name = head["name"].decode(errors="replace")
         if name not in self.spec.by_alias:
             self.fail(f"The model called {name!r}, but the tools are {list(self.spec.by_alias)}.")
+        before_name = self.unread[: head.start("name")].translate(None, b"\xff\xfe")
+        self.on_head(head["name"], self.offset + len(before_name), self.state is ReplyParser._between_calls)
         self.tool, self.in_call, self.has_called = self.spec.by_alias[name], True, True
         self._go(self._start_arguments(self.calls.fields), head.end())
         self.on_call(head.groupdict().get("id"))
