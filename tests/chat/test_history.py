@@ -93,7 +93,12 @@ def test_no_published_template_refuses_or_drops_a_message(corpus, name):
         assert set(words(shown(chat, messages, tools=TOOLS))) == set(words(messages)), label
 
 
-@given(kinds=st.lists(st.sampled_from("suacr"), min_size=1, max_size=9), name=st.sampled_from([*STRICT]))
+@given(
+    kinds=st.lists(st.sampled_from("suacr"), min_size=1, max_size=9).filter(
+        lambda kinds: set(kinds) != {"r"}
+    ),
+    name=st.sampled_from([*STRICT]),
+)
 def test_roles_may_come_in_any_order(kinds, name):
     messages, waiting = [], []
     for number, kind in enumerate(kinds):

@@ -44,6 +44,9 @@ def read_messages(messages: str | Iterable[Any]) -> list[Message]:
         found.append(_message(given, f"messages[{index}]", calls))
     if not found:
         raise UsageError("messages is empty: pass at least one message.")
+    if all(message.role == "tool" for message in found):
+        lost = f"the result of the call {reprlib.repr(calls.lost_id)}"
+        raise UsageError(f"messages has nothing before {lost}: send the whole conversation each time.")
     return _with_names(found)
 
 
@@ -72,6 +75,7 @@ class _CallLog:
     """Pairs results with calls. Clients leave ids out, repeat them and trim calls away."""
 
     def __init__(self) -> None:
+        self.lost_id = ""  # Of the last result whose call is not there.
         self._ids: set[str] = set()
         # The calls that have no result yet, each with the id that the client gave it.
         self._waiting: list[tuple[str, Call]] = []
@@ -102,6 +106,7 @@ class _CallLog:
                 f"{place} answers the call {reprlib.repr(call_id)}, but the calls that wait for a result are "
                 f"{[given_id for given_id, _ in self._waiting]}: answer each call once, with its id."
             )
+        self.lost_id = call_id
         return Call("", name, {})
 
 
