@@ -60,7 +60,8 @@ def unmasked(model, prompt, case):
     for chunk in model.start(prompt, raw=True, max_tokens=12 if is_choice else MAX_TOKENS):
         text += chunk.text
         if is_choice and (word := re.match(r"\W*(\w+)\W", text + " " * bool(chunk.result))):
-            return next((each for each in case["labels"] if is_same(word[1], each)), None)
+            said = {"yes": True, "no": False}.get(word[1].lower(), word[1])
+            return next((each for each in case["labels"] if is_same(said, each)), None)
         with suppress(ValueError):
             return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
     return None

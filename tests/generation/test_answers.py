@@ -113,6 +113,11 @@ def test_a_temperature_draws_from_the_same_scores_after_the_same_prompt():
     assert 40 < sum(each.value is Colour.RED for each in drawn) < 80
 
 
+def test_a_yes_or_a_no_counts_for_a_boolean():
+    odds = {"": {"N": 0.4, "n": 0.2, "t": 0.3, "f": 0.1}}
+    assert with_odds(odds).generate([0], bool).probabilities == pytest.approx({False: 0.7, True: 0.3})
+
+
 def test_a_validator_sees_only_the_option_that_wins():
     seen = []
     merged = Annotated[Literal["a", "b", "c"], AfterValidator(lambda option: seen.append(option) or "same")]
@@ -125,7 +130,7 @@ def test_a_validator_sees_only_the_option_that_wins():
     [
         (Colour, "Choose from these labels: red, blue", "The best label for this is "),
         (bytegate.choice(["yes", "no"]), "Answer yes or no.", 'The answer is "'),
-        (bool, '{"answer": boolean}', '{"answer": '),
+        (bool, "user\nHi", "Answer: "),
         (Literal[1, 2], '{"answer": 1 | 2}', '{"answer": '),
         (bytegate.regex(r"\d+"), r"\d+", "Answer: "),
         (Person, '"name"', "assistant\n"),

@@ -60,6 +60,8 @@ def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
     A model opens its reply with a sentence, so without a lead-in the first allowed token is mere chance.
     """
     is_json, labels, room = isinstance(output, JsonConstraint), [*output.labels], _room(n_ctx)
+    if is_json and output.shape == "boolean":  # Asked for JSON, small models turn their own no into true.
+        return Wording(lead_in=_ANSWER)
     if len(labels) > 1 and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, labels)):
         quote, listing = "" if is_json else '"', output.listing(room)
         if {label.strip('"').lower() for label in labels} == {"yes", "no"}:

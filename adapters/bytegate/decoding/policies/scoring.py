@@ -27,6 +27,7 @@ Scores = NDArray[np.float64]  # Log-probabilities, one for each option.
 Trees = Callable[[tuple[str, ...], str], "OptionTree"]  # For options, and the text that stands before each.
 
 _END = -1
+_YES_AND_NO = {"Yes": "true", "yes": "true", "No": "false", "no": "false"}  # How a model says a boolean.
 _WHOLE_TREE = 128  # Branches. Of a larger tree only the likeliest are read,
 _ROUND, _WIDE_ROUNDS, _MOST_ROUNDS = 16, 6, 24  # so many at a time at first, and then one at a time,
 _FAR_BEHIND = 3.0  # until the rest is this far behind a whole option.
@@ -141,13 +142,18 @@ class Scoring(Policy):
         if self._heals and len(stem) > 1 and table.kinds[stem[-1]] == TokenKind.TEXT:
             with suppress(UnicodeDecodeError):
                 stem, tail = stem[:-1], table.pieces[stem[-1]].decode()
+        spellings = _YES_AND_NO if {*self._options} == {*_YES_AND_NO.values()} else {}
         try:
-            tree = self._trees(self._options, tail)
+            tree = self._trees((*self._options, *spellings), tail)
         except VocabularyError:  # The matcher avoids an option that the vocabulary cannot spell.
             return None
         if len(stem) + tree.depth > transcript.n_ctx:
             return None
         scores = yield from tree.score(transcript.logits, stem)
+        for index, option in enumerate(spellings.values(), len(self._options)):
+            same = self._options.index(option)
+            scores[same] = np.logaddexp(scores[same], scores[index])
+        scores = scores[: len(self._options)]
         if self._votes:
             scores = scores + np.log([self._votes[option] for option in self._options])
         odds = np.exp(scores - np.logaddexp.reduce(scores))
