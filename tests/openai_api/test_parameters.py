@@ -176,6 +176,17 @@ def test_a_repair_is_shown_and_can_be_turned_off(repair, number):
     assert choice.explanation["repaired"] == choice.explanation["fields"][""]["repaired"] == repair
 
 
+def test_a_last_message_that_is_a_prefix_is_continued():
+    model, begun = speaker("Yes, it is."), {"role": "assistant", "content": "Yes,", "prefix": True}
+    assert both(model, messages=[*ASK, begun])[0] == " it is."
+    assert bytegate.openai_client(model).responses.create(input=[*ASK, begun]).output_text == " it is."
+
+
+def test_truncation_takes_a_conversation_far_longer_than_the_context():
+    messages = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(6001)]
+    assert create(speaker("ok"), messages, extra_body={"truncation": "auto"}).usage.prompt_tokens > 3000
+
+
 def turns(count):
     """Each of these messages is about 100 tokens."""
     return [{"role": ("user", "assistant")[n % 2], "content": f"<{n}>".ljust(90, ".")} for n in range(count)]
