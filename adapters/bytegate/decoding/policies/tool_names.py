@@ -3,7 +3,6 @@
 A model that has only `delete_file` may write `rename_file`, and the mask would make that `delete_file`.
 """
 
-import copy
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,6 +26,7 @@ class _Head(NamedTuple):
     start: int
     name_start: int
     name: bytes
+    is_first: bool
     is_in_block: bool  # Earlier calls share a list or a tag with it, which is still open.
 
 
@@ -34,7 +34,7 @@ class _HeadFinder(ReplyParser):
     head: _Head | None = None  # The last one.
 
     def on_head(self, name: bytes, name_offset: int, is_in_block: bool) -> None:
-        self.head = _Head(self.offset, name_offset, name, is_in_block)
+        self.head = _Head(self.offset, name_offset, name, not self.has_called, is_in_block)
 
 
 class UnknownTool(Policy):
@@ -52,11 +52,10 @@ class UnknownTool(Policy):
         super().__init__(transcript)
         self._finish, self._prompt, self._without_calls = finish, prompt, matcher
         self._matcher = transcript.matcher  # Under another, no call can come.
-        self._read: list[tuple[Step | None, _HeadFinder]] = [(None, _HeadFinder(spec))]  # After each step.
+        self._parser = _HeadFinder(spec)
+        self._read: list[Step] = []
         self._checked: _Head | None = None
-        self._opening: tuple[int, int] | None = (
-            None  # The index and the token that began the call that is gone.
-        )
+        self._opening: tuple[int, int] | None = None  # Where the withdrawn call began, and its token.
 
     def wants_logits(self) -> bool:
         """A name is often forced, and then nobody would know that the model meant another."""
@@ -79,65 +78,53 @@ class UnknownTool(Policy):
 
     def settled(self, length: int) -> int:
         parser = self._catch_up()
-        return (
-            min(length, self.transcript.step_at(parser.offset)) if parser and not parser.thinking else length
-        )
+        if parser is None or parser.thinking:
+            return length
+        return min(length, self.transcript.step_at(parser.offset))
 
     def _catch_up(self) -> _HeadFinder | None:
-        steps, table, read = self.transcript.steps, self._matcher.table, self._read
+        steps, table, count = self.transcript.steps, self._matcher.table, len(self._read)
         if self.transcript.matcher is not self._matcher:
             return None
-        while len(read) > len(steps) + 1 or (len(read) > 1 and read[-1][0] is not steps[len(read) - 2]):
-            read.pop()  # It was taken back.
-        for step in steps[len(read) - 1 :]:
-            parser = copy.copy(read[-1][1])
-            parser.feed(table.pieces[step.token], table.kinds[step.token] != 0)
-            read.append((step, parser))
-        return read[-1][1]
+        if count > len(steps) or (count and self._read[-1] is not steps[count - 1]):  # Some were taken back.
+            self._parser, self._read = _HeadFinder(self._parser.spec), []
+        for step in steps[len(self._read) :]:
+            self._parser.feed(table.pieces[step.token], table.kinds[step.token] != 0)
+            self._read.append(step)
+        return self._parser
 
     def _take_back(self, reason: FinishReason | None = None) -> Work[FinishReason | None]:
         """`reason` if the last call may stay. Otherwise "stop", or None if the reply goes on."""
         transcript, parser = self.transcript, self._catch_up()
-        if parser is None or parser.head is None or parser.head is self._checked:
+        if parser is None or parser.head is None or parser.head == self._checked:
             return reason
         head = self._checked = parser.head
         meant, given = _words((yield from self._meant_name(head))), _words(head.name)
         if meant <= given or given <= meant:  # As in `weather`, `getWeather` and `functions.get_weather`.
             return reason
-        length = transcript.step_at(head.start)
-        if self._read[length][1].head is None:
-            index = transcript.step_at(len(transcript.text) - len(transcript.text[head.start :].lstrip()))
+        length, text = transcript.step_at(head.start), transcript.text
+        if head.is_first:
+            index = transcript.step_at(len(text) - len(text[head.start :].lstrip()))
             self._opening = index, transcript.steps[index].token
             transcript.switch(length, self._prompt, self._without_calls())
             return None
-        rest = transcript.text[
-            transcript.ends[length] : head.start
-        ]  # A token may end one call and begin one.
         transcript.rewind(length)
-        for token in [
-            *self._matcher.table.encode(rest.decode(errors="ignore")),
-            *self._finish * head.is_in_block,
-        ]:
+        # One token may have ended the call before and begun this one.
+        rest = self._matcher.table.encode(text[len(transcript.text) : head.start].decode(errors="ignore"))
+        for token in rest + self._finish * head.is_in_block:
             transcript.take(Step(token, "forced"))
         return "stop"
 
     def _meant_name(self, head: _Head) -> Work[bytes]:
         """What the model writes with no mask, from the first place in the name where the mask stepped in."""
-        transcript, pieces = self.transcript, self._matcher.table.pieces
-        places = range(
-            transcript.step_at(head.name_start), transcript.step_at(head.name_start + len(head.name) - 1) + 1
-        )
-        index = next((index for index in places if transcript.steps[index].refused is not None), None)
-        if index is None:
+        transcript, steps = self.transcript, self.transcript.steps
+        first, last = map(transcript.step_at, (head.name_start, head.name_start + len(head.name) - 1))
+        index = next((index for index in range(first, last) if steps[index].refused is not None), last)
+        if (token := steps[index].refused) is None:
             return head.name
-        ids, text, token = (
-            transcript.ids_at(index),
-            transcript.text[: transcript.ends[index]],
-            transcript.steps[index].refused,
-        )
+        ids, text = transcript.ids_at(index), transcript.text[: transcript.ends[index]]
         for _ in range(min(_LONGEST_NAME, transcript.n_ctx - len(ids) - 1)):
-            assert token is not None
-            ids, text = [*ids, token], text + pieces[token]
+            ids, text = [*ids, token], text + self._matcher.table.pieces[token]
             if not _NAME.fullmatch(text[head.name_start :]):
                 break
             token = int((yield from transcript.logits.after(ids)).argmax())
