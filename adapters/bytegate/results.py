@@ -45,7 +45,7 @@ class Written(NamedTuple):
     pieces: list[bytes]  # Of the steps.
     is_json: bool
     spans: dict[str, tuple[int, int]]
-    probability: float | None  # Of the option, if it was scored.
+    odds: dict[str, float]  # Of the options or tags by their text, if they were scored.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Result(Reply, Generic[T_co]):
         """Each leaf of the value, by its JSON pointer. A bare value is at ""."""
         if self._written is None:
             return {}
-        (pieces, is_json, spans, probability), text = self._written, self.text.encode()
+        (pieces, is_json, spans, odds), text = self._written, self.text.encode()
         origin = b"".join(pieces).rfind(text)
         ends = [end - origin for end in accumulate(map(len, pieces))]
         found = leaves(text) if is_json else [Leaf((), 0, len(text))]
@@ -78,10 +78,11 @@ class Result(Reply, Generic[T_co]):
             # A refusal counts for a leaf from the last comma to the next, so also where it ends the leaf.
             last = len(ends) if leaf is found[-1] else bisect_left(ends, text.index(b",", leaf.end) + 1) + 1
             own = range(bisect_right(ends, leaf.start), min(bisect_left(ends, leaf.end) + 1, len(ends)))
+            written = text[leaf.start : leaf.end].decode()
             fields[leaf.pointer] = Field(
-                json.loads(text[leaf.start : leaf.end]) if is_json else self.value,
+                json.loads(written) if is_json else self.value,
                 spans.get(leaf.pointer),
-                self._confidence(own, pieces, probability),
+                self._confidence(own, pieces, odds.get(self.text.strip(), odds.get(written))),
                 any(step.overruled for step in self.steps[first:last]),
                 any(step.source == "repaired" for step in self.steps[min(first, own.start) : last]),
             )

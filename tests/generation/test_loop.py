@@ -267,13 +267,13 @@ def test_the_loop_goes_back_when_a_duplicate_is_forced(vocab):
         "uniqueItems": True,
         "minItems": 3,
     }
-    chunks = list(preferring("red,", vocab).stream("Hi", colours))
+    chunks = list(preferring("red,", vocab).stream("Hi", colours, logit_bias={0: -1}))  # So it is not scored.
     assert sorted(chunks[-1].result.value) == ["blue", "red", "rust"]
     assert "".join(chunk.text for chunk in chunks) == chunks[-1].result.text
 
 
 def test_a_set_ends_when_its_options_are_used_up():
-    assert preferring(",r")("Hi", set[Literal["red", "blue"]]) == {"red", "blue"}
+    assert preferring(",r")("Hi", tuple[set[Literal["red", "blue"]]]) == ({"red", "blue"},)
 
 
 def test_a_check_that_nothing_passes_ends_in_an_error():

@@ -57,6 +57,7 @@ class Turn:
     output: Constraint[Any] | None  # What the answer alone must satisfy.
     reader: Callable[[], Reader]
     ends_inside_reply: bool = False  # The prompt has begun the reply, perhaps in the middle of a token.
+    has_lead_in: bool = False  # It has done so with our words.
     # Where the model may call or give an output, `prompt` has no sketch, which would sway its choice.
     without_output: "Turn | None" = None  # The same prompt with free text,
     answer: "Turn | None" = None  # and the turn to take instead once it has begun no call.
@@ -157,7 +158,7 @@ class ChatFormat:
                 ids, spec = render(tool_choice, answer, wording)
                 ids += self.vocab.encode(wording.lead_in)
                 if spec.is_plain and (n_ctx is None or len(ids) + _LEAST_ROOM < n_ctx):
-                    return replace(make(ids, spec), ends_inside_reply=True)
+                    return replace(make(ids, spec), ends_inside_reply=True, has_lead_in=True)
         return make(*render(tool_choice, answer, sketch))
 
     def render(

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bytegate.chat.messages import Message
@@ -9,13 +10,15 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 from bytegate_grammars.quotes import example_answer
-from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema import JsonConstraint, TagSet
 
 _FORM = "Answer in this form: {}"
 _KEY = '{"answer": '
 _LABELS, _BEST_LABEL = "Choose from these labels: {}", "The best label for this is "
 _YES_OR_NO, _THE_ANSWER = "Answer {}.", "The answer is "
 _ANSWER = "Answer: "
+_ANOTHER_LABEL, _NO_LABEL = ". If another label applies, it is ", ("none", "none of these")
+NO_TEXT = "N/A"  # It has no tag, so it shows which tags a model likes anyway.
 
 # For a template that has no place for tools, for calls or for results.
 TOOLS = """\
@@ -62,6 +65,8 @@ def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
     is_json, labels, room = isinstance(output, JsonConstraint), [*output.labels], _room(n_ctx)
     if is_json and output.shape == "boolean":  # Asked for JSON, small models turn their own no into true.
         return Wording(lead_in=_ANSWER)
+    if (tags := tags_of(output)) and all(text.startswith('"') for text in tags.members):
+        return Wording(_LABELS.format(tags.listing(_no_label(tags), room)), _BEST_LABEL)
     if len(labels) > 1 and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, labels)):
         quote, listing = "" if is_json else '"', output.listing(room)
         if {label.strip('"').lower() for label in labels} == {"yes", "no"}:
@@ -71,6 +76,19 @@ def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
         sketch = output.sketch(room)
         return Wording(_FORM.format(f"{_KEY}{sketch}}}"), _KEY) if sketch else None
     return None if is_json or not output.shape else sketch_of(output, n_ctx)._replace(lead_in=_ANSWER)
+
+
+def tags_of(output: Constraint[Any] | None) -> TagSet | None:
+    return output.tags if isinstance(output, JsonConstraint) else None
+
+
+def tag_phrasing(tags: TagSet, before: Sequence[str], tag: str | None) -> str:
+    """How the reply goes on from its lead-in with these tags, and then one more or none."""
+    return _ANOTHER_LABEL.join([*before, tag or f'"{_no_label(tags)}"']).removesuffix('"')
+
+
+def _no_label(tags: TagSet) -> str:
+    return _NO_LABEL[f'"{_NO_LABEL[0]}"' in map(str.lower, tags.members)]
 
 
 def with_request(messages: list[Message], request: str) -> list[Message]:

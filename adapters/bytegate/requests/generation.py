@@ -3,12 +3,14 @@
 `Model`, the wire formats and the command all read these chunks, and nothing below them.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from bytegate.chat import CallDelta, Delta, Reader, Reply
+from bytegate.chat.wording import tags_of
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.decoding.transcript import FinishReason, Step
 from bytegate.requests.preparing import Request
@@ -155,11 +157,13 @@ class Generation(Stream[Chunk[Any]]):
             [pieces[step.token] for step in steps],
             isinstance(output, JsonConstraint),
             quoting.spans(reply.text) if quoting else {},
-            odds.get(reply.text, odds.get(reply.text.strip())) if odds else None,
+            {"[]": math.prod(1 - each for each in odds.values())} | odds if odds else {},
         )
         return Result(
             **common,
-            probabilities=_by_option(odds, output.labels) if odds else None,
+            probabilities=_by_option(odds, tags.members if (tags := tags_of(output)) else output.labels)
+            if odds
+            else None,
             source=quoting.source.text if quoting else None,
             _written=written,
         )

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from bytegate.chat import ChatFormat, Turn, check_fits, plain_turn
 from bytegate.chat.messages import read_messages
-from bytegate.chat.wording import example_turns
+from bytegate.chat.wording import NO_TEXT, example_turns, tag_phrasing, tags_of
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.policies.backtracking import Backtracking
 from bytegate.decoding.policies.calls import CallOrAnswer, NewCall
@@ -22,6 +22,7 @@ from bytegate.decoding.policies.repair import Repairing
 from bytegate.decoding.policies.repetition import Repetition
 from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, option_trees
 from bytegate.decoding.policies.speculation import History, Speculation
+from bytegate.decoding.policies.tags import Baseline, TagScoring, TagScoringAfterReasoning
 from bytegate.decoding.policies.tool_names import UnknownTool
 from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
@@ -31,11 +32,12 @@ from bytegate.matching.matcher import Matcher
 from bytegate.matching.sampling import Sampling
 from bytegate.requests.options import ChatOptions, Options, SamplingOptions, checked, may_call
 from bytegate.vocab.table import Table
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
 from bytegate_grammars.quotes import Quoting, Source, needs_source
 from bytegate_grammars.quotes.values import QuotedValues
-from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema import JsonConstraint, TagSet
 from bytegate_grammars.types import as_constraint
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
@@ -52,6 +54,7 @@ class Backend:
     def __init__(self, runtime: Runtime, table: Table, speculate: bool) -> None:
         self.scheduler = Scheduler(runtime, speculate)
         self.option_trees = option_trees(table)
+        self.tag_likings: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda key: [])
         self.history: Callable[[Hashable], History] = lru_cache(_MOST_HISTORIES)(lambda grammar: History())
 
 
@@ -184,6 +187,8 @@ class Preparer:
             yield partial(Scoring, options=labels, votes=votes, trees=trees, heals=turn.ends_inside_reply)
         elif len(labels) > 1:
             yield partial(ScoringAfterReasoning, options=labels, votes=votes, trees=trees)
+        elif (tags := tags_of(turn.output)) and self._may_score:
+            yield self._tag_scoring(turn, tags)
         if turn.ends_inside_reply:
             yield Healing
         if turn.answer and turn.without_output:
@@ -211,9 +216,23 @@ class Preparer:
         if self._top_logprobs is not None:
             yield Logprobs
 
+    @property
+    def _may_score(self) -> bool:
+        return not (self._sampling.logit_bias or may_call(self._options))
+
     def _scored_labels(self, output: Constraint[Any] | None) -> tuple[str, ...]:
-        is_scored = not (self._sampling.logit_bias or may_call(self._options))
-        return (*output.labels,) if output and is_scored else ()
+        return (*output.labels,) if output and self._may_score else ()
+
+    def _tag_scoring(self, turn: Turn, tags: TagSet) -> Callable[[Transcript], Policy]:
+        trees = self._backend.option_trees
+        if turn.output is not turn.constraint:
+            return partial(TagScoringAfterReasoning, tags=tags, trees=trees, heals=False)
+        scoring = partial(TagScoring, tags=tags, trees=trees, heals=turn.ends_inside_reply)
+        if not turn.has_lead_in:
+            return scoring
+        prompt = self._chat_turn(NO_TEXT, turn.output, []).prompt
+        baseline = Baseline(prompt, self._backend.tag_likings((*prompt, *tags.members)))
+        return partial(scoring, phrasing=partial(tag_phrasing, tags), baseline=baseline)
 
     def _examples(
         self, prompt: Any, output: Constraint[Any] | None

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from typing_extensions import TypeVar
 
@@ -25,10 +25,27 @@ from bytegate_grammars.schema.formats import QUOTED, Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
 from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
-from bytegate_grammars.schema.sketch import reached, sketch
+from bytegate_grammars.schema.sketch import list_items, reached, sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
+
+
+class TagSet(NamedTuple):
+    """An output that is a set of listed values."""
+
+    members: dict[str, Any]  # By their JSON.
+    least: int
+    most: int
+    comma: str
+    schema: Schema
+
+    def write(self, texts: Sequence[str]) -> str:
+        return f"[{self.comma.join(texts)}]"
+
+    def listing(self, more: str, room: int) -> str:
+        """Its strings with what the user wrote of them, and one `more`."""
+        return list_items(self.schema, [*map(json.loads, self.members), more], room)
 
 
 class JsonConstraint(Constraint[T_co]):
@@ -135,8 +152,24 @@ class JsonConstraint(Constraint[T_co]):
 
     @cached_property
     def labels(self) -> dict[str, Any]:
-        forms = self.plan.forms_at(())
-        if self.deferred or not all(isinstance(form.domain, Constants) for form in forms):
+        return {} if self.deferred else self._listed(())
+
+    @cached_property
+    def tags(self) -> TagSet | None:
+        """If the whole output is a set of listed values."""
+        match [form.domain for form in self.plan.forms_at(())]:
+            case [Array(unique=True) as array] if not (array.prefix or array.contains):
+                if all(check.keyword == "uniqueItems" for check in self.deferred) and (
+                    members := self._listed((0,))
+                ):
+                    comma = "," if self.whitespace == "compact" else ", "
+                    return TagSet(members, array.least, array.most, comma, self._root)
+        return None
+
+    def _listed(self, path: Path) -> dict[str, Any]:
+        """If only listed values may stand at `path`: each, by its JSON."""
+        forms = self.plan.forms_at(path)
+        if not all(isinstance(form.domain, Constants) for form in forms):
             return {}
         values = [value for form in forms for value in cast(Constants, form.domain).values.values()]
         return {(text := dump_json(each)): self._members.get(text, each) for each in values}

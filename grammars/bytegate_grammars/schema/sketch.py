@@ -68,6 +68,19 @@ def sketch(schema: Schema, room: int) -> tuple[str, bool]:
     return shortened(_Sketcher(expander, 1, 20, math.inf).value(term_of(schema), [schema], 0), room), False
 
 
+def list_items(array: Schema, labels: list[str], room: int) -> str:
+    """The strings that an array may hold, with the notes on each and on the whole."""
+    own = reached([array], Schema.in_place)
+    items = reached(_under(own, "items"), Schema.in_place)
+    notes = _option_notes(items)
+    whole = dict.fromkeys(
+        note for each in own + items if "const" not in each.keywords for note in _notes(each)
+    )
+    note = shortened("; ".join(whole), room // 4)
+    text = listing(bare_labels(labels), [notes.get(label, "") for label in labels], ", ", room - len(note))
+    return _noted(text, note, join=False)
+
+
 class _Sketcher:
     """A term has lost the words around it if it says only a type or a reference, so `sources` go along."""
 

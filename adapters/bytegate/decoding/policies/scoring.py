@@ -138,10 +138,7 @@ class Scoring(Policy):
     def _write_option(self) -> Work[FinishReason | None]:
         """Gives None if the options do not fit in the context, and so must be written token by token."""
         transcript, table = self.transcript, self.transcript.matcher.table
-        stem, tail = transcript.ids, ""
-        if self._heals and len(stem) > 1 and table.kinds[stem[-1]] == TokenKind.TEXT:
-            with suppress(UnicodeDecodeError):
-                stem, tail = stem[:-1], table.pieces[stem[-1]].decode()
+        stem, tail = split_tail(table, transcript.ids) if self._heals else (transcript.ids, "")
         spellings = _YES_AND_NO if {*self._options} == {*_YES_AND_NO.values()} else {}
         try:
             tree = self._trees((*self._options, *spellings), tail)
@@ -166,12 +163,7 @@ class Scoring(Policy):
             added = transcript.matcher.spell(table.pieces[first][len(tail.encode()) :])
             take_healed(transcript, first, added, logits)
             tokens = added[len(transcript) :] + rest
-        room = transcript.max_tokens - len(transcript)
-        for token in tokens[:room]:
-            transcript.take(
-                Step(token, "forced" if transcript.matcher.forced()[:1] == [token] else "sampled")
-            )
-        return "stop" if len(tokens) <= room else "length"
+        return take_scored(transcript, tokens)
 
 
 class ScoringAfterReasoning(Scoring):
@@ -208,13 +200,28 @@ class ScoringAfterReasoning(Scoring):
         return min(length, self.transcript.step_at(max(len(self.transcript.text) - self._longest, 0)))
 
 
+def split_tail(table: Table, prompt: list[int]) -> tuple[list[int], str]:
+    """The prompt without its last token, and that token's text, which may be the start of an option's."""
+    if len(prompt) > 1 and table.kinds[prompt[-1]] == TokenKind.TEXT:
+        with suppress(UnicodeDecodeError):
+            return prompt[:-1], table.pieces[prompt[-1]].decode()
+    return prompt, ""
+
+
+def take_scored(transcript: Transcript, tokens: list[int]) -> FinishReason:
+    room = transcript.max_tokens - len(transcript)
+    for token in tokens[:room]:
+        transcript.take(Step(token, "forced" if transcript.matcher.forced()[:1] == [token] else "sampled"))
+    return "stop" if len(tokens) <= room else "length"
+
+
 def option_trees(table: Table) -> Trees:
     """A cache of trees for one vocabulary."""
 
     @cache
     def enders() -> list[int]:
         pieces, kinds = table.pieces, table.kinds
-        marks = (token for token, piece in enumerate(pieces) if piece[:1] in b'".,}\n' and not kinds[token])
+        marks = (token for token, piece in enumerate(pieces) if piece[:1] in b'".,}]\n' and not kinds[token])
         return [*marks, *table.eos_ids]
 
     @lru_cache(limits.CACHED_GRAMMARS)
