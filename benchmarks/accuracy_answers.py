@@ -117,9 +117,9 @@ def score(values, cases):
     return 2 * right / sum((found is not None) + (wanted is not None) for found, wanted in pairs)
 
 
-def rows(model, others, names, size, given):
+def rows(model, others, names, kinds, size, given):
     scores = {}
-    for kind in given.kinds:
+    for kind in kinds:
         cases = sample(kind, given.part, size if kind in CHOICES + INTENTS else size // 3)
         found = [
             own_values(model, case) | {name: peer(case) for name, peer in others.items()} for case in cases
@@ -139,7 +139,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="*", default=[*FAMILIES], help=", ".join(FAMILIES))
-    parser.add_argument("--kinds", nargs="+", default=[*CHOICES, *INTENTS, "records", "slots"])
+    parser.add_argument("--kinds", nargs="+", help="by default all, but no fields for SmolLM3, which is slow")
     parser.add_argument("--part", choices=["tune", "report"], default="report")
     parser.add_argument("--size", type=int, help="texts of each kind of choice; fields get a third of that")
     parser.add_argument("--threads", type=int, default=2)
@@ -147,10 +147,11 @@ def main():
     given = parser.parse_args()
     for family in given.models:
         path, size = family_gguf(family), given.size or (24 if family == "SmolLM3" else 48)
+        kinds = given.kinds or CHOICES + INTENTS + ["records", "slots"] * (family != "SmolLM3")
         others = peers(path, given.threads) if given.peers else {}
         names = [*OWN, *others]
         with bytegate.load(path, n_ctx=2048, n_threads=given.threads) as model:
-            print_table(family, ["Kind", "Texts", *names], rows(model, others, names, size, given))
+            print_table(family, ["Kind", "Texts", *names], rows(model, others, names, kinds, size, given))
 
 
 if __name__ == "__main__":
