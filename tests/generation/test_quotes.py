@@ -295,6 +295,8 @@ def read(kind, source, printed, locale=None):
         (datetime.date, "12 [05-JAN-2017] 10:15", None, "2017-01-05"),
         (datetime.date, "On [March 3rd, 2021].", None, "2021-03-03"),
         (datetime.date, "On the [3rd of\nMay 2021]", None, "2021-05-03"),
+        (datetime.date, "Due [5MARCH21]", None, "2021-03-05"),
+        (datetime.date, "Le [1er mars 2021]", "fr_FR", "2021-03-01"),
         (datetime.date, "Am [3. März 2021]", None, "2021-03-03"),
         (datetime.date, "El [3 de abril de 2021]", "es", "2021-04-03"),
         (datetime.date, "于[2021年3月4日]", None, "2021-03-04"),
@@ -430,6 +432,18 @@ def test_a_set_of_quoted_values_loses_a_repeat(vocab):
     assert (
         model.generate(RECEIPT, set[Annotated[datetime.date, Quoted()]]).text
         == '["2018-01-28", "2018-02-15"]'
+    )
+
+
+@pytest.mark.parametrize("max_tokens", range(24, 60, 5))
+def test_a_closed_or_cut_output_with_quoted_values_is_valid_or_an_error(vocab, max_tokens):
+    output = list[Annotated[datetime.date, Quoted()]]
+    model = writing(json.dumps(["28-01-18", "15-02-18"] * 2), vocab)
+    closed = model.generate(RECEIPT, output, max_tokens=max_tokens, on_limit="close")
+    assert closed.value and len(closed.steps) <= max_tokens
+    [cut] = model.batch([RECEIPT], output, max_tokens=max_tokens)
+    assert (
+        isinstance(cut.error, bytegate.Truncated) or json.loads(cut.text) == ["2018-01-28", "2018-02-15"] * 2
     )
 
 

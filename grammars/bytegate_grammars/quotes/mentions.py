@@ -40,7 +40,8 @@ _SCALES = {"k": 3, "K": 3, "thousand": 3, "M": 6, "million": 6, "bn": 9, "billio
 _SCALE = re.compile(r"(?:[kKM]|\s?(?:bn|thousand|[mb]illion|trillion))\b").match
 _NUMBER_LOCALES = {".": ("en_US", "en_IN"), ",": ("de_DE",)}  # India groups in twos.
 
-_DAY, _MONTH, _YEAR = r"\d\d?(?:\p{L}{1,2}|[.º°])?", r"\p{L}[\p{L}\p{M}]{2,}\.?", r"(?:\d{4}|\d\d)"
+_DAY, _YEAR = r"\d\d?(?:\p{L}{1,2}|[.º°])??", r"(?:\d{4}|\d\d)"
+_MONTH = r"(?P<month>\p{L}[\p{L}\p{M}]{2,})\.?"
 _GAP = r"(?:,?\s{1,3}(?:(?:of|del?)\s)?|[-/.])?"
 _WORDED = rf"{_DAY}{_GAP}{_MONTH}{_GAP}{_YEAR}|\d{{4}}[-/ ]{_MONTH}[-/ ]\d\d?"
 _WORDED_DATE = rf"(?:(?<!\d[:.]?)(?:{_WORDED})|\b{_MONTH}\s{{0,3}}{_DAY},?\s{{1,3}}{_YEAR})(?![.:]?\d)"
@@ -133,7 +134,8 @@ def _dates(text: str, locale: Locale | None) -> Iterator[Mention]:
     languages = (locale.language, "en") if locale else _LANGUAGES
     found = {match.span(): _read_date(match[0], order) for match in regex.finditer(_NUMERIC_DATE, text)}
     for match in regex.finditer(_WORDED_DATE, text, overlapped=True):
-        if moment := _parsed(match[0], languages):
+        is_month = _parsed(f"15 {match['month']} 2001", languages)  # Cached, and most words are none.
+        if is_month and (moment := _parsed(match[0], languages)):
             found[match.span()] = {"words": moment.date().isoformat()}
     return _settled(found, order)
 
