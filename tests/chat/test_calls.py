@@ -357,7 +357,7 @@ def test_a_template_without_tools_falls_back(markers):
         special=True,
     )
     assert prompt.index('"name": "add"') < prompt.index("Hi") < prompt.index(reply.tool_calls[0].json)
-    assert "<|im_start|>user\nYou called add, and it returned: 5\n\nI asked: Hi\n" in prompt
+    assert "<|im_start|>user\nYou called add, and it returned: 5\n\nUnless a step is left" in prompt
 
 
 QWEN = "<tool_call><function=f><parameter=s>%s</parameter><parameter=n>%s</parameter></function></tool_call>"

@@ -21,7 +21,7 @@ from tiny_models import SWITCH, LlamaCpp, Mlx, Transformers
 DROPPING = CHATML.replace("assistant\n{% endif %}", "assistant\n(thought)\n{% endif %}")
 RULES = "Follow these rules with care. " * 20
 WORD = bytegate.regex("[a-z]{12}")
-PLAIN = {"describe": False, "logprobs": True, "allow_repeats": True}
+PLAIN = {"describe": False, "logprobs": True, "allow_repeats": True, "repair": False}
 LIBRARIES = {"llamacpp": LlamaCpp, "transformers": Transformers, "mlx": Mlx}
 KINDS = ["dense", "window", "hybrid", "longrope"]
 MAIN = [f"{library}-{kind}" for library in LIBRARIES for kind in KINDS]
