@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 export PYTHONPATH := examples
 
-.PHONY: demo test lint bench accuracy accuracy-peers conformance package
+.PHONY: demo test lint bench accuracy accuracy-labelled accuracy-peers conformance package
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -21,7 +21,11 @@ bench: .venv/.bench .venv-guidance/.done
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 accuracy: .venv/.test
-	for each in benchmarks/accuracy_*.py; do $(BIN)/python $$each || exit; done
+	$(BIN)/python benchmarks/accuracy_answers.py
+	$(BIN)/python benchmarks/accuracy_calls.py
+
+accuracy-labelled: .venv/.test
+	$(BIN)/python benchmarks/accuracy_fields.py
 
 accuracy-peers: .venv/.bench
 	$(BIN)/python benchmarks/accuracy_answers.py Granite SmolLM2 --peers

@@ -15,6 +15,7 @@ from statistics import mean
 from typing import Literal
 
 import bytegate
+from bytegate.labelled.scores import Score
 from timing import print_table
 from workloads import FAMILIES, answers, family_gguf
 
@@ -106,15 +107,14 @@ def is_same(found, expected):
 
 def score(values, cases):
     """The share of right options, or else F1 over the fields that are not null."""
-    if "labels" in cases[0]:
-        return mean(is_same(value, case["expected"]) for value, case in zip(values, cases, strict=True))
-    pairs = [
-        (value.get(key) if isinstance(value, dict) else None, wanted)
+    reports = (
+        bytegate.Report(
+            [(case["text"], case["expected"])], [bytegate.Result(value=value)], case["output"], str.casefold
+        )
         for value, case in zip(values, cases, strict=True)
-        for key, wanted in case["expected"].items()
-    ]
-    right = sum(wanted is not None and is_same(found, wanted) for found, wanted in pairs)
-    return 2 * right / sum((found is not None) + (wanted is not None) for found, wanted in pairs)
+    )
+    total = Score(answer for report in reports for answer in report.overall.answers)
+    return total.accuracy if "labels" in cases[0] else total.f1
 
 
 def rows(model, others, names, kinds, size, given):
