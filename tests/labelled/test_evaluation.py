@@ -3,6 +3,7 @@ import random
 from decimal import Decimal
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
@@ -163,3 +164,10 @@ def test_a_real_model_is_measured(model):
     report = model.evaluate(rows, Named)
     assert [each[:4] for each in report.mistakes] == [(1, "/age", 54, 45)]
     assert report.mistakes[0].confidence == report.results[1].fields["/age"].confidence > 0.5
+
+
+def test_the_names_of_rows_may_be_an_array_and_must_be_one_for_each():
+    report = report_of(int, (1, 1), (1, 2))
+    assert "b.txt" in report.text(names=np.array(["a.txt", "b.txt"]))
+    with pytest.raises(bytegate.UsageError, match="2 rows and 1 names"):
+        report.html(names=["a.txt"])

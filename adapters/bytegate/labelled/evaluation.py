@@ -91,12 +91,18 @@ class Report:
         """`names` are those of the rows, in the place of their indexes."""
         from bytegate.labelled.views import as_text
 
-        return as_text(self, precision, names or range(len(self.rows)))
+        return as_text(self, precision, self._names(names))
 
     def html(self, precision: float = 0.95, names: Sequence[object] | None = None) -> str:
         from bytegate.labelled.views import as_html
 
-        return as_html(self, precision, names or range(len(self.rows)))
+        return as_html(self, precision, self._names(names))
+
+    def _names(self, given: Sequence[object] | None) -> Sequence[object]:
+        names = range(len(self.rows)) if given is None else [*given]
+        if len(names) != len(self.rows):
+            raise UsageError(f"There are {len(self.rows)} rows and {len(names)} names: give each row one.")
+        return names
 
     __repr__, _repr_html_ = text, html
 
