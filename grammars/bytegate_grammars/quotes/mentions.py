@@ -33,11 +33,13 @@ _MAJORITY = 2  # A convention needs more than this many times the votes of any o
 
 _DIGITS = r"\d+(?:[.,'’٫٬\xa0\u202f\u2009]\d+)*|(?<![\w.])\.\d+"
 _SPACED_DIGITS = r"(?<![\d.,])\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)"
-_SIGN = regex.compile(r"(?<![\w)%-])[-−]\p{Sc}?\Z").search
+_SIGN = regex.compile(r"(?<![\w)%-])[-−–](?:[A-Z]{0,3}\p{Sc} ?|[A-Z]{2,3} ?)?\Z").search
 _CURRENCY = regex.compile(r"(?:\b[A-Z]{0,3}\p{Sc}|\p{Sc}|\b[A-Z]{2,3}) ?\Z").search
 _UNIT = regex.compile(r"[ \xa0]?(?:[\p{Sc}%]|\p{L}{1,3}\b)").match
-_SCALES = {"k": 3, "K": 3, "thousand": 3, "M": 6, "million": 6, "bn": 9, "billion": 9, "trillion": 12}
-_SCALE = re.compile(r"(?:[kKM]|\s?(?:bn|thousand|[mb]illion|trillion))\b").match
+_SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "billion": 9, "trillion": 12}
+_SCALE = regex.compile(  # Only in a sum of money is "m" no metre.
+    r"(?:[kKM]|(?<=\p{Sc} ?[\d.,]+)[mbB]|\s?(?:bn|[Tt]housand|(?:[MmBb]|[Tt]r)illion))\b"
+).match
 _NUMBER_LOCALES = {".": ("en_US", "en_IN"), ",": ("de_DE",)}  # India groups in twos.
 
 _DAY, _YEAR = r"\d\d?(?:\p{L}{1,2}|[.º°])??", r"(?:\d{4}|\d\d)"
@@ -49,12 +51,15 @@ _NUMERIC_DATE = (
     r"(?<!\d[./]?)(?:\d{4}|\d\d?)(?P<mark>[-/]|\. ?)\d\d?(?P=mark)(?:\d{4}|\d\d?)(?![./]?\d)"
     r"|\d{4}[年년] ?\d\d?[月월] ?\d\d?[日일]|(?<!\w)(?:19|20)\d{6}(?!\d)"
 )
-_HALF, _ZONE = (
-    r" ?(?i:[ap]\.m\.|[ap]m\b)",
-    r"Z\b|[+-](?:0\d|1[0-4]):?[0-5]\d| (?:UTC|GMT)(?:[+-]\d\d?(?::\d\d)?)?",
+_HALF = r"(?:[^\S\r\n]{0,3}[aA]|\s{0,3}[pP])(?:\.\s?[mM]\b\.?|[mM]\b)"  # "Am" may begin a German line.
+_OFFSET = r"(?:0\d|1[0-4]):?[0-5]\d"
+# A minus may make a range, as in 9:00-12:30, and so needs seconds or ISO's "T" before it.
+_ZONE = (
+    rf"Z\b|(?:\+|(?<=T\d\d:\d\d)-|(?<=:\d\d:[\d.]+)(?:-| \+| -(?=\d{{4}}))){_OFFSET}"
+    r"|\s(?:UTC|GMT)(?:(?: ?\+|-)\d\d?(?::?\d\d)?)?"
 )
 _TIME = (
-    rf"(?<!\d[:.]?)(?:\d\d?:\d\d(?::\d\d(?:\.\d{{1,6}})?(?:{_ZONE})?|(?![+-])(?:{_ZONE}))?(?:{_HALF})?"
+    rf"(?<!\d[:.]?)(?:\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:{_HALF})?(?:{_ZONE})?"
     rf"|\d\d?(?:\.\d\d)?{_HALF}|\d\d?h\d\d|\d\d?\.\d\d(?= ?(?:Uhr|uur|hrs?)\b))(?!:?\d)"
 )
 _BETWEEN_DATE_AND_TIME = regex.compile(r"[\s,@|-]{0,4}(?:\p{L}{1,4}:?\s{0,3}){0,2}").fullmatch
@@ -102,7 +107,7 @@ def _numbers(text: str, locale: Locale | None) -> Iterator[Mention]:
         before, scale = max(start - 6, 0), _SCALE(text, end)
         values = {(start, end): readings}
         if scale:
-            power = _SCALES[scale[0].strip()]
+            power = _SCALES[scale[0].strip().casefold()]
             values[start, scale.end()] = (*(f"{Decimal(each).scaleb(power):f}" for each in readings),)
         if sign := _SIGN(text, before, start):
             values |= {(sign.start(), to): (*(f"-{v}" for v in each),) for (_, to), each in values.items()}
@@ -156,18 +161,21 @@ def _read_date(printed: str, given: str) -> Readings:
 
 def _times(text: str, locale: Locale | None) -> Iterator[Mention]:
     for match in regex.finditer(_TIME, text):
-        if moment := _parsed(re.sub(r"^(\d\d?)[.h](?=\d)", r"\1:", match[0]), ("en",), is_date=False):
+        printed = re.sub(r"^(\d\d?)[.h](?=\d)", r"\1:", " ".join(match[0].split()))
+        printed = re.sub(r"(?i)(?<=[ap])\. ?m\.?", "m", printed).replace(" +", "+")
+        if moment := _parsed(printed, ("en",), is_date=False):
             yield Mention(match.span(), (moment.timetz().isoformat(),))
 
 
 def _dates_with_times(text: str, locale: Locale | None) -> Iterator[Mention]:
-    """A date and a time that stand side by side, in either order."""
+    """A date and a time that stand side by side, in either order. Those on one line pair first."""
     dates, times = {*_dates(text, locale)}, {*_times(text, locale)}
-    mentions, taken = sorted(dates | times), None
-    for first, second in pairwise(mentions):
-        is_pair = first is not taken and (first in dates) != (second in dates)
+    pairs, taken = pairwise(sorted(dates | times)), set[Mention]()
+    for first, second in sorted(pairs, key=lambda pair: "\n" in text[pair[0].span[1] : pair[1].span[0]]):
+        is_pair = taken.isdisjoint((first, second)) and (first in dates) != (second in dates)
         if is_pair and _BETWEEN_DATE_AND_TIME(text, first.span[1], second.span[0]):
-            (day, time), taken = (first, second) if first in dates else (second, first), second
+            taken |= {first, second}
+            day, time = (first, second) if first in dates else (second, first)
             readings = (f"{each}T{time.readings[0]}" for each in day.readings)
             yield Mention((first.span[0], second.span[1]), (*readings,))
 
@@ -179,12 +187,16 @@ def _parsed(printed: str, languages: tuple[str, ...], is_date: bool = True) -> d
             moment: datetime | None = _parser(languages, is_date).get_date_data(printed).date_obj
     except ValueError:  # It does not know the locale's language.
         return _parsed(printed, languages[1:], is_date) if languages[1:] else None
-    # Even when strict, it takes a word such as "a" for the first of a month.
-    is_printed = moment and (not is_date or moment.day in map(int, re.findall(r"\d+", printed)))
+    # Even when strict, it takes a word such as "a" for the first of a month, and "31 April 21" for 2031.
+    is_printed = moment and (not is_date or moment.day == _day_in(printed))
     return moment if is_printed else None
+
+
+def _day_in(printed: str) -> int | None:
+    return next((int(each) for each in re.findall(r"\d+", printed) if len(each) <= 2), None)
 
 
 @lru_cache(32)
 def _parser(languages: tuple[str, ...], is_date: bool) -> DateDataParser:
-    settings = {"STRICT_PARSING": is_date, "PARSERS": ["absolute-time"]}
+    settings = {"STRICT_PARSING": is_date, "PARSERS": ["absolute-time"], "DATE_ORDER": "DMY"}
     return DateDataParser(list(languages), use_given_order=True, settings=settings)

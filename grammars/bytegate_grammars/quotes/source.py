@@ -22,7 +22,7 @@ _UNIT = rf"(?V1)\d+|{_LETTER}+(?:_+{_LETTER}+)*|\X"  # A number, a word, or one 
 _SURROGATE = re.compile("[\ud800-\udfff]").search
 
 _PLAIN = dict.fromkeys('"‘’‚‛“”„‟«»‹›′″´ʼ', "'") | dict.fromkeys("‐‑‒–—―−", "-") | {"æ": "ae", "œ": "oe"}
-_UNSPOKEN = "*_`\xad\u200b\u200c\u200d\u2060\ufeff"  # Markdown's emphasis, and what has no width.
+_UNSPOKEN = "*_`\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"  # Markdown's emphasis, and what has no width.
 _BREAK = r"[-‐][ \t]*+[\r\n]\s*+|\xad\s*+|[\u200b-\u200d\u2060]"  # Inside a word.
 _BROKEN_WORD = re.compile(rf"[^\W\d](?:{_BREAK})[^\W\d]|[ﬀ-ﬆæœĳÆŒĲ\u0300-\u036f]").search
 

@@ -13,7 +13,7 @@ from bytegate_grammars.json_text import Path
 from bytegate_grammars.quotes.source import Span
 
 # Each matches at an offset that is inside one.
-_IN_NUMBER = re.compile(r"(?<=\d)[.,:/'-]\d|(?<=\d[.,:/'-])\d|(?<=\s[-−.])\d").match
+_IN_NUMBER = re.compile(r"(?<=\d)[.,:/'’-]\d|(?<=\d[.,:/'’-])\d|(?<=[-−.])(?<![\w.-].)\d").match
 _IN_WORD = re.compile(r"(?<=\w)-?\w|(?<=\w[-'’])\w").match
 _WORD_BEFORE = re.compile(r"(?:(?P<opens_sentence>[.!?:\n])\s*)?(?P<word>\w+) \Z").search
 _WORD_AFTER = re.compile(r" (\w+)").match

@@ -50,6 +50,8 @@ class Choices:
         self.numbers: dict[Decimal, tuple[str, ...]] = {}  # and of each bare number.
         kind = "number" if self.is_number else self.kind
         mentions = _mentions(source, kind, schema.raw[QUOTED_KEY])
+        # "2 100.00" may as well be a count and a price, so neither is taken for a part.
+        parts = _parts([span for span, *_ in mentions if not re.search(r"\d \d", source.text[slice(*span)])])
         mentions = [each._replace(readings=self._fitting(each.readings)) for each in mentions]
         mentions = sorted((each for each in mentions if each.readings), key=lambda each: len(each.readings))
         for span, readings, wider in mentions:
@@ -62,6 +64,10 @@ class Choices:
                 self.strings.setdefault(reading, readings)
                 if self.is_number:
                     self.numbers.setdefault(Decimal(reading), readings)
+        for (
+            spans
+        ) in self.spans.values():  # The 5 of "-5" or of "5 million" is its place only if it has no other.
+            spans[:] = [span for span in spans if span not in parts] or spans
 
     def __str__(self) -> str:
         names = re.findall("/properties/([^/]*)", self.pointer)
@@ -190,6 +196,16 @@ def _mentions(source: Source, kind: str, options: Any) -> list["Mention"]:
     except ModuleNotFoundError as error:
         raise UsageError(f"Quoted needs {error.name}: install bytegate's [quoted] extra.") from None
     return find_mentions(source.text, kind, options.get("locale"))
+
+
+def _parts(spans: list[Span]) -> set[Span]:
+    """Those that lie inside another."""
+    parts, reach = set(), 0
+    for start, end in sorted({*spans}, key=lambda span: (span[0], -span[1])):
+        if end <= reach:
+            parts.add((start, end))
+        reach = max(reach, end)
+    return parts
 
 
 def _without_format(part: dict[str, Any]) -> dict[str, Any]:
