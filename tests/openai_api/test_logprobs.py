@@ -97,3 +97,11 @@ def test_a_llama_gives_them_without_logits_all(llm):
     assert whole["top_logprobs"][0] == {" four": whole["token_logprobs"][0]}
     parts = [chunk["choices"][0]["logprobs"] for chunk in llm(prompt, stream=True, **request)]
     assert [offset for part in parts if part for offset in part["text_offset"]] == whole["text_offset"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_white_space_before_an_answer_that_could_have_been_a_call_has_no_entry(stream):
+    request = {"tools": [ADD], "response_format": BOOLEAN, "logprobs": True, "stream": stream}
+    reply = create(speaker("\n\ntrue"), **request)
+    odds = [part.choices[0].logprobs for part in (reply if stream else [reply])]
+    assert "".join(entry.token for each in odds if each for entry in each.content) == "true"

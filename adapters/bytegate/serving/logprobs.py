@@ -19,6 +19,7 @@ class TextLogprobs:
         self._vocab, self._reader = vocab, reader
         self._waiting: deque[Logprob] = deque()
         self._due: int | None = None  # How many bytes of the waiting tokens lie before the end of the text.
+        self._has_text = False
 
     def of(self, chunk: Chunk[Any]) -> list[Logprob]:
         for step in chunk.steps:
@@ -27,6 +28,9 @@ class TextLogprobs:
                 self._find_start(self._reader.read([step.token]).text)
         if self._due is None:
             self._find_start(chunk.text)
+        elif chunk.text and not self._has_text:  # The reader's text may begin with white space that is cut.
+            self._skip_to(max(self._waiting_bytes().find(chunk.text.encode(), self._due), self._due))
+        self._has_text |= bool(chunk.text)
         found = []
         if self._due is not None and chunk.text:
             self._due += len(chunk.text.encode())
@@ -43,10 +47,13 @@ class TextLogprobs:
 
     def _find_start(self, text: str) -> None:
         if text:
-            self._due = max(self._waiting_bytes().rfind(text.encode()), 0)
-            while self._due >= (size := len(self._vocab[self._waiting[0].token])):
-                self._due -= size
-                self._waiting.popleft()
+            self._skip_to(max(self._waiting_bytes().rfind(text.encode()), 0))
+
+    def _skip_to(self, start: int) -> None:
+        while start >= (size := len(self._vocab[self._waiting[0].token])):
+            start -= size
+            self._waiting.popleft()
+        self._due = start
 
 
 def as_entries(vocab: Vocabulary, logprobs: list[Logprob]) -> list[Json]:
