@@ -77,7 +77,7 @@ def test_the_events_come_in_anthropics_order():
 
 
 def test_there_is_no_thinking_unless_it_is_asked_for():
-    for request in ({}, {"thinking": {"type": "disabled"}}):
+    for request in ({}, {"thinking": {"type": "disabled"}}, {"output_config": {"effort": "high"}}):
         assert {kind for kind, _ in both(speaker("<think>Hm.</think>Yes."), **request)[0]} == {"text"}
 
 

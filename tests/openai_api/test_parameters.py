@@ -33,7 +33,8 @@ THINKER = "<think>Let me see.</think>Yes."
         {"structured_outputs": {"regex": "7"}},
         {"structured_outputs": {"choice": ["7"]}},
         {"structured_outputs": {"grammar": 'root ::= "7"'}},
-        {"extra_body": {"guided_choice": ["7"]}},
+        *({bag: {"guided_choice": ["7"]}} for bag in ("extra_body", "sampling_params", "nvext")),
+        {"options": {"regex": None}, "extra_body": {"regex": "7"}},
     ],
 )
 def test_a_constraint_is_enforced_under_any_name(body):
@@ -70,6 +71,7 @@ def test_options_are_honoured_under_any_name(body, text):
         ({"thinking": {"type": "disabled"}}, ""),
         ({"reasoning": {"effort": "low"}, "enable_thinking": False}, ""),
         ({"think": "high"}, "Let me see."),
+        ({"reasoning_budget": 0}, ""),
         ({"thinking_budget_tokens": -1}, "Let me see."),
         ({"reasoning": {"max_tokens": 3}, "enable_thinking": True}, "Let"),
         ({"thinking": {"type": "enabled", "budget_tokens": 3}}, "Let"),
@@ -88,7 +90,7 @@ def test_reasoning_is_counted_whether_or_not_it_is_shown(body):
 def test_other_parameters_are_ignored_and_logged_once(caplog):
     _warn_once.cache_clear()
     unknown = {"cache_prompt": True, "keep_alive": "5m", "n_keep": 8, "timings_per_token": True}
-    idle = {"mirostat": 0, "typical_p": 1.0, "stop_token_ids": [], "store": True, "service_tier": "flex"}
+    idle = {"mirostat": 0, "typ_p": 1.0, "stop_token_ids": [], "store": True, "service_tier": "flex"}
     body = unknown | idle | {"stream_options": {"continuous_usage_stats": True}}
     assert both(speaker("ok"), extra_body=body)[0] == "ok"
     assert len(caplog.records) == 5
@@ -114,6 +116,8 @@ def test_other_parameters_are_ignored_and_logged_once(caplog):
         ({"guided_jsno": SEVEN}, "use guided_json"),
         ({"structured_output": {"json": SEVEN}}, "use structured_outputs"),
         ({"responseFormat": BOOLEAN}, "use response_format"),
+        ({"extra_bdoy": {"regex": "7"}}, "use extra_body"),
+        ({"stop_regex": "a+"}, "lacks"),
         ({"max_token": 5}, "use max_tokens"),
         ({"steram": True}, "use stream"),
         ({"stpo": "a"}, "use stop"),
@@ -130,6 +134,29 @@ def test_what_we_lack_and_typos_are_refused_by_their_own_name(body, words):
 def test_a_typo_in_a_nested_constraint_is_refused():
     with pytest.raises(openai.BadRequestError, match=r"use structured_outputs\.choice"):
         create(speaker("ok"), extra_body={"structured_outputs": {"choices": ["a"]}})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *({name: SEVEN} for name in ("schema", "response_schema")),
+        *({"structured_outputs": {name: SEVEN}} for name in ("json_schema", "schema")),
+        *({name: {"type": "json_schema", "schema": SEVEN}} for name in ("text", "output_config")),
+        {"structured_outputs": {"ebnf": 'root ::= "7"'}},
+        {"text": {"response_format": BOOLEAN}},
+        {"guided_decoding": {"json": SEVEN}},
+    ],
+)
+def test_a_constraint_in_the_wrong_place_is_refused(body):
+    with pytest.raises(openai.BadRequestError, match="pass the constraint as"):
+        create(speaker("ok"), extra_body=body)
+
+
+@pytest.mark.parametrize(("path", "body"), [("responses", {"input": "Hi"}), ("messages", {"messages": ASK})])
+def test_tools_in_extra_body_reach_the_model(path, body):
+    client = bytegate.openai_client(speaker(CALL_ADD))._client
+    reply = client.post(f"http://bytegate.invalid/v1/{path}", json=body | {"extra_body": {"tools": [ADD]}})
+    assert '"name": "add"' in reply.text
 
 
 def test_no_parameter_of_the_sdks_is_taken_for_a_typo():

@@ -62,8 +62,8 @@ _WIRE_NAMES = {name: name for name in _KINDS} | {
     "include_reasoning": "include_reasoning reasoning.exclude thinking.display",
     # The more exact come first.
     "thinking": "thinking.budget_tokens thinking_budget thinking_budget_tokens thinking_token_budget "
-    "reasoning.max_tokens reasoning_budget_tokens reasoning_effort reasoning.effort output_config.effort "
-    "thinking think reasoning thinking.type reasoning.enabled enable_thinking",
+    "reasoning.max_tokens reasoning_budget reasoning_budget_tokens reasoning_effort reasoning.effort "
+    "output_config.effort thinking think reasoning thinking.type reasoning.enabled enable_thinking",
     "output": "response_format text.format output_config.format output_format format json_schema guided_json "
     "structured_outputs.json structured_outputs.json_object grammar guided_grammar ebnf regex guided_regex "
     "guided_choice structured_outputs.grammar structured_outputs.regex structured_outputs.choice",
@@ -71,7 +71,11 @@ _WIRE_NAMES = {name: name for name in _KINDS} | {
 _OURS = {name: ours for ours, names in _WIRE_NAMES.items() for name in names.split()}
 
 _GROUPS = ("reasoning", "thinking", "text", "output_config", "structured_outputs", "stream_options")
-_BAGS = ("options", "extra_body", "extra_params")  # Their keys are parameters like any other.
+# Their keys are parameters like any other.
+_BAGS = ("options", "extra_body", "extra_params", "sampling_params", "nvext")
+# Wherever one of these stands, it is meant to constrain the answer, so it is never ignored.
+_CONSTRAINT_KEYS = {name.rpartition(".")[2] for name in _WIRE_NAMES["output"].split()}
+_CONSTRAINT_KEYS |= {"schema", "response_schema", "guided_decoding", "lark", "gbnf"}
 
 # Features that we lack, each with the values that do not ask for it.
 _LACKING: dict[str, tuple[object, ...]] = {
@@ -80,11 +84,11 @@ _LACKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["structural_tag", "structured_outputs.structural_tag", "chat_template"], ()),
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"], ()),
     **dict.fromkeys(["mcp_servers", "documents", "images", "lora", "grammar_triggers"], ([],)),
-    **dict.fromkeys(["stop_token_ids", "bad_words", "logits_processors"], ([],)),
+    **dict.fromkeys(["stop_token_ids", "stop_regex", "bad_words", "logits_processors"], ([],)),
     **dict.fromkeys(["ignore_eos", "use_beam_search", "include_stop_str_in_output"], (False,)),
     **dict.fromkeys(["mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "top_a"], (0,)),
     **dict.fromkeys(["dynatemp_range", "no_repeat_ngram_size", "min_tokens", "min_new_tokens"], (0,)),
-    **dict.fromkeys(["typical_p", "tfs_z", "best_of"], (1,)),
+    **dict.fromkeys(["typical_p", "typ_p", "tfs_z", "best_of"], (1,)),
     "grammar_lazy": (False,),
     "top_n_sigma": (-1, 0),
     "modalities": (["text"],),
@@ -153,7 +157,7 @@ def _flattened(body: Mapping[str, Any]) -> Json:
     flat: Json = {}
     for name, value in body.items():
         if name in _BAGS and isinstance(value, Mapping):
-            flat = {**value, **flat}
+            flat = {key: each for key, each in value.items() if each is not None} | flat
         elif value is not None:
             flat[name] = value
     for name in _GROUPS:
@@ -175,6 +179,9 @@ def _check(name: str, value: object) -> None:
         message = f"{name} is a parameter of another endpoint: leave it out, or send the request there."
         raise ParameterError(message, name, "unknown_parameter")
     elif name not in KNOWN:
-        if ours := meant(name, [*_OURS, *_GROUPS, *_OF_ONE_FORMAT]):
+        if ours := meant(name, [*_OURS, *_GROUPS, *_BAGS, *_OF_ONE_FORMAT]):
             raise ParameterError(f"There is no parameter {name!r}: use {ours}.", name, "unknown_parameter")
+        if value and name.rpartition(".")[2] in _CONSTRAINT_KEYS:
+            fix = "pass the constraint as json_schema, grammar, regex or guided_choice"
+            raise ParameterError(f"There is no parameter {name!r}: {fix}.", name, "unknown_parameter")
         ignore("parameter", name)

@@ -31,11 +31,14 @@ class MessagesHandler(Handler):
             raise invalid("thread", body["thread"], SEND_ALL, NO_THREADS)
         messages = _messages(body.get("system"), check_messages(body.get("messages")))
         rest = body | {"messages": None, "system": None} | _tool_choice(body.get("tool_choice"))
-        rest["tools"] = [_tool(tool) for tool in as_list("tools", body.get("tools"))]
+        rest["tools"] = [_tool(tool) for tool in as_list("tools", body.get("tools"))] or None
         last = messages[-1]
         if last.get("role") == "assistant" and last.get("content") and not last.get("tool_calls"):
             rest["continue_final_message"] = True
         # As at Anthropic. A client that did not ask for thinking takes the first block for the text.
+        config = body.get("output_config")
+        if isinstance(config, dict) and not (body.get("thinking") or service.defaults.get("thinking")):
+            rest["output_config"] = config | {"effort": None}
         super().__init__(replace(service, defaults={"thinking": False, **service.defaults}), rest, [messages])
         self._blocks: list[tuple[Json, list[str]]] = []  # Each as it began, with the texts of its deltas.
 

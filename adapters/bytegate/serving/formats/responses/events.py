@@ -50,7 +50,7 @@ class ResponsesHandler(Handler):
                 self._custom[str(custom.name)] = custom
                 service.model.vocab.matcher(custom.constraint)  # It may name a token that this model lacks.
             functions.append(custom.as_function if custom else tool)
-        super().__init__(service, rest | {"tools": functions}, [self._messages])
+        super().__init__(service, rest | {"tools": functions or None}, [self._messages])
         self._output, self._numbers = _Output(), count()
         self._response = {
             "id": self.id,
