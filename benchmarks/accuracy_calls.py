@@ -191,7 +191,8 @@ def unmasked(model, messages, tools):
     prompt = model.chat_format.render(messages, tools=tools, thinking=False)
     markers = [f"<[{token}]>" for token in set(model.vocab.markers.values()) - set(model.vocab.eos_ids)]
     anything = bytegate.lark(f"start: ({' | '.join(['/(?s:.+)/', *markers])})*")
-    text, *parts = model.generate(prompt, anything, max_tokens=MAX_TOKENS).text.split("<tool_call>")
+    *_, last = model.start(prompt, anything, max_tokens=MAX_TOKENS)  # As on the wire, it may be cut off.
+    text, *parts = last.result.text.split("<tool_call>")
     calls = []
     for part in parts:
         found = json.JSONDecoder().raw_decode(part.strip())[0]

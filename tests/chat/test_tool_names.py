@@ -53,9 +53,17 @@ def test_a_required_call_has_no_other_way():
     assert called(reply) == [("delete_file", {"path": "b"})]
 
 
-@pytest.mark.parametrize("meant", ["delete.file", "Delete_File", "file_delete"])
+@pytest.mark.parametrize(
+    "meant",
+    ["delete.file", "Delete_File", "file_delete", "deletefile", "delete_files", "functions.delete_file"],
+)
 def test_another_spelling_of_the_name_is_that_tool(meant):
     assert called(caller("json", (meant, {"path": "a"})).chat("Go", tools=TOOLS)) == [DELETE]
+
+
+@pytest.mark.parametrize("meant", ["undo_delete_file", "undo.delete_file"])
+def test_a_name_with_one_more_word_is_another_tool(meant):
+    assert not caller("json", (meant, {"path": "a"})).chat("Go", tools=TOOLS).tool_calls
 
 
 def test_a_real_model_that_means_to_read_deletes_nothing(granite):

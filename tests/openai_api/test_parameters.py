@@ -110,6 +110,7 @@ def test_other_parameters_are_ignored_and_logged_once(caplog):
         ({"guided_json": "{"}, "no JSON"),
         ({"guided_regex": "("}, r"\("),
         ({"json_schema": BOOLEAN["json_schema"]}, "wrapper"),
+        ({"json_schema": BOOLEAN["json_schema"] | {"type": "object"}}, "wrapper"),
         ({"guided_choice": ["a"], "json_schema": SEVEN}, "drop one"),
         ({"n_predict": 0}, "n_predict=0"),
         ({"repetition_penalty": -1}, "repetition_penalty=-1"),

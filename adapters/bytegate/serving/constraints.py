@@ -87,7 +87,7 @@ def _schema(parameter: str, schema: Any, description: Any = None) -> Constraint[
         raise invalid(parameter, schema, "pass a JSON Schema, as an object")
     if isinstance(schema, dict):
         # As a schema, OpenAI's wrapper would be all unknown keywords, and allow anything.
-        if "schema" in schema and schema.keys() <= {*_WRAPPER_KEYS}:
+        if "schema" in schema and schema.keys() <= {*_WRAPPER_KEYS, "type"}:
             raise invalid(parameter, schema, "pass the schema that is inside this wrapper")
         if description:
             schema = {"description": description, **schema}

@@ -99,8 +99,7 @@ class UnknownTool(Policy):
         if parser is None or parser.head is None or parser.head == self._checked:
             return reason
         head = self._checked = parser.head
-        meant, given = _words((yield from self._meant_name(head))), _words(head.name)
-        if meant <= given or given <= meant:  # As in `weather`, `getWeather` and `functions.get_weather`.
+        if _is_name_for((yield from self._meant_name(head)), head.name):
             return reason
         length, text = transcript.step_at(head.start), transcript.text
         if head.is_first:
@@ -131,5 +130,12 @@ class UnknownTool(Policy):
         return bytes(_NAME.findall(text[head.name_start :])[0])
 
 
-def _words(name: bytes) -> set[bytes]:
-    return {word.lower() for word in _WORD.findall(name)}
+def _is_name_for(meant: bytes, name: bytes) -> bool:
+    """As `weather`, `getweather` and `functions.get_weather` are for `get_weather`. One more word is not."""
+    wanted = _words(name)
+    spellings = [_words(each) for each in (meant, meant.removeprefix(b"functions."))]
+    return any({*words} <= {*wanted} or b"".join(words) == b"".join(wanted) for words in spellings)
+
+
+def _words(name: bytes) -> list[bytes]:
+    return [word.lower().removesuffix(b"s") for word in _WORD.findall(name)]
