@@ -58,7 +58,8 @@ def test_a_required_call_has_no_other_way():
     ["delete.file", "Delete_File", "file_delete", "deletefile", "delete_files", "functions.delete_file"],
 )
 def test_another_spelling_of_the_name_is_that_tool(meant):
-    assert called(caller("json", (meant, {"path": "a"})).chat("Go", tools=TOOLS)) == [DELETE]
+    reply = caller("json", (meant, {"path": "a"})).chat("Go", tools=TOOLS)
+    assert [call.name for call in reply.tool_calls] == ["delete_file"]
 
 
 @pytest.mark.parametrize("meant", ["undo_delete_file", "undo.delete_file"])

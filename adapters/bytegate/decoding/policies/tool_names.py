@@ -15,7 +15,7 @@ from bytegate.matching.matcher import Matcher
 from bytegate_grammars.toolcalls.parser import ReplyParser
 from bytegate_grammars.toolcalls.syntax import ReplySpec
 
-_LONGEST_NAME = 12  # Tokens.
+_LONGEST_NAME = 32  # Tokens.
 _NAME = re.compile(rb"[\w./\-\x80-\xff]*")
 _WORD = re.compile(rb"[A-Z]?[a-z\x80-\xff]+|[A-Z]+(?![a-z])|\d+")
 
