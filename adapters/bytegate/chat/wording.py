@@ -17,6 +17,7 @@ _KEY = '{"answer": '
 _LABELS, _BEST_LABEL = "Choose from these labels: {}", "The best label for this is "
 _YES_OR_NO, _THE_ANSWER = "Answer {}.", "The answer is "
 _ANSWER = "Answer: "
+_TAGS = "Choose all the labels that apply: {}"
 _ANOTHER_LABEL, _NO_LABEL = ". If another label applies, it is ", ("none", "none of these")
 NO_TEXT = "N/A"  # It has no tag, so it shows which tags a model likes anyway.
 
@@ -66,7 +67,7 @@ def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
     if is_json and output.shape == "boolean":  # Asked for JSON, small models turn their own no into true.
         return Wording(lead_in=_ANSWER)
     if (tags := tags_of(output)) and all(text.startswith('"') for text in tags.members):
-        return Wording(_LABELS.format(tags.listing(_no_label(tags), room)), _BEST_LABEL)
+        return Wording(_TAGS.format(tags.listing(_no_label(tags), room)), _BEST_LABEL)
     if len(labels) > 1 and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, labels)):
         quote, listing = "" if is_json else '"', output.listing(room)
         if {label.strip('"').lower() for label in labels} == {"yes", "no"}:
