@@ -10,11 +10,12 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
+from unicodedata import normalize
 
 import regex
 from babel import Locale, UnknownLocaleError
@@ -34,12 +35,20 @@ _MAJORITY = 2  # A convention needs more than this many times the votes of any o
 _DIGITS = r"\d+(?:[.,'’٫٬\xa0\u202f\u2009]\d+)*|(?<![\w.])\.\d+"
 _SPACED_DIGITS = r"(?<![\d.,])\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)"
 _SIGN = regex.compile(r"(?<![\w)%-])[-−–](?:[A-Z]{0,3}\p{Sc} ?|[A-Z]{2,3} ?)?\Z").search
+_MINUS_AFTER = regex.compile(r"[-−](?![\w-]| ?\p{Sc}?\d)").match
+_IN_BRACKETS = regex.compile(r"(?<=(\((?:[A-Z]{0,3}\p{Sc} ?)?))\d+[.,][\d.,]+(?: ?\p{Sc})?\)").match
 _CURRENCY = regex.compile(r"(?:\b[A-Z]{0,3}\p{Sc}|\p{Sc}|\b[A-Z]{2,3}) ?\Z").search
 _UNIT = regex.compile(r"[ \xa0]?(?:[\p{Sc}%]|\p{L}{1,3}\b)").match
 _SCALES = {"k": 3, "thousand": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "billion": 9, "trillion": 12}
 _SCALE = regex.compile(  # Only in a sum of money is "m" no metre.
     r"(?:[kKM]|(?<=\p{Sc} ?[\d.,]+)[mbB]|\s?(?:bn|[Tt]housand|(?:[MmBb]|[Tt]r)illion))\b"
 ).match
+_POWERS = dict(zip("十百千万萬億亿백천만억", (1, 2, 3, 4, 4, 8, 8, 2, 3, 4, 8), strict=True))
+_POWER = rf"(?!千[克米瓦卡])[{''.join(_POWERS)}兆]"  # 千克 is a kilogram. 兆 differs by country.
+_WITH_POWER = re.compile(
+    rf"(?<!\d)(?<!\d[.,])(?:(?a:(?<![\w.])\d[\d.,]*[eE][-+]?\d+\b)|(?:\d[\d.,]*(?:{_POWER})+)+\d*)"
+)
+_FULL_WIDTH = re.compile("－?[０-９](?:[，．：／－]?[０-９])*－?")
 _NUMBER_LOCALES = {".": ("en_US", "en_IN"), ",": ("de_DE",)}  # India groups in twos.
 
 _DAY, _YEAR = r"\d\d?(?:\p{L}{1,2}|[.º°])??", r"(?:\d{4}|\d\d)"
@@ -58,8 +67,14 @@ _ZONE = (
     rf"Z\b|(?:\+|(?<=T\d\d:\d\d)-|(?<=:\d\d:[\d.]+)(?:-| \+| -(?=\d{{4}}))){_OFFSET}"
     r"|\s(?:UTC|GMT)(?:(?: ?\+|-)\d\d?(?::?\d\d)?)?"
 )
+# Each with the first of the twelve hours that it may mean.
+_DAY_PARTS = {"中午": 10, "晚上": 17} | dict.fromkeys(("上午", "早上", "凌晨", "午前", "오전"), 0)
+_DAY_PARTS |= dict.fromkeys(("下午", "傍晚", "午後", "오후"), 12)
+_RANGE = regex.compile(r" ?(?:[-–—~～〜至到]|to|until|till|and|or) ?").fullmatch
+_NOUN_AFTER_AM = regex.compile(r"(?<= am) (\p{Lu}\p{Ll}+|\d\d?\.(?=[ \d]))").match
 _TIME = (
-    rf"(?<!\d[:.]?)(?:\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:{_HALF})?(?:{_ZONE})?"
+    rf"(?:(?P<part>{'|'.join(_DAY_PARTS)}) ?)?(?<!\d[:.]?)"
+    rf"(?P<clock>\d\d?:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:{_HALF})?(?:{_ZONE})?"
     rf"|\d\d?(?:\.\d\d)?{_HALF}|\d\d?h\d\d|\d\d?\.\d\d(?= ?(?:Uhr|uur|hrs?)\b))(?!:?\d)"
 )
 _BETWEEN_DATE_AND_TIME = regex.compile(r"[\s,@|-]{0,4}(?:\p{L}{1,4}:?\s{0,3}){0,2}").fullmatch
@@ -78,7 +93,7 @@ def find_mentions(text: str, kind: str, locale_name: str | None) -> list[Mention
     except (ValueError, UnknownLocaleError):
         raise ConstraintError(f"The locale {locale_name!r} is not known: use one such as 'en_GB'.") from None
     finder = {"number": _numbers, "date": _dates, "time": _times, "date-time": _dates_with_times}[kind]
-    return sorted(finder(text, locale))
+    return sorted(finder(_FULL_WIDTH.sub(lambda wide: normalize("NFKC", wide[0]), text), locale))
 
 
 def _settled(found: dict[Span, Readings], given: str | None) -> Iterator[Mention]:
@@ -97,8 +112,9 @@ def _settled(found: dict[Span, Readings], given: str | None) -> Iterator[Mention
 
 
 def _numbers(text: str, locale: Locale | None) -> Iterator[Mention]:
-    found = {}
-    for match in (*re.finditer(_DIGITS, text), *re.finditer(_SPACED_DIGITS, text)):
+    found = {match.span(): _read_with_power(match[0]) for match in _WITH_POWER.finditer(text)}
+    rest = _WITH_POWER.sub(lambda match: "_" * len(match[0]), text)  # 1e6 has neither a 1 nor a 6.
+    for match in (*re.finditer(_DIGITS, rest), *re.finditer(_SPACED_DIGITS, rest)):
         found[match.span()] = _read_number(match[0])
         if not found[match.span()]:  # It may be a list, as in 1,2,3.
             parts = re.compile(r"\d+(?:\.\d+)*").finditer(text, *match.span())
@@ -111,10 +127,21 @@ def _numbers(text: str, locale: Locale | None) -> Iterator[Mention]:
             values[start, scale.end()] = (*(f"{Decimal(each).scaleb(power):f}" for each in readings),)
         if sign := _SIGN(text, before, start):
             values |= {(sign.start(), to): (*(f"-{v}" for v in each),) for (_, to), each in values.items()}
+        elif minus := _MINUS_AFTER(text, end) or _IN_BRACKETS(text, start):  # As tills and accounts print it.
+            first = minus.start(1) if minus.groups() else start
+            values[first, minus.end()] = (*(f"-{each}" for each in readings),)
         for (first, last), each in values.items():
             starts = {first, *(found.start() for found in [_CURRENCY(text, before, first)] if found)}
             ends = {last, *(found.end() for found in [_UNIT(text, last)] if found and not scale)}
             yield Mention((first, last), each, (*((a, b) for a in starts for b in ends),))
+
+
+def _read_with_power(printed: str) -> Readings:
+    """1e6 or 3万. One of several parts, such as 3万5, has no reading."""
+    if not (match := re.fullmatch(rf"([\d.,]+)(?:[eE]([-+]?\d\d?)|([{''.join(_POWERS)}]+))", printed)):
+        return {}
+    power = int(match[2] or sum(map(_POWERS.__getitem__, match[3])))
+    return {mark: f"{Decimal(f'{each}e{power}'):f}" for mark, each in _read_number(match[1]).items()}
 
 
 @lru_cache(4096)
@@ -150,8 +177,8 @@ def _read_date(printed: str, given: str) -> Readings:
     readings: Readings = {}
     for order in ("dmy", "mdy", "ymd"):
         year = numbers[order.index("y")]
-        # Few write a short year first, so that takes a locale, or a date that has no other reading.
-        if len(year) == 4 or (len(year) == 2 and (order != "ymd" or given == order or not readings)):
+        # Few write a short year first, so that takes a locale, or a number that can be no day.
+        if len(year) == 4 or (len(year) == 2 and (order != "ymd" or given == order or int(year) > 31)):
             layout = " ".join(f"%{part}" for part in order.replace("y", "Y" if len(year) == 4 else "y"))
             with suppress(ValueError):
                 moment = datetime.strptime(" ".join(f"{int(each):02}" for each in numbers), layout)
@@ -160,11 +187,46 @@ def _read_date(printed: str, given: str) -> Readings:
 
 
 def _times(text: str, locale: Locale | None) -> Iterator[Mention]:
+    clocks = [*_clocks(text, locale)]
+    for index, (span, digits, moment, has_half) in enumerate(clocks):
+        # In "2:00-3:00 pm", one end tells the other's half of the day.
+        for other in clocks[max(index - 1, 0) : index + 2] if not has_half and 0 < moment.hour <= 12 else ():
+            first, second = sorted((span, other.span))
+            if other.has_half and _RANGE(text[first[1] : second[0]]):
+                minute = other.moment.hour * 60 + other.moment.minute
+                moment = _within_twelve_hours(moment, minute - 720 if span == first else minute + 1)
+        yield Mention(span, (moment.timetz().isoformat(),), (digits,))
+
+
+class _Clock(NamedTuple):
+    span: Span
+    digits: Span  # Without a word before them.
+    moment: datetime
+    has_half: bool  # Whether it says which half of the day it is in.
+
+
+def _clocks(text: str, locale: Locale | None) -> Iterator[_Clock]:
+    language = locale.language if locale else None
     for match in regex.finditer(_TIME, text):
-        printed = re.sub(r"^(\d\d?)[.h](?=\d)", r"\1:", " ".join(match[0].split()))
+        start, end = match.span("clock")
+        if language != "en" and (noun := _NOUN_AFTER_AM(text, end)):  # In German, "am" is "on" or "at".
+            is_english = noun[1].isalpha() and _parsed(noun[1], ("en",), is_date=False)
+            if language == "de" or (not is_english and _parsed(noun[1], ("de",), is_date=False)):
+                end -= len(" am")
+            elif not is_english and match["clock"].startswith("12"):
+                continue  # Noon or midnight.
+        printed = re.sub(r"^(\d\d?)[.h](?=\d)", r"\1:", " ".join(text[start:end].split()))
         printed = re.sub(r"(?i)(?<=[ap])\. ?m\.?", "m", printed).replace(" +", "+")
-        if moment := _parsed(printed, ("en",), is_date=False):
-            yield Mention(match.span(), (moment.timetz().isoformat(),))
+        if not printed.isdigit() and (moment := _parsed(printed, ("en",), is_date=False)):
+            if match["part"] and moment.hour <= 12:
+                moment = _within_twelve_hours(moment, _DAY_PARTS[match["part"]] * 60)
+            has_half = bool(match["part"] or re.search("(?i)[ap]m", printed))
+            yield _Clock((match.start(), end), (start, end), moment, has_half)
+
+
+def _within_twelve_hours(moment: datetime, first_minute: int) -> datetime:
+    """What a clock's face means in the twelve hours from that minute of the day."""
+    return moment + timedelta(hours=12) * ((moment.hour * 60 + moment.minute - first_minute) % 1440 >= 720)
 
 
 def _dates_with_times(text: str, locale: Locale | None) -> Iterator[Mention]:
