@@ -245,6 +245,28 @@ def test_a_span_is_the_right_occurrence(marked, output, value):
     assert sorted(spans.values()) == list(zip(marks[::2], marks[1::2], strict=True))
 
 
+@pytest.mark.parametrize(
+    ("marked", "written"),
+    [
+        ("Was on 2.5 mg; now [5\xa0mg].", ["5 mg"]),
+        ("[Ana Lopez] and [Ana\nLopez]", ["Ana Lopez"] * 2),
+        ("[Ana Lopez] and [Ana\nLopez]", ["Ana Lopez"] * 3),
+        ("[O'Neil], [O’Neil] and [O’Neil]", ["O'Neil"] * 3),
+        ("[Will] Smith will come", ["Will"] * 2),
+    ],
+)
+def test_places_that_differ_in_typography_are_places_of_one_text(vocab, marked, written):
+    source = marked.replace("[", "").replace("]", "")
+    marks = [at - count for count, at in enumerate(at for at, c in enumerate(marked) if c in "[]")]
+    chunks = list(writing(json.dumps(written), vocab).stream(source, list[Quote], logprobs=True))
+    result, spans = chunks[-1].result, list(zip(marks[::2], marks[1::2], strict=True))
+    assert [field.span for field in result.fields.values()] == spans
+    assert result.value == [source[slice(*span)] for span in spans]
+    assert "".join(chunk.text for chunk in chunks) == result.text
+    if len(written) == len(spans):  # Otherwise the list was ended for the model.
+        assert all(field.confidence > 0.99 for field in result.fields.values())
+
+
 class Receipt(BaseModel):
     date: Annotated[datetime.date, Quoted()]
     total: Annotated[Decimal, Quoted()]
@@ -477,8 +499,9 @@ def test_quoted_values_after_reasoning_and_at_the_root():
         assert "".join(chunk.text for chunk in model.stream(RECEIPT, output)) == text
 
 
-def test_a_set_of_quoted_values_loses_a_repeat(vocab):
-    model = writing('["28-01-18", "28-01-18", "15-02-18"]', vocab)
+@pytest.mark.parametrize("repeat", ["28-01-18", "2018-01-28"])
+def test_a_set_of_quoted_values_loses_a_repeat(vocab, repeat):
+    model = writing(f'["28-01-18", "{repeat}", "15-02-18"]', vocab)
     assert (
         model.generate(RECEIPT, set[Annotated[datetime.date, Quoted()]]).text
         == '["2018-01-28", "2018-02-15"]'

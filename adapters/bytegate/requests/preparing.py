@@ -155,8 +155,8 @@ class Preparer:
                 else vocab.matcher(constraint)
             )
             policies = [*self._policies(turn, matcher_for, votes)]
-        if values:
-            policies.append(partial(StandardSpelling, values=values))
+        if isinstance(constraint, Quoting):
+            policies.append(partial(StandardSpelling, quoting=constraint))
         speculates = scheduler.speculates and self._top_logprobs is None
         if speculates:
             grammar = (values.unbound if values else turn.constraint).grammar_for(vocab.table)

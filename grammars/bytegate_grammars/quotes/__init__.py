@@ -5,6 +5,7 @@ A schema's grammar has a stand-in wherever a quote may come. `Quoting` puts the 
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ from bytegate_grammars.json_text import (
     with_leaves,
 )
 from bytegate_grammars.quotes.source import Source, Span
-from bytegate_grammars.quotes.spans import choose_spans
-from bytegate_grammars.quotes.values import QuotedValues, Unsettled
+from bytegate_grammars.quotes.spans import choose_spans, choose_variant
+from bytegate_grammars.quotes.values import Choices, QuotedValues, Unsettled
 from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import QUOTED_KEY
@@ -165,8 +166,7 @@ class Quoting(Constraint[Any]):
         """Where each quote and each `Quoted` value may stand."""
         output, found = self._json, {}
         for leaf, written in _written_leaves(answer) if output else ():
-            choices = output.choices_at(leaf.path) if isinstance(output, QuotedValues) else None
-            if choices and (readings := choices.readings(written)):
+            if (choices := self.choices_at(leaf.path)) and (readings := choices.readings(written)):
                 found[leaf.path] = sorted(choices.spans[readings[0]])
             elif self._is_quote(leaf.path, written):
                 if places := self.source.places(quote := json.loads(written)):
@@ -178,17 +178,54 @@ class Quoting(Constraint[Any]):
                     )
         return found
 
+    def choices_at(self, path: Path) -> Choices | None:
+        return self._json.choices_at(path) if isinstance(self._json, QuotedValues) else None
+
+    def is_answer(self, part: JsonPart) -> bool:
+        """As against a tool's arguments."""
+        return self._json is not None and part.plan is self._json.plan
+
+    def is_held(self, path: Path) -> bool:
+        """Whether the source decides what may stand there."""
+        return bool(self.choices_at(path)) or self._is_quote(path, '"')
+
+    def respelled(self, path: Path, written: str, before: bytes) -> str:
+        """A `Quoted` value in its standard spelling, or a quote as its best place has it."""
+        if (choices := self.choices_at(path)) and len(readings := choices.readings(written)) == 1:
+            return choices.standard(readings[0])
+        if not self._is_quote(path, written):
+            return written
+        quote = json.loads(written)
+        own = choose_variant(self.source, quote, lambda own: before.count(dump_json(own).encode()))
+        return written if own == quote else dump_json(own)
+
     def is_used_up(self, item: OpenValue, text: Rope, end: int) -> bool:
-        """Whether a list has this item already, as often as its quotes stand in the source."""
+        """Whether a list has this item as often as the source has its quotes, or a set has its values."""
         items = item.parent
         if not (items.first == BRACKET and items.closed and self._json and self._json.is_list(items.path)):
             return False
-        written = between(text, item.start, end)
-        quotes = (
-            each for leaf, each in _written_leaves(written) if self._is_quote(item.path + leaf.path, each)
-        )
-        counts = [len(self.source.places(json.loads(quote))) for quote in quotes]
-        return 0 < max(counts, default=0) <= between(text, items.start, item.start).count(written)
+        written, earlier = between(text, item.start, end), between(text, items.start, item.start)
+        own = [(item.path + leaf.path, each) for leaf, each in _written_leaves(written)]
+        quotes = [self.source.variants(json.loads(each)) for path, each in own if self._is_quote(path, each)]
+        if self._json.is_set(items.path) and any(self.choices_at(path) for path, _ in own):
+            return self._repeats(items.path, earlier, written) > 0
+        most = max((sum(len(self.source.places(each)) for each in quote) for quote in quotes), default=0)
+        has_variants = any(quote[1:] for quote in quotes)
+        repeats = self._repeats(items.path, earlier, written) if has_variants else earlier.count(written)
+        return 0 < most <= repeats
+
+    def _repeats(self, path: Path, earlier: str, written: str) -> int:
+        """How often the list that begins with `earlier` has that item, in any spelling."""
+        items = defaultdict[object, dict[Path, object]](dict)
+        for leaf, each in _written_leaves(f"{earlier}{written}]"):
+            meaning: object = each
+            if choices := self.choices_at(path + leaf.path):
+                meaning = choices.meaning(each) or each
+            elif self._is_quote(path + leaf.path, each):
+                meaning = self.source.variants(json.loads(each))
+            items[leaf.path[0]][leaf.path[1:]] = meaning
+        *others, last = items.values()
+        return others.count(last)
 
     def _is_quote(self, path: Path, written: str) -> bool:
         return written.startswith('"') and self._json is not None and any(self._json.quotes_at(path))

@@ -35,6 +35,7 @@ class Source:
             fault = f" has {len(text):,} characters, and the limit is {limits.SOURCE_CHARACTERS:,}"
             raise UsageError([Option("source"), f"{fault}: split it, and quote from each part."])
         self.text = text
+        self._variants: dict[str, list[str]] = {}
 
     @cached_property
     def units(self) -> list[str]:
@@ -55,6 +56,13 @@ class Source:
                 found.append((at, at + len(quote)))
             at = self.text.find(quote, at + 1)
         return found
+
+    def variants(self, quote: str) -> list[str]:
+        """The source's texts that differ from it only in typography. "Will" and "will" are two words."""
+        if quote not in self._variants:
+            found, letters = self.spellings(quote, is_whole=True), _letters(quote)
+            self._variants[quote] = sorted({quote, *(own for own in found if _letters(own) == letters)})
+        return [own for own in self._variants[quote] if own in self.text]
 
     def spellings(self, written: str, is_whole: bool) -> dict[str, bool]:
         """The source's own texts for a quote or its start, the closest first.
@@ -102,6 +110,10 @@ class Source:
     @cached_property
     def _edges(self) -> set[int]:
         return set(accumulate(map(len, self.units), initial=0))
+
+
+def _letters(text: str) -> list[str]:
+    return re.findall(r"[^\W_]", unicodedata.normalize("NFKC", text))
 
 
 def _plain(text: str) -> str:

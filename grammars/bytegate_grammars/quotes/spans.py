@@ -6,11 +6,11 @@ In "Paris Hilton met Tom in Paris", the quote "Paris" means the last word.
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 from bytegate_grammars.json_text import Path
-from bytegate_grammars.quotes.source import Span
+from bytegate_grammars.quotes.source import Source, Span
 
 # Each matches at an offset that is inside one.
 _IN_NUMBER = re.compile(r"(?<=\d)[.,:/'’-]\d|(?<=\d[.,:/'’-])\d|(?<=[-−.])(?<![\w.-].)\d").match
@@ -44,6 +44,18 @@ def choose_spans(text: str, places: Mapping[Path, list[Span]]) -> dict[Path, Spa
         if path and isinstance(path[-1], str):
             in_object[path[:-1]].append((start, end))
     return chosen
+
+
+def choose_variant(source: Source, quote: str, uses: Callable[[str], int]) -> str:
+    """The text at its best place, in whatever typography. `uses` counts a text's earlier quotes."""
+
+    def rank(own: str) -> tuple[bool, ...]:
+        places, used = sorted(_wholeness(source.text, span) for span in source.places(own)), uses(own)
+        ranks = ((each[0], index < used, *each[1:3], own != quote) for index, each in enumerate(places))
+        return min(ranks, default=(True,) * 5)
+
+    variants = source.variants(quote)
+    return min(variants, key=rank) if variants[1:] else quote
 
 
 def _wholeness(text: str, span: Span) -> tuple[bool, bool, bool, bool]:

@@ -85,6 +85,11 @@ class Choices:
     def standard(self, reading: str) -> str:
         return reading if self.is_number else f'"{reading}"'
 
+    def meaning(self, written: str) -> object:
+        """Equal for two spellings of one value."""
+        readings = self.readings(written)
+        return (*map(Decimal, readings),) if self.is_number else readings
+
     def formats(self) -> dict[str, Format]:
         """By JSON type. The mark tells caches that the grammar holds a source."""
         strings = " | ".join(literal(dump_json(each)[1:-1]) for each in self.strings)

@@ -1,6 +1,7 @@
 """Giving a `Quoted` value its standard spelling, so that the output's text satisfies the user's schema.
 
-The model copies "28-01-18", and goes on from that. The output has "2018-01-28".
+The model copies "28-01-18", and goes on from that. The output has "2018-01-28". Likewise a quote
+gets the typography of the place that it means.
 """
 
 from bytegate.decoding.policies import Policy
@@ -8,15 +9,15 @@ from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.places import Place
 from bytegate_grammars.json_text import JsonScan, Leaf, Listener, OpenValue, Rope
-from bytegate_grammars.quotes.values import QuotedValues
+from bytegate_grammars.quotes import Quoting
 
 
 class StandardSpelling(Policy):
     """It comes after `Logprobs`, since a value has the odds of the tokens that the model wrote."""
 
-    def __init__(self, transcript: Transcript, values: QuotedValues) -> None:
+    def __init__(self, transcript: Transcript, quoting: Quoting) -> None:
         super().__init__(transcript)
-        self._values = values
+        self._quoting = quoting
         self._done, self._scan = b"", JsonScan()  # The JSON whose closed values need no more respelling.
 
     def before_pass(self) -> Work[None]:
@@ -33,13 +34,13 @@ class StandardSpelling(Policy):
     def settled(self, length: int) -> int:
         if (place := self._place()) is None:
             return length
-        is_open = self._scan.inside in ("string", "scalar") and self._values.choices_at(self._scan.path)
+        is_open = self._scan.inside in ("string", "scalar") and self._quoting.is_held(self._scan.path)
         held = self._scan.open.start if is_open else self._scan.offset
         return min(length, self.transcript.step_at(place.part.start + held))
 
     def _place(self) -> Place | None:
         place = self.transcript.json.at(self.transcript.text)
-        return place if place and place.part.plan is self._values.plan else None
+        return place if place and self._quoting.is_answer(place.part) else None
 
     def _respell(self, origin: int, ending: bytes = b"") -> bool:
         """For the values that have closed in the JSON at byte `origin`. False if the tokens run out."""
@@ -50,12 +51,13 @@ class StandardSpelling(Policy):
                 closed.append(Leaf(value.path, value.start, end))
 
         self._scan_of(text + ending, note)
-        for path, start, end in reversed(closed):
-            choices, written = self._values.choices_at(path), text[start:end].decode()
-            if choices and len(readings := choices.readings(written)) == 1:
-                standard = choices.standard(readings[0])
-                if standard != written and not self._replace(origin + start, origin + end, standard.encode()):
-                    return False
+        for path, start, end in closed:
+            now = self.transcript.text[origin:]
+            at, written = start + len(now) - len(text), text[start:end]
+            own = self._quoting.respelled(path, written.decode(), now[:at]).encode()
+            fits = own == written or self._replace(origin + at, origin + at + len(written), own)
+            if not fits and self._quoting.choices_at(path):  # A quote is valid as it is.
+                return False
         text = self.transcript.text[origin:]
         self._scan, self._done = self._scan_of(text), text
         return True
