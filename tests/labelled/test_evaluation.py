@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field, SecretStr
 
 import bytegate
 from bytegate.labelled.scores import Answer, Score
@@ -65,6 +65,11 @@ def test_each_field_counts_what_is_right_missed_and_invented():
         (Decimal, 9.1, Decimal("9.10"), True),
         (datetime.date, "2024-01-31", datetime.date(2024, 1, 31), True),
         (int | bool, 1, True, False),
+        (int, np.int64(3), 3, True),
+        (bool, np.True_, True, True),
+        (list[float], np.array([0.1], np.float32), [0.1], True),
+        (SecretStr, SecretStr("a"), SecretStr("a"), True),
+        (SecretStr, SecretStr("a"), SecretStr("b"), False),
         (int | str, 1, "1", False),
         (set[str], ["b", "a"], {"a", "b"}, True),
         ({"type": "array", "uniqueItems": True}, ["b", "a"], ["a", "b"], True),
@@ -75,6 +80,32 @@ def test_each_field_counts_what_is_right_missed_and_invented():
 )
 def test_values_that_say_the_same_are_right(output, label, found, is_right):
     assert report_of(output, (label, found)).fields[""].accuracy == is_right
+
+
+def test_secrets_are_compared_and_never_shown():
+    class Login(BaseModel):
+        key: SecretStr
+
+    rows = [("a", {"key": "hunter2"}), ("b", Login(key="hunter2")), ("c", Login(key="hunter3"))]
+    report = saying('{"key": "hunter2"}').evaluate(rows, Login)
+    assert [each.row for each in report.mistakes] == [2]
+    assert "hunter" not in f"{report} {report.html()} {bytegate.table(report.results)}"
+
+
+def test_a_field_with_a_one_way_alias_keeps_its_confidence():
+    class Inner(BaseModel):
+        age: int = Field(serialization_alias="years")
+
+    class Outer(BaseModel):
+        name: str = Field(validation_alias="Name")
+        inner: Inner = Field(validation_alias=AliasChoices("In", "in"))
+
+    label = {"Name": "Ana", "In": {"age": 3}}
+    report = saying('{"Name": "Ana", "In": {"age": 3}}').evaluate([("a", label)], Outer)
+    [result] = report.results
+    wanted = [result.fields[at].confidence for at in ("/Name", "/In/age")]
+    assert [each.confidence for each in report.overall.answers] == wanted and all(wanted)
+    assert bytegate.table(result)[0]["inner.years:confidence"] == wanted[1]
 
 
 def test_the_interval_and_the_auroc_are_the_textbooks():

@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Any
 
 from bytegate.labelled.nearest import Nearest
-from bytegate.labelled.rows import Row, checked_rows, written
+from bytegate.labelled.rows import Row, checked_rows, with_scalars, written
 from bytegate.labelled.scores import Answer, Score
 from bytegate.labelled.similarity import folded
-from bytegate.labelled.table import Keys, confidence, plain, split
+from bytegate.labelled.table import Keys, Masked, confidence, plain, revealed, split
 from bytegate.results import Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import PromptTooLong, UsageError
@@ -110,7 +110,9 @@ class Report:
 def _label(value: Any, output: Constraint[Any], where: str) -> Any:
     """As a result would have it: plain data gets the type's defaults, and goes through its validators."""
     is_instance = hasattr(value, "model_dump") or hasattr(value, "__dataclass_fields__")
-    return plain(value if is_instance else output.parse(written(value, output, where)))
+    return plain(
+        value if is_instance else output.parse(written(with_scalars(value, revealed), output, where))
+    )
 
 
 def _without_typography(text: str) -> str:
@@ -156,6 +158,8 @@ class _Comparer:
 
     def _key(self, part: Any, path: Path) -> Hashable:
         """Equal for parts that say the same. A missing key is a null, and a set has no order."""
+        if isinstance(part, Masked):
+            return self._key(plain(part.secret), path)
         if isinstance(part, str):
             return " ".join(self.normalize(_without_typography(part)).split())
         if isinstance(part, dict):

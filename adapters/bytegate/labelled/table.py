@@ -20,9 +20,19 @@ REMARKS = ("overruled", "repaired", "error")  # The columns that follow those of
 _ANY = SchemaSerializer({"type": "any"})
 
 
-def table(results: Iterable[Result[Any]]) -> list[dict[str, Any]]:
+class Masked(str):
+    """How a secret shows. Only a comparison looks at the `secret`."""
+
+    secret: Any
+
+
+def revealed(value: Any) -> Any:
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
+
+
+def table(results: Result[Any] | Iterable[Result[Any]]) -> list[dict[str, Any]]:
     """A dict for each result, all with the same keys, for `pandas.DataFrame` or `polars.DataFrame`."""
-    results = list(results)
+    results = [results] if isinstance(results, Result) else list(results)
     parts = split(map(_content, results))
     is_valid = any(result.error is None for result in results)
     columns = name_columns(parts[0] if is_valid else ())
@@ -58,13 +68,31 @@ def flat_row(result: Result[Any], parts: Mapping[Keys, Any], columns: Mapping[Ke
 
 def confidence(result: Result[Any], keys: Keys) -> float | None:
     """Of a part of the value: the lowest of the leaves in it, or that of a null which stands in its place."""
-    own = f"{pointer_to(*keys)}/"
+    own = f"{pointer_to(*_as_written(result, keys))}/"
     known = (
         field.confidence
         for at, field in result.fields.items()
         if field.confidence is not None and (f"{at}/".startswith(own) or own.startswith(f"{at}/"))
     )
     return min(known, default=None)
+
+
+def _as_written(result: Result[Any], keys: Keys) -> Keys:
+    """Pydantic may read a field under one name and dump it under another."""
+    value, written = result.value, list[str]()
+    for key in keys:
+        fields = getattr(type(value), "__pydantic_fields__", {})
+        name = next((name for name in fields if (fields[name].serialization_alias or name) == key), None)
+        if name is None:
+            value = value.get(key) if isinstance(value, Mapping) else getattr(value, key, None)
+            written.append(key)
+            continue
+        value, alias = getattr(value, name), fields[name].validation_alias
+        names = [each for each in (*getattr(alias, "choices", [alias]), name) if isinstance(each, str)]
+        starts = {f"{pointer_to(*written, each)}/": each for each in names} if names != [key] else {}
+        used = (each for start, each in starts.items() for at in result.fields if f"{at}/".startswith(start))
+        written.append(next(used, names[0]))
+    return (*written,)
 
 
 def name_columns(parts: Iterable[Keys], taken: Collection[str] = ()) -> dict[Keys, str]:
@@ -87,6 +115,10 @@ def plain(value: Any) -> Any:
     """As JSON would have it, but that dates, times and decimals keep their types."""
     if isinstance(value, str | datetime.date | datetime.time | datetime.timedelta | Decimal):
         return to_jsonable_python(value) if isinstance(value, str) else value
+    if (secret := revealed(value)) is not value:
+        masked = Masked(value)
+        masked.secret = secret
+        return masked
     if isinstance(value, Mapping):
         return {str(to_jsonable_python(key)): plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
