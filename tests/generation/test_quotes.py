@@ -508,6 +508,12 @@ def test_a_set_of_quoted_values_loses_a_repeat(vocab, repeat):
     )
 
 
+@pytest.mark.parametrize("repeat", ['"1250.00"', "1250"])
+def test_a_repeat_in_another_spelling_is_left_out_and_not_swapped_for_another_value(vocab, repeat):
+    model = writing(f'["1,250.00", {repeat}, "3.50"]', vocab)
+    assert model("1,250.00 7 3.50", set[Annotated[Decimal, Quoted()]]) == {1250, Decimal("3.5")}
+
+
 @pytest.mark.parametrize("max_tokens", range(24, 60, 5))
 def test_a_closed_or_cut_output_with_quoted_values_is_valid_or_an_error(vocab, max_tokens):
     output = list[Annotated[datetime.date, Quoted()]]

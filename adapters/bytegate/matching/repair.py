@@ -20,7 +20,7 @@ from bytegate.matching.places import JsonFollower, Place, has_open_quotation
 from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma, spell_exactly
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars import readings
-from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Rope
+from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Path, Rope
 from bytegate_grammars.quotes import Quoting, Source
 from bytegate_grammars.schema.domains import Array
 
@@ -48,7 +48,8 @@ class Repairer:
 
     def __init__(self, follower: JsonFollower) -> None:
         self._follower, constraint = follower, follower.constraint
-        self._source = constraint.source if isinstance(constraint, Quoting) else None
+        self._quoting = constraint if isinstance(constraint, Quoting) else None
+        self._source = self._quoting.source if self._quoting else None
         self._repeats = Counter[int]()  # How many were left out, by where their container begins.
 
     def repairs(self, matcher: Matcher, text: bytes, draft: Draft, floor: int) -> list[Repair]:
@@ -177,7 +178,9 @@ class Repairer:
             if container.closed and (is_set or value.is_key or self._may_list_quotes(place, container)):
                 start = place.start_of(value)
                 comma = before_comma(whole, start)
-                size = _size_of_repeat(out.draft, whole[place.start_of(container) : comma], whole[start:])
+                earlier = whole[place.start_of(container) : comma]
+                quoting = self._quoting if self._quoting and self._quoting.is_answer(place.part) else None
+                size = _size_of_repeat(out.draft, earlier, whole[start:], quoting, container.path)
                 if size and comma <= len(out.text):
                     rest = whole[start + size :]
                     out.draft.read_on_if(not rest.strip())
@@ -324,7 +327,7 @@ def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
     return bool(rest) and not re.search(rb"(?:^|[,:])\s*\Z", more)
 
 
-def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes) -> int:
+def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes, quoting: Quoting | None, path: Path) -> int:
     """The bytes of the member that begins `text`, if the unclosed container `earlier` has it. Else 0."""
     opener, ends = earlier[:1], list[int]()
     closer, parts = (b"]", 1) if opener == b"[" else (b"}", 2)  # An object's member is a key and a value.
@@ -339,6 +342,8 @@ def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes) -> int:
         return 0
     try:
         is_repeat = json.loads(text[: ends[0]]) in json.loads(earlier + closer)
+        if quoting and not is_repeat and opener == b"[":  # It may be there in another spelling.
+            is_repeat = quoting.repeats(path, f"{earlier.decode()},", text[: ends[0]].decode()) > 0
     except ValueError:
         return 0
     draft.read_on_if(is_repeat and len(ends) < parts)

@@ -208,13 +208,13 @@ class Quoting(Constraint[Any]):
         own = [(item.path + leaf.path, each) for leaf, each in _written_leaves(written)]
         quotes = [self.source.variants(json.loads(each)) for path, each in own if self._is_quote(path, each)]
         if self._json.is_set(items.path) and any(self.choices_at(path) for path, _ in own):
-            return self._repeats(items.path, earlier, written) > 0
+            return self.repeats(items.path, earlier, written) > 0
         most = max((sum(len(self.source.places(each)) for each in quote) for quote in quotes), default=0)
         has_variants = any(quote[1:] for quote in quotes)
-        repeats = self._repeats(items.path, earlier, written) if has_variants else earlier.count(written)
+        repeats = self.repeats(items.path, earlier, written) if has_variants else earlier.count(written)
         return 0 < most <= repeats
 
-    def _repeats(self, path: Path, earlier: str, written: str) -> int:
+    def repeats(self, path: Path, earlier: str, written: str) -> int:
         """How often the list that begins with `earlier` has that item, in any spelling."""
         items = defaultdict[object, dict[Path, object]](dict)
         for leaf, each in _written_leaves(f"{earlier}{written}]"):
