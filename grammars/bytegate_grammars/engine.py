@@ -36,12 +36,16 @@ def compile_grammar(
     A grammar `is_foreign` if it has a user's text that no reader of ours has checked.
     """
     check_deadline()
-    if len(grammar) > (_LARGE_IF_FOREIGN if is_foreign else _LARGE):
-        _try_first(grammar)
+    try_if_large(grammar, is_foreign)
     matcher = _build(grammar + _NO_FORCING * (not forcing), tokenizer or byte_tokenizer())
     if matcher.is_error():
         raise ConstraintError(f"The grammar does not compile: {failure(matcher)}")
     return matcher
+
+
+def try_if_large(grammar: str, is_foreign: bool) -> None:
+    if len(grammar) > (_LARGE_IF_FOREIGN if is_foreign else _LARGE):
+        _try_first(grammar)
 
 
 def _build(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:

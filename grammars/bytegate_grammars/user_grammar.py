@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER, Constraint, Markers
+from bytegate_grammars.engine import try_if_large
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.quoting import excerpt, literal, place, require_unicode
 from bytegate_grammars.recognizer import FIRST_MARKER, Recognizer
@@ -34,7 +35,7 @@ Remake = tuple[Callable[..., Any], tuple[Any, ...]]  # The call that made a cons
 
 
 class Grammar(Constraint[str]):
-    def __init__(self, pieces: Pieces, remake: Remake) -> None:
+    def __init__(self, pieces: Pieces, remake: Remake, is_foreign: bool = False) -> None:
         self._pieces = pieces
         self._remake = remake
         tokens = dict.fromkeys(piece.token for piece in pieces if isinstance(piece, Marker))
@@ -42,6 +43,8 @@ class Grammar(Constraint[str]):
         self._fixed = None if self._stand_ins else "".join([HEADER, *map(str, pieces)])
         spellings = [re.escape(t.encode()) if isinstance(t, str) else _ANY_MARKER for t in self._stand_ins]
         text = "".join(piece if isinstance(piece, str) else f"<[{ids[piece.token]}]>" for piece in pieces)
+        if is_foreign:
+            try_if_large(text, is_foreign)
         self._recognizer = Recognizer(text, "the grammar", spellings)
 
     def _show(self, syntax: str, text: str) -> None:

@@ -115,3 +115,19 @@ def test_fuzzing_finds_no_fault(kind):
     ).stdout.splitlines()
     assert not faults
     assert json.loads(counts)["parsed"] >= 10 and json.loads(counts)["refused"] >= 3
+
+
+def test_the_deadline_stops_an_intersection_that_the_engine_never_finishes():
+    source = """
+        import sys
+        import bytegate
+        from bytegate_grammars import limits
+        limits.COMPILE_SECONDS = 1
+        try:
+            bytegate.lark(sys.argv[1])
+        except bytegate.ConstraintError:
+            print("refused")
+    """
+    parts = [r".*\s+\w.*", r".*b\sb+.*", ".*1.*", ".*" + "1*|" * 300 + "." * 300 + "*", r".*[ab],\n.*"]
+    terminal = " & ".join(f"/{part}/" for part in parts)
+    assert run_python(source, f'start: A\nA: "a"? ({terminal})* /[0-9]+/', timeout=60) == "refused"

@@ -36,7 +36,9 @@ class Lark(Grammar):
         parser = LarkParser(text)
         rules = Meaning(parser, parser.read(), {}).rules
         try:
-            super().__init__(as_lark(split_terminals(without_lookaround(rules))), (lark, (text,)))
+            pieces = as_lark(split_terminals(without_lookaround(rules)))
+            # Only the engine works out an intersection, and no reader of ours can tell how long that takes.
+            super().__init__(pieces, (lark, (text,)), is_foreign="&" in text)
         except (TooComplex, RecursionError):
             terminals = (part for part in walk(rules.values()) if isinstance(part, Terminal))
             first = min(terminals, key=lambda t: (not t.features & (AHEAD | BEHIND), t.ignored, t.offset))
