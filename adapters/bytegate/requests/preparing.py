@@ -78,12 +78,12 @@ class Request:
     def task(self, index: int) -> Writing:
         """`index` is its place in a batch, so that each has random numbers of its own."""
         seed = None if self.seed is None else [self.seed, index]
-        limits = self.max_tokens, self.scheduler.runtime.n_ctx
         transcript = Transcript(
             self.turn.prompt,
             self.constraint,
             self.matcher.fork(),
-            *limits,
+            self.max_tokens,
+            self.scheduler.runtime.n_ctx,
             self.sampling,
             seed,
             self.top_logprobs,

@@ -188,16 +188,23 @@ class ScoringAfterReasoning(Scoring):
         length = transcript.step_at(len(transcript.text) - len(answer.encode()))
         if length < transcript.floor or not transcript.matcher_at(length).completes(other):
             return reason
-        steps = transcript.steps[length:]
-        transcript.rewind(length)
-        if scored := (yield from self._write_option()):
-            return scored
-        for step in steps:
-            transcript.take(step)
-        return reason
+        return (yield from score_in_place(transcript, length, self._write_option)) or reason
 
     def settled(self, length: int) -> int:
         return min(length, self.transcript.step_at(max(len(self.transcript.text) - self._longest, 0)))
+
+
+def score_in_place(
+    transcript: Transcript, length: int, write: Callable[[], Work[FinishReason | None]]
+) -> Work[FinishReason | None]:
+    """Has `write` replace the steps from `length` on. If it cannot, they are put back."""
+    steps = transcript.steps[length:]
+    transcript.rewind(length)
+    if reason := (yield from write()):
+        return reason
+    for step in steps:
+        transcript.take(step)
+    return None
 
 
 def split_tail(table: Table, prompt: list[int]) -> tuple[list[int], str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bytegate.decoding.policies import Policy
-from bytegate.decoding.policies.scoring import Scores, Trees, split_tail, take_scored
+from bytegate.decoding.policies.scoring import Scores, Trees, score_in_place, split_tail, take_scored
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import FinishReason, LogitsCache, Transcript
 from bytegate_grammars.errors import VocabularyError
@@ -133,15 +133,10 @@ class TagScoringAfterReasoning(TagScoring):
         transcript, length = self.transcript, self._answer_start()
         if reason != "stop" or length < transcript.floor:
             return reason
-        steps, sample = transcript.steps[length:], self._tags.write(self._texts[: self._tags.least])
+        sample = self._tags.write(self._texts[: self._tags.least])
         if not transcript.matcher_at(length).completes(transcript.matcher.spell(sample.encode())):
             return reason
-        transcript.rewind(length)
-        if scored := (yield from self._write_tags()):
-            return scored
-        for step in steps:
-            transcript.take(step)
-        return reason
+        return (yield from score_in_place(transcript, length, self._write_tags)) or reason
 
     def settled(self, length: int) -> int:
         return min(length, self._answer_start())
