@@ -227,12 +227,12 @@ def closing(attempt):
 
 # With the clock that each reads, and what gives the work to time.
 TIMED = [
-    ("COMPILE_SECONDS", "bytegate_grammars.deadline.thread_time", lambda n: lambda: regex(f"timed {n}")),
-    ("COMPILE_SECONDS", "bytegate_grammars.deadline.thread_time", lambda n: lambda: lark(f'start: "t{n}"')),
-    ("COMPILE_SECONDS", "bytegate_grammars.deadline.thread_time", lambda n: lambda: gbnf(f'root ::= "t{n}"')),
+    ("COMPILE_SECONDS", "bytegate_grammars.guards.thread_time", lambda n: lambda: regex(f"timed {n}")),
+    ("COMPILE_SECONDS", "bytegate_grammars.guards.thread_time", lambda n: lambda: lark(f'start: "t{n}"')),
+    ("COMPILE_SECONDS", "bytegate_grammars.guards.thread_time", lambda n: lambda: gbnf(f'root ::= "t{n}"')),
     (
         "COMPILE_SECONDS",
-        "bytegate_grammars.deadline.thread_time",
+        "bytegate_grammars.guards.thread_time",
         lambda n: lambda: json_schema({"const": n}),
     ),
     ("STEP_SECONDS", "bytegate.matching.cursor.thread_time", mask_inside_text),

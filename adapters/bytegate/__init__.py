@@ -15,19 +15,19 @@ if TYPE_CHECKING:
     from bytegate.labelled.evaluation import Report as Report
     from bytegate.labelled.nearest import nearest as nearest
     from bytegate.labelled.table import table as table
-    from bytegate.loading import load as load
     from bytegate.matching.matcher import Matcher as Matcher
     from bytegate.matching.matcher import apply_masks as apply_masks
     from bytegate.matching.matcher import bitmasks as bitmasks
+    from bytegate.matching.vocabulary import Vocabulary as Vocabulary
     from bytegate.model import Model as Model
-    from bytegate.results import Chunk as Chunk
-    from bytegate.results import Result as Result
+    from bytegate.model import load as load
+    from bytegate.requests.results import Chunk as Chunk
+    from bytegate.requests.results import Result as Result
     from bytegate.serving import asgi_app as asgi_app
     from bytegate.serving import async_openai_client as async_openai_client
     from bytegate.serving import attach as attach
     from bytegate.serving import openai_client as openai_client
     from bytegate.vocab.table import TokenKind as TokenKind
-    from bytegate.vocabulary import Vocabulary as Vocabulary
     from bytegate_grammars.constraint import Constraint as Constraint
     from bytegate_grammars.errors import BytegateError as BytegateError
     from bytegate_grammars.errors import ConstraintError as ConstraintError
@@ -55,13 +55,12 @@ else:
         "bytegate.labelled.evaluation": "Report",
         "bytegate.labelled.nearest": "nearest",
         "bytegate.labelled.table": "table",
-        "bytegate.loading": "load",
-        "bytegate.model": "Model",
-        "bytegate.results": "Chunk Result",
+        "bytegate.model": "Model load",
+        "bytegate.requests.results": "Chunk Result",
         "bytegate.serving": "asgi_app async_openai_client attach openai_client",
         "bytegate.hosts": "llama_sampler logits_processor",
         "bytegate.vocab.table": "TokenKind",
-        "bytegate.vocabulary": "Vocabulary",
+        "bytegate.matching.vocabulary": "Vocabulary",
         "bytegate_grammars.constraint": "Constraint",
         "bytegate_grammars.errors": "BytegateError ConstraintError GenerationError PromptTooLong "
         "Repeating TokenRejected TooManyTurns Truncated UsageError VocabularyError",

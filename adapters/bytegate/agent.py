@@ -13,9 +13,9 @@ from typing import Any, Protocol, TypeVar
 
 from bytegate.chat import ToolCall, as_tools, mcp
 from bytegate.chat.wording import RESULT_CUT
-from bytegate.options import check_counts
-from bytegate.results import Result
-from bytegate.vocabulary import Vocabulary
+from bytegate.checks import check_counts
+from bytegate.matching.vocabulary import Vocabulary
+from bytegate.requests.results import Result
 from bytegate_grammars import limits
 from bytegate_grammars.errors import BytegateError, Option, TooManyTurns, UsageError
 

@@ -16,11 +16,12 @@ from bytegate.decoding.runtime import Runtime
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.streams import Polls, awaiting, blocking, in_thread
 from bytegate.labelled.evaluation import Report, evaluate
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.requests.generation import Generation, run_batch
 from bytegate.requests.options import Options
 from bytegate.requests.preparing import Backend, Preparer, Prompt
-from bytegate.results import Chunk, Result
-from bytegate.vocabulary import Vocabulary
+from bytegate.requests.results import Chunk, Result
+from bytegate.runtimes.loading import open_model
 from bytegate_grammars.constraint import Output
 from bytegate_grammars.errors import BytegateError, UsageError
 from bytegate_grammars.types import as_constraint
@@ -296,6 +297,23 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model with n_ctx={self.n_ctx}: {self.vocab.table.name}>"
+
+
+def load(
+    source: Any,
+    tokenizer: Any = None,
+    *,
+    chat_template: str | None = None,
+    speculate: bool = True,
+    **options: Any,
+) -> Model:
+    """Opens a GGUF file, `"org/repo:file.gguf"`, a folder or a hub id, or borrows a live model.
+
+    `speculate=False` turns guessing ahead off. `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`,
+    `n_gpu_layers` and so on.
+    """
+    runtime, vocab, batch_runtime = open_model(source, tokenizer, options)
+    return Model(runtime, vocab, chat_template, batch_runtime, speculate)
 
 
 def _raising(polls: Polls[Chunk[T]]) -> Polls[Chunk[T]]:

@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Self
 
 from bytegate_grammars import limits
-from bytegate_grammars.quoting import excerpt
-from bytegate_grammars.stack import with_stack
+from bytegate_grammars.escaping import excerpt
+from bytegate_grammars.guards import with_stack
 
 QUOTE, BRACE, BRACKET = b'"{['
 Path = tuple[str | int, ...]

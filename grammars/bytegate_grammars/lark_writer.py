@@ -5,7 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from bytegate_grammars.constraint import HEADER
-from bytegate_grammars.deadline import check_deadline
+from bytegate_grammars.guards import check_deadline
 
 _BITS = 64  # In a rule's parameter.
 

@@ -19,9 +19,9 @@ from bytegate_grammars.constraint import (
     Violation,
     Watcher,
 )
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.quoting import bare_labels, excerpt, listing, require_unicode
+from bytegate_grammars.escaping import bare_labels, excerpt, listing, require_unicode
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.regexes import Translated, from_python
 from bytegate_grammars.regexes.writing import escape
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bytegate_grammars import limits
-from bytegate_grammars.deadline import check_deadline, count_seconds, seconds_left
+from bytegate_grammars.guards import check_deadline, count_seconds, seconds_left
 
 _survivors: deque[int] = deque(maxlen=limits.CACHED_GRAMMARS)  # By hash. A grammar is compiled many times.
 

@@ -10,7 +10,7 @@ import bytegate
 from bytegate.cli.csv_output import Table
 from bytegate.cli.output import OutputFile
 from bytegate.cli.rows import Reader
-from bytegate.results import Result
+from bytegate.requests.results import Result
 from scripted import saying
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "number"}, {"type": "null"}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import bytegate
 from bytegate import ConstraintError, GenerationError
-from bytegate_grammars.quoting import literal
+from bytegate_grammars.escaping import literal
 from support import accepts
 
 AWKWARD = st.text(

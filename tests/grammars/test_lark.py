@@ -9,7 +9,7 @@ import pytest
 import bytegate
 from bytegate import ConstraintError, GenerationError
 from bytegate_grammars.constraint import Violation
-from bytegate_grammars.user_grammar import Grammar
+from bytegate_grammars.rules import Grammar
 from support import STOP, accepts, byte_vocab, random_walk
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field, SecretStr
 
 import bytegate
 from bytegate.labelled.scores import Answer, Score
-from bytegate.results import Failure
+from bytegate.requests.results import Failure
 from scripted import saying
 
 

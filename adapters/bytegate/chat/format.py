@@ -16,7 +16,7 @@ from bytegate.chat.prompt import Prompt, Start, reasoning_tags, settle
 from bytegate.chat.reader import SpecReader, TextReader
 from bytegate.chat.template import Template
 from bytegate.chat.wording import Wording, sketch_of, with_lead_in, with_request
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import Option, UsageError, VocabularyError, blaming

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Self
 
-from bytegate.options import out_of_range
+from bytegate.checks import out_of_range
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, UsageError
 from bytegate_grammars.toolcalls.tools import Tool, as_tools

@@ -12,7 +12,7 @@ from datetime import date
 from typing import Any
 
 from bytegate.chat.messages import ROLES, check_text
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.toolcalls import marked_text
 
 _NONCE = str(10**23 + secrets.randbelow(10**23))  # Digits pass through every filter unchanged.

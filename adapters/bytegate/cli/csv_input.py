@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from bytegate.cli import files
 from bytegate_grammars.errors import UsageError
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.escaping import excerpt
 
 _HEAD_LINES = 50  # Where the header must be. Reports put a few dozen lines of details above theirs.
 _SEPARATORS = ",;\t|"

@@ -7,7 +7,7 @@ from typing import Any
 
 from bytegate.cli.cells import MISSING, Part
 from bytegate.labelled.table import REMARKS, confidence_column, flat_row, name_columns
-from bytegate.results import Result
+from bytegate.requests.results import Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 from bytegate_grammars.json_text import load_json

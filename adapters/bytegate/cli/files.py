@@ -11,8 +11,8 @@ from typing import IO, Any, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError
+from bytegate_grammars.escaping import excerpt, place
 from bytegate_grammars.json_text import unique_members
-from bytegate_grammars.quoting import excerpt, place
 
 STDIN = "-"
 YAML = (".yaml", ".yml")

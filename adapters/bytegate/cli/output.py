@@ -11,7 +11,7 @@ from bytegate.cli.csv_output import Table
 from bytegate.cli.files import separator_of
 from bytegate.cli.rows import Row, digest_of
 from bytegate.cli.terminal import count, json_line, say
-from bytegate.results import Result
+from bytegate.requests.results import Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, UsageError
 

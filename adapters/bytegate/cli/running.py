@@ -15,7 +15,7 @@ from bytegate.cli.rows import Row
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
 from bytegate.decoding.transcript import Step
 from bytegate.model import Model
-from bytegate.results import Chunk, Failure, Field, Result
+from bytegate.requests.results import Chunk, Failure, Field, Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 

@@ -8,12 +8,12 @@ from rich.cells import cell_len
 
 from bytegate.cli.terminal import escape, ranges
 from bytegate.matching.matcher import Matcher
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError
-from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.escaping import excerpt, place
+from bytegate_grammars.rules import Grammar
 from bytegate_grammars.schema import JsonConstraint
-from bytegate_grammars.user_grammar import Grammar
 
 _STOP = 256
 _MARGIN = 36  # Characters shown on each side of a fault.

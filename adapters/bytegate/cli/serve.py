@@ -57,7 +57,7 @@ def serve(
       bytegate serve model.gguf
       BYTEGATE_API_KEY=secret bytegate serve model.gguf --host 0.0.0.0
     """
-    from bytegate.extras import require_extra
+    from bytegate.checks import require_extra
 
     require_extra("serve", "starlette", "uvicorn")
     from bytegate.matching.sampling import Sampling

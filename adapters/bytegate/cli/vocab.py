@@ -11,7 +11,7 @@ import bytegate
 from bytegate.cli.terminal import Status, count, ranges, report, spell, write_json
 
 if TYPE_CHECKING:
-    from bytegate.vocabulary import Vocabulary
+    from bytegate.matching.vocabulary import Vocabulary
 
 _SHOWN = 20
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from typing_extensions import TypeForm
 
-from bytegate.extras import require_llama_cpp
+from bytegate.checks import require_llama_cpp
 from bytegate.hosts.processor import Processor
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import is_llama, is_mlx, vocabulary_of
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Output
 
 if TYPE_CHECKING:

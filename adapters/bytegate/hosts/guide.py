@@ -14,7 +14,7 @@ from bytegate.matching.places import JsonFollower
 from bytegate.matching.repair import Repairer, follows_lone_space
 from bytegate.matching.rewriting import Draft
 from bytegate.matching.sampling import top
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, TokenRejected, Truncated, UsageError
 from bytegate_grammars.types import as_constraint

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from bytegate.hosts.guide import force
 from bytegate.hosts.processor import REUSED, Processor
 from bytegate.matching.masks import Logits
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.llamacpp.internals import has_grammar
 from bytegate.vocab.table import TokenKind
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 
 T = TypeVar("T")

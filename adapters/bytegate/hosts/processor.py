@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, Self, SupportsIndex, TypeVar
 
 from bytegate.hosts.guide import Guide
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError, UsageError
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 
 from bytegate.hosts.guide import Guide, Steering
 from bytegate.matching.matcher import Matcher
-from bytegate.vocabulary import Vocabulary
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 T = TypeVar("T")

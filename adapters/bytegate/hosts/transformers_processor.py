@@ -8,10 +8,10 @@ import torch
 from bytegate.hosts.guide import Steering
 from bytegate.hosts.row_processor import RowProcessor
 from bytegate.matching.cursor import DeadEnd
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import stop_ids
 from bytegate.runtimes.transformers.internals import running_beam_count
 from bytegate.vocab.table import TokenKind
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import GenerationError
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from bytegate.labelled.rows import Row, checked_rows, with_scalars, written
 from bytegate.labelled.scores import Answer, Score
 from bytegate.labelled.similarity import folded
 from bytegate.labelled.table import Keys, Masked, confidence, plain, revealed, split
-from bytegate.results import Result
+from bytegate.requests.results import Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import PromptTooLong, UsageError
 from bytegate_grammars.json_text import Path, pointer_to

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bytegate.checks import check_counts
 from bytegate.labelled.rows import Row, checked_rows, written
 from bytegate.labelled.similarity import Index, folded
-from bytegate.options import check_counts
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import GenerationError, UsageError
 from bytegate_grammars.quotes import example_answer

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaSerializer, to_jsonable_python
 
-from bytegate.results import Result
+from bytegate.requests.results import Result
 from bytegate_grammars.json_text import pointer_to
 
 Keys = tuple[str, ...]  # Those that lead to a part of a value.

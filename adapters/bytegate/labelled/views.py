@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len
 
 from bytegate.labelled.scores import Cut, Score
-from bytegate_grammars.quoting import printable, shortened
+from bytegate_grammars.escaping import printable, shortened
 
 if TYPE_CHECKING:
     from bytegate.labelled.evaluation import Report

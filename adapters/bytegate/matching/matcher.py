@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bytegate.checks import check_counts
 from bytegate.matching import masks
 from bytegate.matching.cursor import Cursor
 from bytegate.matching.masks import Logits
 from bytegate.matching.sampling import Sampling, top
-from bytegate.options import check_counts
 from bytegate_grammars.constraint import Violation
 from bytegate_grammars.errors import UsageError
 

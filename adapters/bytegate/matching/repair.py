@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bytegate.matching import readings
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.places import JsonFollower, Place, has_open_quotation
 from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma, spell_exactly
 from bytegate.vocab.table import TokenKind
-from bytegate_grammars import readings
 from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Path, Rope
 from bytegate_grammars.quotes import Quoting, Source
 from bytegate_grammars.schema.domains import Array

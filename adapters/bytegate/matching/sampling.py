@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bytegate.checks import check_names, out_of_range
 from bytegate.matching.masks import Logits
-from bytegate.options import check_names, out_of_range
 
 _REPEAT_WINDOW = 64  # Tokens, as in llama.cpp. The other penalties count the whole output, as at OpenAI.
 _SPARE_CANDIDATES = 24

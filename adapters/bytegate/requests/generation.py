@@ -14,11 +14,11 @@ from bytegate.chat.wording import tags_of
 from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.decoding.transcript import FinishReason, Step
 from bytegate.requests.preparing import Request
-from bytegate.results import Chunk, Failure, Result, Usage, Written
+from bytegate.requests.results import Chunk, Failure, Result, Usage, Written
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, Option, Repeating, Truncated
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.quotes import Quoting
-from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
 
 _MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.

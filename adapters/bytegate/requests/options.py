@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from bytegate.chat import as_tools
-from bytegate.options import check_counts, check_names, out_of_range
+from bytegate.checks import check_counts, check_names, out_of_range
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, UsageError, blaming

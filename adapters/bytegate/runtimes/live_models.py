@@ -4,8 +4,8 @@ import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from bytegate.extras import require_llama_cpp
-from bytegate.vocabulary import Vocabulary
+from bytegate.checks import require_llama_cpp
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 FOR_IMAGES = (

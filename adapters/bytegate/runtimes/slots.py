@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bytegate.checks import out_of_range
 from bytegate.decoding.runtime import CLOSED, DEFAULT_CONTEXT, CacheFull, Checkpoints, Feed, Logits, PassCosts
-from bytegate.options import out_of_range
 from bytegate_grammars.errors import UsageError
 
 LONGEST_SHARED = 32  # A longer feed keeps the processor busy alone.

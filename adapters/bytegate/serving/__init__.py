@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from bytegate.extras import require_extra
-from bytegate.options import check_counts, check_names, out_of_range
+from bytegate.checks import check_counts, check_names, out_of_range, require_extra
 from bytegate.runtimes.live_models import is_llama
 from bytegate_grammars.errors import UsageError
 

@@ -17,7 +17,7 @@ from bytegate.decoding.streams import Polls, Stream, Wait
 from bytegate.decoding.task import Task
 from bytegate.model import Model
 from bytegate.requests.generation import Generation
-from bytegate.results import Chunk, Result
+from bytegate.requests.results import Chunk, Result
 from bytegate.serving.errors import Json, ParameterError, invalid
 from bytegate.serving.logprobs import TextLogprobs
 from bytegate.serving.parameters import Service, read_parameters

@@ -5,9 +5,9 @@ from typing import Any
 
 from bytegate.chat import Reader
 from bytegate.decoding.prompt_logprobs import Logprob
-from bytegate.results import Chunk
+from bytegate.matching.vocabulary import Vocabulary
+from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json
-from bytegate.vocabulary import Vocabulary
 
 _IMPOSSIBLE = -9999.0  # As at OpenAI: JSON has no infinity.
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.gbnf.reading import read_rules
+from bytegate_grammars.guards import compiling
+from bytegate_grammars.rules import Grammar, source_text
 from bytegate_grammars.rules.lexemes import split_into_lexemes
 from bytegate_grammars.rules.writing import as_lark
-from bytegate_grammars.user_grammar import Grammar, source_text
 
 if TYPE_CHECKING:
     from llama_cpp.llama_grammar import LlamaGrammar

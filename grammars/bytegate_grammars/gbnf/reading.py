@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NoReturn
 
 from bytegate_grammars import limits
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.tree import (
     ANY,
@@ -17,8 +17,8 @@ from bytegate_grammars.regexes.tree import (
     repeat,
     sequence,
 )
+from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 from bytegate_grammars.rules.tree import TOP, Rule, Token
-from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 
 _WORD = re.compile(
     r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)

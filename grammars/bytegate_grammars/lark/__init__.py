@@ -11,8 +11,8 @@ from llguidance import LLMatcher
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.lark.lexemes import Endless, split_terminals
 from bytegate_grammars.lark.lookaround import without_lookaround
 from bytegate_grammars.lark.meaning import Meaning
@@ -20,9 +20,9 @@ from bytegate_grammars.lark.reading import Embedded, LarkParser
 from bytegate_grammars.lark.terminals import complaint
 from bytegate_grammars.regexes.lookaround import TooComplex
 from bytegate_grammars.regexes.tree import AHEAD, BEHIND, walk
+from bytegate_grammars.rules import Grammar, source_text
 from bytegate_grammars.rules.tree import Terminal
 from bytegate_grammars.rules.writing import as_lark
-from bytegate_grammars.user_grammar import Grammar, source_text
 
 
 def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:

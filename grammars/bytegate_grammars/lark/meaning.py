@@ -28,8 +28,8 @@ from bytegate_grammars.regexes.tree import (
     sequence,
     walk,
 )
+from bytegate_grammars.rules import MOST_ITEMS, Marker
 from bytegate_grammars.rules.tree import OPAQUE, TOP, Guarded, Opaque, Rule, Sealed, Terminal, Token
-from bytegate_grammars.user_grammar import MOST_ITEMS, Marker
 
 _Arguments = Mapping[str, Node]  # By the names of a template's parameters.
 

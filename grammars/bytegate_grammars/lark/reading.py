@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import excerpt, place
 from bytegate_grammars.json_text import load_json_at
 from bytegate_grammars.lark import terminals
-from bytegate_grammars.quoting import excerpt, place
 from bytegate_grammars.regexes.tree import (
     ANYTHING,
     EMPTY,
@@ -20,8 +20,8 @@ from bytegate_grammars.regexes.tree import (
     repeat,
     sequence,
 )
+from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 from bytegate_grammars.rules.tree import IRREGULAR, Guarded, Opaque, Sealed, Terminal, Token
-from bytegate_grammars.user_grammar import MOST_ITEMS, MOST_REPEATS, Marker, refuse
 
 if TYPE_CHECKING:
     from bytegate_grammars.schema import JsonConstraint

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 
 from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Violation, Watcher
 from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.json_text import (
     BRACKET,
     JsonScan,
@@ -29,7 +30,6 @@ from bytegate_grammars.json_text import (
 from bytegate_grammars.quotes.source import Source, Span
 from bytegate_grammars.quotes.spans import choose_spans, choose_variant
 from bytegate_grammars.quotes.values import Choices, QuotedValues, Unsettled
-from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import QUOTED_KEY
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED

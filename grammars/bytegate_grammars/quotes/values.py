@@ -12,9 +12,9 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError
+from bytegate_grammars.escaping import excerpt, literal
 from bytegate_grammars.json_text import Leaf, Path, dump_json, with_leaves
 from bytegate_grammars.quotes.source import Source, Span
-from bytegate_grammars.quoting import excerpt, literal
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema
 from bytegate_grammars.schema.domains import Number, String

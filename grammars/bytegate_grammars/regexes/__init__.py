@@ -14,10 +14,10 @@ import regex
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FORCES_LITTLE, HEADER
+from bytegate_grammars.engine import Recognizer
 from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.escaping import excerpt, require_unicode
 from bytegate_grammars.lark_writer import all_of
-from bytegate_grammars.quoting import excerpt, require_unicode
-from bytegate_grammars.recognizer import Recognizer
 from bytegate_grammars.regexes.charsets import spans
 from bytegate_grammars.regexes.dialects import EcmaParser, PythonParser, RegexModuleParser, RustParser
 from bytegate_grammars.regexes.effort import forces_little, written_out

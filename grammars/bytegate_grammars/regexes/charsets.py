@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from types import ModuleType
 
-from bytegate_grammars.deadline import check_deadline
+from bytegate_grammars.guards import check_deadline
 
 Charset = tuple[int, ...]
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
-from bytegate_grammars.quoting import excerpt, place
+from bytegate_grammars.escaping import excerpt, place
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 from bytegate_grammars.regexes.tree import (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bytegate_grammars.deadline import check_deadline
+from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 

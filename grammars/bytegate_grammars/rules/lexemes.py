@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import or_
 from typing import NamedTuple
 
-from bytegate_grammars.deadline import check_deadline
+from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 from bytegate_grammars.regexes.tree import (

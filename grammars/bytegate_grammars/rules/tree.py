@@ -20,7 +20,7 @@ from bytegate_grammars.regexes.tree import (
     repeat,
     sequence,
 )
-from bytegate_grammars.user_grammar import Marker
+from bytegate_grammars.rules import Marker
 
 NAMED, IRREGULAR, CALLS, PARAMETRIC, OPAQUE = 16, 32, 64, 128, 256  # More features of a tree.
 TOP = ""  # The rule that a grammar starts from. No user's rule has this name.

@@ -6,11 +6,12 @@ from itertools import groupby
 
 from bytegate_grammars.constraint import FORCES_LITTLE, HEADER
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import literal
 from bytegate_grammars.lark_writer import LarkWriter, all_of
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.regexes.effort import forces_little, is_too_dear
 from bytegate_grammars.regexes.tree import Chars, Either, Node, Repeat, Sequence, items_of, sequence
 from bytegate_grammars.regexes.writing import write, write_count
+from bytegate_grammars.rules import Marker, Pieces
 from bytegate_grammars.rules.tree import (
     IRREGULAR,
     OPAQUE,
@@ -26,7 +27,6 @@ from bytegate_grammars.rules.tree import (
     Token,
     calls,
 )
-from bytegate_grammars.user_grammar import Marker, Pieces
 
 _LONGEST_UNNAMED = 60  # Of a plain lexeme.
 

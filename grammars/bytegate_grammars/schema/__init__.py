@@ -14,11 +14,11 @@ from typing_extensions import TypeVar
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Watcher
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.escaping import bare_labels, excerpt
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.quoting import bare_labels, excerpt
 from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, read
 from bytegate_grammars.schema.domains import Array, Constants, Object, String
 from bytegate_grammars.schema.formats import QUOTED, Format

@@ -9,8 +9,8 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.escaping import excerpt, printable
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.quoting import excerpt, printable
 from bytegate_grammars.schema.formats import PATTERNS, Format, local_format, standard_format
 from bytegate_grammars.schema.intake import REFUSAL
 from bytegate_grammars.schema.references import Place, References

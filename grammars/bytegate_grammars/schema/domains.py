@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bytegate_grammars.constraint import Deferred
-from bytegate_grammars.deadline import check_deadline
+from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.formats import Format
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
-from bytegate_grammars.deadline import check_deadline
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.escaping import literal, printable
+from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.json_text import Path, dump_json, pointer_to
 from bytegate_grammars.lark_writer import Shuffle
-from bytegate_grammars.quoting import literal, printable
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import (
     ANYTHING,

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
+from bytegate_grammars.escaping import excerpt, printable
 from bytegate_grammars.json_text import load_json, pointer_to
-from bytegate_grammars.quoting import excerpt, printable
 
 REFUSAL = "The schema cannot be enforced."
 _ENVELOPE_KEYS = {"name", "schema", "strict", "description"}

@@ -14,8 +14,8 @@ from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars import limits
-from bytegate_grammars.deadline import compiling
-from bytegate_grammars.quoting import bare_labels, listing, shortened
+from bytegate_grammars.escaping import bare_labels, listing, shortened
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import (
     NOTHING,

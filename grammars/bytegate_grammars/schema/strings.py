@@ -13,9 +13,9 @@ from bytegate_grammars import limits
 from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import literal
 from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.lark_writer import all_of
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.domains import UNBOUNDED, String, Terminal, translated
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
+from bytegate_grammars.escaping import printable
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import Term, Test, translated
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation
+from bytegate_grammars.escaping import excerpt, printable
 from bytegate_grammars.json_text import BRACE, BRACKET, QUOTE, JsonScan, Rope, between
-from bytegate_grammars.quoting import excerpt, printable
 from bytegate_grammars.schema.domains import (
     NOTHING,
     Array,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, JsonPart
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.user_grammar import Grammar
+from bytegate_grammars.rules import Grammar
 
 _SHAPES = {
     "arithmetic": "an arithmetic expression",

@@ -11,9 +11,9 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Markers
+from bytegate_grammars.escaping import literal
 from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.lark_writer import LarkWriter, Shuffle
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.domains import UNBOUNDED, Constants, Object, String, Term
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
 from bytegate_grammars.schema.json_grammar import JsonGrammar, Punctuation

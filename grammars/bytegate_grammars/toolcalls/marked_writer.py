@@ -4,8 +4,8 @@ import re
 
 from bytegate_grammars.constraint import Markers
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import literal
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.marked_text import CLOSE, GAP, ID, OPEN
 from bytegate_grammars.toolcalls.syntax import lead_text

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import regex
 
 from bytegate_grammars.errors import GenerationError
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.argument_values import (
     KEY,

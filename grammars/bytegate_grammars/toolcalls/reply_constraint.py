@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, Deferred, JsonPart, Markers, Watcher
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import GenerationError, blaming
+from bytegate_grammars.escaping import literal
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.quoting import literal
 from bytegate_grammars.schema.forced_length import forces_little
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.argument_grammar import FieldsGrammar, object_grammar

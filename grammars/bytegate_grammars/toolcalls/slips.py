@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import printable
 from bytegate_grammars.json_text import dump_json, load_json, pointer_to
-from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema.document import TYPES, read
 
 _ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}

@@ -12,9 +12,9 @@ from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.deadline import compiling
 from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, blaming
-from bytegate_grammars.quoting import printable, require_unicode
+from bytegate_grammars.escaping import printable, require_unicode
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.toolcalls.slips import mend
 from bytegate_grammars.types import as_constraint, json_schema

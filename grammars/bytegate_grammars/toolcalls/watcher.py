@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from bytegate_grammars.constraint import Violation, Watcher
 from bytegate_grammars.errors import GenerationError
-from bytegate_grammars.quoting import excerpt
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.parser import ReplyParser
 from bytegate_grammars.toolcalls.syntax import ReplySpec

@@ -9,8 +9,8 @@ from typing_extensions import TypeForm
 
 from bytegate_grammars.constraint import Constraint, Output
 from bytegate_grammars.errors import ConstraintError
+from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.quotes import Source, quoting
-from bytegate_grammars.quoting import excerpt
 from bytegate_grammars.schema import JsonConstraint, from_text
 from bytegate_grammars.schema.intake import to_text
 

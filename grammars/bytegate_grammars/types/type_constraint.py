@@ -36,8 +36,8 @@ from typing_extensions import TypedDict
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.escaping import printable
 from bytegate_grammars.json_text import JsonScan, OpenValue, Rope, pointer_to
-from bytegate_grammars.quoting import printable
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.intake import to_text

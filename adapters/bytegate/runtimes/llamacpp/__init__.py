@@ -1,5 +1,5 @@
 """llama.cpp, by way of llama-cpp-python."""
 
-from bytegate.extras import require_llama_cpp
+from bytegate.checks import require_llama_cpp
 
 require_llama_cpp()

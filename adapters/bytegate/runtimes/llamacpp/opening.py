@@ -12,8 +12,8 @@ import loky
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
+from bytegate.checks import check_counts, check_names, out_of_range
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
-from bytegate.options import check_counts, check_names, out_of_range
 from bytegate.runtimes.live_models import FOR_IMAGES
 from bytegate.runtimes.llamacpp.costs import enough_tokens, pass_costs
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent

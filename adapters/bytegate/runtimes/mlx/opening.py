@@ -8,13 +8,13 @@ import mlx_lm
 from huggingface_hub import snapshot_download
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
+from bytegate.checks import check_counts, check_names
 from bytegate.decoding.runtime import Feed, Runtime
-from bytegate.options import check_counts, check_names
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.mlx.runtime import MlxRuntime
 from bytegate.runtimes.slots import context_size
 from bytegate.vocab.readers.sources import take_hub_options
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 

@@ -9,13 +9,13 @@ import loky
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from bytegate.checks import check_counts
 from bytegate.decoding.runtime import Feed, Runtime
-from bytegate.options import check_counts
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import FOR_IMAGES, vocabulary_of
 from bytegate.runtimes.long_rope import LongRopeRuntime
 from bytegate.runtimes.slots import context_size
 from bytegate.runtimes.transformers.runtime import TransformersRuntime
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 _MOST_WIDENED = 2_000_000_000  # Parameters. For more, twice the memory is too high a price.

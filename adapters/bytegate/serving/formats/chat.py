@@ -8,7 +8,7 @@ from typing import Any
 from bytegate.chat import Delta
 from bytegate.decoding.prompt_logprobs import Logprob
 from bytegate.decoding.streams import Polls
-from bytegate.results import Chunk
+from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json
 from bytegate.serving.handler import Choice, Handler, check_messages
 from bytegate.serving.logprobs import as_entries

@@ -6,13 +6,13 @@ from typing import Any
 
 from bytegate.decoding.prompt_logprobs import Logprob, PromptLogprobs
 from bytegate.decoding.streams import Polls, Wait
-from bytegate.results import Chunk
+from bytegate.matching.vocabulary import Vocabulary
+from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json, invalid
 from bytegate.serving.formats.chat import ChoicesHandler
 from bytegate.serving.handler import Choice
 from bytegate.serving.logprobs import finite
 from bytegate.serving.parameters import Service
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars import limits
 
 _ECHO_ALTERNATIVES = 20  # As in vLLM. A prompt is read so fast that more would fill the memory.

@@ -7,7 +7,7 @@ from typing import Any
 
 from bytegate.decoding.prompt_logprobs import Logprob
 from bytegate.decoding.streams import Polls
-from bytegate.results import Chunk
+from bytegate.requests.results import Chunk
 from bytegate.serving.errors import NO_THREADS, SEND_ALL, Json, as_list, invalid
 from bytegate.serving.handler import Choice, Handler, check_messages
 from bytegate.serving.parameters import Service

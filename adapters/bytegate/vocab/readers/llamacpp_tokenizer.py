@@ -23,7 +23,7 @@ from bytegate.vocab.spelling import merge_by_id, text_ids
 from bytegate.vocab.table import Table, check_size
 from bytegate_grammars import limits
 from bytegate_grammars.errors import VocabularyError
-from bytegate_grammars.stack import with_stack
+from bytegate_grammars.guards import with_stack
 
 _LONG_RUN = re.compile(rb"(?<!\S)\S{200,}|(?<!\s)\s{200,}")
 _BYTES_PER_STACK_MEGABYTE = 512  # DeepSeek's patterns use a megabyte for about 2,300.

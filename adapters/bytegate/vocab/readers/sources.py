@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bytegate.extras import require_llama_cpp
+from bytegate.checks import require_llama_cpp
 from bytegate.vocab.readers import gguf
 from bytegate.vocab.readers.files import File, check_hash, fetch, refuse_placeholder, refusing
 from bytegate.vocab.table import Table, check_size

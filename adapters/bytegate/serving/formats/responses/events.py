@@ -10,7 +10,7 @@ from typing import Any
 from bytegate.chat import CallDelta, ToolCall
 from bytegate.decoding.prompt_logprobs import Logprob
 from bytegate.decoding.streams import Polls, Wait
-from bytegate.results import Chunk
+from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json
 from bytegate.serving.formats.responses.custom_tools import read_custom
 from bytegate.serving.formats.responses.request import namespaces, read_request

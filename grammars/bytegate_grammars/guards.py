@@ -1,12 +1,16 @@
-"""The deadline for compiling a constraint. Each step that may be taken very often calls `check_deadline`.
+"""What keeps a constraint from hanging or crashing the process: a deadline, and room on the stack.
 
-It counts processor time, so that a busy machine refuses nothing that an idle one would take.
+Each step that may be taken very often calls `check_deadline`. The deadline counts processor time, so that a
+busy machine refuses nothing that an idle one would take.
 """
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import monotonic, thread_time
+from typing import TypeVar
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError
@@ -64,3 +68,32 @@ def count_seconds(seconds: float) -> None:
     if deadline := _current.get():
         deadline.end -= seconds
         deadline.next_look -= seconds
+
+
+T = TypeVar("T")
+
+_MAIN_STACK_BYTES = 2**20  # What the main thread can spare on any system.
+_SIZE_LOCK = threading.Lock()  # The size for new threads is one setting for the whole process.
+
+
+def with_stack(size: int, work: Callable[[], T]) -> T:
+    """Runs `work` with at least `size` bytes of stack: if need be, on a thread of its own."""
+    if size <= _MAIN_STACK_BYTES and threading.current_thread() is threading.main_thread():
+        return work()
+    outcome: Future[tuple[T, float]] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result((work(), thread_time()))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    with _SIZE_LOCK:
+        usual = threading.stack_size((size // 2**20 + 8) * 2**20)
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    result, seconds = outcome.result()
+    count_seconds(seconds)
+    return result

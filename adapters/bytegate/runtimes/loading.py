@@ -1,4 +1,4 @@
-"""`load`: telling what a source is, and pairing its runtime with its vocabulary."""
+"""Telling what a source is, and pairing its runtime with its vocabulary."""
 
 import os
 import re
@@ -7,36 +7,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from bytegate.checks import require_extra, require_llama_cpp, require_release
 from bytegate.decoding.runtime import Runtime
-from bytegate.extras import require_extra, require_llama_cpp, require_release
-from bytegate.model import Model
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import FOR_IMAGES, is_llama, is_mlx, vocabulary_of
 from bytegate.vocab.readers.sources import HUB_ID, take_hub_options
-from bytegate.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 Opened = tuple[Runtime, Vocabulary, Callable[[], Runtime] | None]  # The last makes a runtime for batches.
 _VISION_OPTION = re.compile("clip_model|mmproj|image|pixel|^vision|^processor")
 
 
-def load(
-    source: Any,
-    tokenizer: Any = None,
-    *,
-    chat_template: str | None = None,
-    speculate: bool = True,
-    **options: Any,
-) -> Model:
-    """Opens a GGUF file, `"org/repo:file.gguf"`, a folder or a hub id, or borrows a live model.
-
-    `speculate=False` turns guessing ahead off. `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`,
-    `n_gpu_layers` and so on.
-    """
-    runtime, vocab, batch_runtime = _open(source, tokenizer, options)
-    return Model(runtime, vocab, chat_template, batch_runtime, speculate)
-
-
-def _open(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
+def open_model(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
     for name in filter(_VISION_OPTION.search, options):
         raise UsageError(f"{name}= is for a vision model. {FOR_IMAGES}")
     if is_llama(source):
