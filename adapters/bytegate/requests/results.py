@@ -182,7 +182,7 @@ def _stretches(result: Any) -> Iterator[tuple[str, str]]:
     """The source in pieces, each with the fields that quote it. Without fields, the text."""
     if not result.fields:
         yield result.text, ""
-    spans = {pointer: field.span for pointer, field in result.fields.items() if field.span}
+    spans = {pointer: leaf.span for pointer, leaf in result.fields.items() if leaf.span}
     for start, end in pairwise(
         sorted({0, len(result.source or ""), *(at for span in spans.values() for at in span)})
     ):
@@ -201,12 +201,12 @@ def _rows(result: Any) -> Iterator[list[str]]:
         yield [call.name, call.json]
     for option, odds in list((result.probabilities or {}).items())[:_MOST_OPTIONS]:
         yield [str(option), f"{odds:.0%}"]
-    for pointer, field in result.fields.items() if not result.probabilities else ():
-        value = json.dumps(field.value, ensure_ascii=False) if pointer else result.text
-        confidence = "" if field.confidence is None else f"{field.confidence:.0%}"
+    for pointer, leaf in result.fields.items() if not result.probabilities else ():
+        value = json.dumps(leaf.value, ensure_ascii=False) if pointer else result.text
+        confidence = "" if leaf.confidence is None else f"{leaf.confidence:.0%}"
         yield [
             pointer or "value",
             value,
             confidence,
-            "overruled" if field.overruled else "repaired" * field.repaired,
+            "overruled" if leaf.overruled else "repaired" * leaf.repaired,
         ]
