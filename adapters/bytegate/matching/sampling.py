@@ -1,11 +1,14 @@
-"""Choosing among allowed tokens. Asking about a few likely ones is far cheaper than masking them all."""
+"""The sampling options, and drawing one of the allowed tokens with them.
+
+Asking the constraint about a few likely tokens is far cheaper than masking them all, so that is tried first.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import make_dataclass
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,41 +17,79 @@ from bytegate.checks import check_names, out_of_range
 from bytegate.matching.masks import Logits
 
 _REPEAT_WINDOW = 64  # Tokens, as in llama.cpp. The other penalties count the whole output, as at OpenAI.
-_SPARE_CANDIDATES = 24
-_BLOCK = 512
+_SPARE_CANDIDATES = 24  # Beyond top-k, to stand in for likely tokens that the constraint refuses.
+_BLOCK = 512  # Logits. A vocabulary has a few hundred such blocks, so both levels of a search are short.
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The steps run in llama.cpp's order: bias and penalties, top-k, top-p, min-p, temperature."""
+class Setting(NamedTuple):
+    """A sampling option that is a number. It has the type of `off`, its default, at which it does nothing."""
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
+    off: float
+    lowest: float
+    highest: float
+    wanted: str  # The range, for an error.
+    help: str
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The one list of the sampling options. The library, the server and the command derive theirs from it."""
+
+    temperature: Annotated[
+        float,
+        Setting(0.0, 0, 1e6, "a number from 0 up", "By default 0, which takes the likeliest token."),
+    ]
+    top_k: Annotated[
+        int,
+        Setting(0, 0, math.inf, "a whole number from 0 up", "Draw from this many of the likeliest tokens."),
+    ]
+    top_p: Annotated[
+        float,
+        Setting(1.0, 0, 1, "a number from 0 to 1", "Draw from the likeliest, up to this probability."),
+    ]
+    min_p: Annotated[
+        float,
+        Setting(0.0, 0, 1, "a number from 0 to 1", "Drop tokens below this share of the best one's odds."),
+    ]
+    repeat_penalty: Annotated[
+        float, Setting(1.0, 1e-6, 1e6, "a number above 0", "Above 1, discourages recent tokens.")
+    ]
+    presence_penalty: Annotated[
+        float, Setting(0.0, -1e6, 1e6, "a number", "Above 0, discourages tokens that the output has.")
+    ]
+    frequency_penalty: Annotated[
+        float, Setting(0.0, -1e6, 1e6, "a number", "Above 0, discourages a token for each time it came.")
+    ]
+    logit_bias: Mapping[int, float] | None
+
+
+SETTINGS: dict[str, Setting] = {
+    name: hint.__metadata__[0]
+    for name, hint in SamplingOptions.__annotations__.items()
+    if name != "logit_bias"
+}
+_FIELDS = [(name, float, setting.off) for name, setting in SETTINGS.items()]
+_Options: Any = make_dataclass("_Options", [*_FIELDS, ("logit_bias", Any, None)], frozen=True)
+
+
+class Sampling(_Options):  # type: ignore[misc]
+    """Checked `SamplingOptions`, each as a field.
+
+    The steps run in llama.cpp's order: bias and penalties, top-k, top-p, min-p, temperature.
+    """
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "Sampling":
-        check_names(options, Sampling.__annotations__)
         return Sampling(**options)
 
-    def __post_init__(self) -> None:
-        for name, kind, lowest, highest, wanted in (
-            ("temperature", Real, 0, 1e6, "a number from 0 up; 0 takes the likeliest token"),
-            ("top_k", Integral, 0, math.inf, "a whole number from 0 up; 0 turns it off"),
-            ("top_p", Real, 0, 1, "a number from 0 to 1; 1 turns it off"),
-            ("min_p", Real, 0, 1, "a number from 0 to 1; 0 turns it off"),
-            ("repeat_penalty", Real, 1e-6, 1e6, "a number above 0; 1 turns it off"),
-            ("presence_penalty", Real, -1e6, 1e6, "a number; 0 turns it off"),
-            ("frequency_penalty", Real, -1e6, 1e6, "a number; 0 turns it off"),
-        ):
+    def __init__(self, **options: Unpack[SamplingOptions]) -> None:
+        check_names(options, SamplingOptions.__annotations__)
+        super().__init__(**options)
+        for name, setting in SETTINGS.items():
             value = getattr(self, name)
-            if not (isinstance(value, kind) and not value < lowest and value <= highest):
-                raise out_of_range(name, value, wanted)
+            kind = Integral if isinstance(setting.off, int) else Real
+            if not (isinstance(value, kind) and not value < setting.lowest and value <= setting.highest):
+                effect = "takes the likeliest token" if name == "temperature" else "turns it off"
+                raise out_of_range(name, value, f"{setting.wanted}; {setting.off:g} {effect}")
         bias = self.logit_bias
         if bias is not None and not (isinstance(bias, Mapping) and all(map(_is_bias, bias.items()))):
             raise out_of_range("logit_bias", bias, "a dict from int ids to numbers")
