@@ -10,7 +10,8 @@ from bytegate.decoding.prompt_logprobs import PromptLogprobs
 from bytegate.model import Model
 from bytegate.serving.constraints import ANY_OBJECT, check_keys, read_output
 from bytegate.serving.errors import Json, ParameterError, invalid
-from bytegate.serving.names import OPTIONS, by_our_names, ignore, meant
+from bytegate.serving.names import OPTIONS, ignore, meant
+from bytegate.serving.names import by_our_names as by_our_names
 from bytegate_grammars.constraint import Constraint
 
 _THINKING_WORDS = {"none": False, "disabled": False, "enabled": True, "adaptive": True, "between_tools": True}

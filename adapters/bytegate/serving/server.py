@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from bytegate.decoding.streams import Polls, Wait, until_it_ran
 from bytegate.serving.access import Access
+from bytegate.serving.access import is_loopback as is_loopback
 from bytegate.serving.errors import HttpError, Json
 from bytegate.serving.exchange import Exchange, Head, server_sent
 from bytegate.serving.names import log
