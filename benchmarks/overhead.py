@@ -23,7 +23,7 @@ class Parrot:
     """A runtime whose best token is always the next of a given text."""
 
     n_ctx, n_batch, n_slots, can_trim, wants_even_passes = 10**6, 512, 16, True, False
-    costs, needs_checkpoints = None, False
+    needs_checkpoints, packs, full_speed = False, True, 512
 
     def __init__(self, vocab, prompt_length, tokens):
         self.slots = [[] for _ in range(self.n_slots)]
@@ -33,6 +33,9 @@ class Parrot:
 
     def using(self):
         return nullcontext()
+
+    def pass_costs(self):
+        return None
 
     def held(self, slot):
         return self.slots[slot]

@@ -9,17 +9,33 @@ from itertools import accumulate
 import numpy as np
 
 import bytegate
-from bytegate.decoding.runtime import CacheFull, Checkpoints
+from bytegate.decoding.runtime import CacheFull, Checkpoints, PassCosts
 from bytegate_grammars.constraint import FREE_TEXT
 from support import byte_vocab
+
+# What passes cost on an accelerator, on a CPU that takes four tokens at once, and on one that gains nothing.
+CHEAP = PassCosts([1 + 0.02 * more for more in range(8)], 0.02, 0.01)
+FOURS = PassCosts([1, 1.6, 2.2, 1.45, 2.05, 2.65, 3.25, 2.5], 0.26, 0.1)
+DEAR = PassCosts(range(1, 9), 1, 0.1)
 
 
 class ScriptedRuntime:
     """Keeps the rules of a real cache, and a record of its passes."""
 
-    def __init__(self, score, n_ctx=4096, n_batch=512, n_slots=4, can_trim=True, even=False, costs=None):
+    def __init__(
+        self,
+        score,
+        n_ctx=4096,
+        n_batch=512,
+        n_slots=4,
+        can_trim=True,
+        even=False,
+        costs=None,
+        full_speed=None,
+    ):
         self.n_ctx, self.n_batch, self.n_slots, self.can_trim = n_ctx, n_batch, n_slots, can_trim
-        self.wants_even_passes, self.costs = even, costs
+        self.wants_even_passes, self.costs, self.packs = even, costs, True
+        self.full_speed = full_speed or n_batch
         self.needs_checkpoints, self.checkpoints = not can_trim, [Checkpoints()] * n_slots
         self.score = score
         self.slots = [[] for _ in range(n_slots)]
@@ -27,6 +43,9 @@ class ScriptedRuntime:
 
     def using(self):
         return nullcontext()
+
+    def pass_costs(self):
+        return self.costs
 
     def held(self, slot):
         return self.slots[slot]

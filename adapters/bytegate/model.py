@@ -1,9 +1,11 @@
 """The public Model. Each method is a thin layer over one stream of chunks."""
 
+import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 from itertools import repeat, zip_longest
 from typing import Any, Self, TypeVar, Unpack, cast, overload
 
@@ -47,13 +49,13 @@ class Model:
         vocab: Vocabulary,
         chat_template: str | None = None,
         batch_runtime: Callable[[], Runtime] | None = None,
-        speculate: bool = True,
+        schedule: Callable[[Runtime], Scheduler] = Scheduler,
     ) -> None:
         self.vocab = vocab
         self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab)
         self.n_ctx = runtime.n_ctx
-        self._backends = [Backend(runtime, vocab.table, speculate)]  # The last one serves batches.
-        self._batch_runtime = batch_runtime
+        self._backends = [Backend(schedule(runtime), vocab.table)]  # The last one serves batches.
+        self._batch_runtime, self._schedule = batch_runtime, schedule
         self._lock = threading.Lock()
 
     @overload
@@ -166,9 +168,7 @@ class Model:
         self.scheduler.check_process()
         with self._lock, self.scheduler.runtime.using():  # A closed model fails the call, not each row.
             if self._batch_runtime is not None:
-                self._backends.append(
-                    Backend(self._batch_runtime(), self.vocab.table, self.scheduler.speculates)
-                )
+                self._backends.append(Backend(self._schedule(self._batch_runtime()), self.vocab.table))
                 self._batch_runtime = None
         backend = self._backends[-1]
         preparer = Preparer(self.chat_format, backend, options)
@@ -305,15 +305,19 @@ def load(
     *,
     chat_template: str | None = None,
     speculate: bool = True,
+    cache: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
     """Opens a GGUF file, `"org/repo:file.gguf"`, a folder or a hub id, or borrows a live model.
 
-    `speculate=False` turns guessing ahead off. `options` go to the runtime: `n_ctx`, `parallel`, `n_threads`,
-    `n_gpu_layers` and so on.
+    `speculate=False` turns speculation off. `cache` is a folder in which the model's state after a system
+    prompt, examples or tools is kept for later processes. `options` go to the runtime: `n_ctx`, `parallel`,
+    `n_threads`, `n_gpu_layers` and so on.
     """
     runtime, vocab, batch_runtime = open_model(source, tokenizer, options)
-    return Model(runtime, vocab, chat_template, batch_runtime, speculate)
+    return Model(
+        runtime, vocab, chat_template, batch_runtime, partial(Scheduler, speculate=speculate, cache=cache)
+    )
 
 
 def _raising(polls: Polls[Chunk[T]]) -> Polls[Chunk[T]]:

@@ -32,6 +32,9 @@ VOCABULARY_SIZE = 2**20
 TOKEN_BYTES = 1_024
 
 CONTEXT = 2**24
+PROMPT_CACHE_BYTES = 4_000_000_000  # In one folder. That is 30,000 tokens of an 8B model.
+IMAGES = 64  # In one prompt.
+IMAGE_PIXELS = 50_000_000  # Of one. A phone's largest usual photo has 48 million.
 TEMPLATE_SECONDS = 5.0
 TEMPLATE_BYTES = 1_000_000_000  # All that one rendering makes, kept or not; a sixteenth for one value.
 TEMPLATE_REPEATS = 1_000_000  # For `*` and `**` in a chat template.

@@ -12,8 +12,8 @@ import pytest
 from llama_cpp import Llama
 
 import bytegate
-from bytegate.decoding.runtime import CacheFull, Feed, PassCosts
-from bytegate.decoding.scheduler import common_length
+from bytegate.decoding.runtime import CacheFull, Feed, common_length
+from scripted import CHEAP
 from tiny_gguf import CHATML
 from tiny_models import SWITCH, LlamaCpp, Mlx, Transformers
 
@@ -324,6 +324,20 @@ def test_going_back_does_not_compute_the_prompt_again(tiny):
         assert_fresh(tiny, model, RULES, result)
 
 
+@pytest.mark.parametrize("kind", LlamaCpp.KINDS)
+@pytest.mark.parametrize("length", [200, SWITCH + 50])
+def test_another_process_starts_from_the_saved_system_prompt(make, tmp_path, kind, length):
+    tiny, system = make(f"llamacpp-{kind}"), {"role": "system", "content": (RULES * 2)[:length]}
+    for count, questions in enumerate([["First?"], ["Second?", "And a third, if you please?"]]):
+        prompts = [[system, {"role": "user", "content": text}] for text in questions]
+        with counted(tiny, cache=tmp_path) as model:
+            for prompt, result in zip(prompts, model.batch(prompts, WORD, **PLAIN), strict=True):
+                assert_fresh(tiny, model, prompt, result)
+                assert (result.usage.cached_tokens > length) == bool(count)
+            assert model.readings == (not count)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
 def test_guesses_leave_no_trace(tiny):
     fields = {key: {"type": "string", "pattern": "^[a-z]{1,3}$"} for key in "abcd"}
     prompt, output = (
@@ -331,8 +345,7 @@ def test_guesses_leave_no_trace(tiny):
         {"type": "object", "properties": fields, "required": [*fields]},
     )
     with counted(tiny) as model:
-        scheduler = model.scheduler
-        model.runtime.costs, scheduler.speculates = PassCosts(0.01, 0.01, 0), True
+        model.scheduler.costs = CHEAP
         results = [model.generate(prompt, output, **PLAIN), *model.batch([prompt, "a, b, "], output, **PLAIN)]
         assert model.guesses > 3
         for each, result in zip([prompt, prompt, "a, b, "], results, strict=True):

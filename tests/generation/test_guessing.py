@@ -7,12 +7,10 @@ import pytest
 
 import bytegate
 from bytegate.decoding.pass_sizes import choose_guesses
-from bytegate.decoding.runtime import PassCosts
 from bytegate.decoding.task import Guess
 from chat_formats import chat_format, tokens
-from scripted import meaning, random_model, scripted_model
+from scripted import CHEAP, DEAR, FOURS, meaning, random_model, scripted_model
 
-CHEAP, FOURS, DEAR = PassCosts(0.02, 0.08, 0.01), PassCosts(0.6, 1.05, 0.1), PassCosts(1, 4, 0.1)
 TEXT = {"type": "string"}
 RECORD = {"properties": {"name": TEXT, "age": {"type": "integer", "maximum": 120}, "ok": {"type": "boolean"}}}
 RECORD |= {"type": "object", "required": [*RECORD["properties"]]}
@@ -135,7 +133,7 @@ def test_the_same_call_again_runs_the_same_passes():
     ],
 )
 def test_a_pass_takes_the_guesses_that_pay(costs, tokens, odds, added):
-    chosen = choose_guesses({0: lambda: [Guess(5, each, True) for each in odds]}, tokens, 512, costs)
+    chosen = choose_guesses({0: lambda: [Guess(5, each, True, True) for each in odds]}, tokens, 512, costs)
     assert len(chosen.get(0, [])) == added
 
 

@@ -11,11 +11,10 @@ from llama_cpp import Llama
 from pydantic import BaseModel
 
 from bytegate import Quote, Reply, ToolCall
-from bytegate.decoding.runtime import PassCosts
 from bytegate.hosts.guide import Steering
 from bytegate.hosts.llama_processor import LlamaProcessor
 from chat_formats import called, chat_format, tool
-from scripted import scripted_model, writing
+from scripted import FOURS, scripted_model, writing
 
 # What a repair could mistake for a slip: code, escapes, marks after quotes, and numbers with commas.
 PARTS = [
@@ -106,7 +105,7 @@ def is_untouched(result):
 )
 def test_a_valid_value_comes_back(vocab, case, layout, prompt, options, streams):
     (schema, value), text = case, json.dumps(case[1], ensure_ascii=False, **layout)
-    model = writing(text, vocab, costs=PassCosts(0.6, 1.05, 0.1))
+    model = writing(text, vocab, costs=FOURS)
     if streams:
         result = [*model.stream(prompt(text), schema, max_tokens=600, **options)][-1].result
     else:

@@ -9,10 +9,9 @@ import pytest
 
 import bytegate
 from bytegate import GenerationError, UsageError
-from bytegate.decoding.runtime import PassCosts
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.task import Query, Task
-from scripted import ScriptedRuntime, preferring, random_model, saying, scripted_model
+from scripted import CHEAP, ScriptedRuntime, preferring, random_model, saying, scripted_model
 from support import ROOT, run_python
 
 
@@ -70,7 +69,7 @@ def submitted(scheduler, guess=None):
 
 
 def test_a_failed_guess_fails_only_its_own_task():
-    scheduler = Scheduler(ScriptedRuntime(lambda ids: [0], costs=PassCosts(0.1, 0.1, 0)))
+    scheduler = Scheduler(ScriptedRuntime(lambda ids: [0], costs=CHEAP))
     faulty, other = submitted(scheduler, lambda: 1 / 0), submitted(scheduler)
     scheduler.step()
     assert isinstance(faulty.error, ZeroDivisionError) and other.done and not other.error

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from bytegate.decoding.runtime import PassCosts
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.task import Query, Task
 from scripted import ScriptedRuntime
@@ -17,8 +16,7 @@ class Timed:
     """A scheduler, and a clock that only work moves."""
 
     def __init__(self, monkeypatch, **options):
-        costs = PassCosts(0.5, 1, 0, enough=64)
-        self.runtime = ScriptedRuntime(lambda ids: [sum(ids)], **{"n_slots": 32, "costs": costs} | options)
+        self.runtime = ScriptedRuntime(lambda ids: [sum(ids)], **{"n_slots": 32, "full_speed": 64} | options)
         self.now, forward = 0, self.runtime.forward
 
         def timed_forward(feeds):

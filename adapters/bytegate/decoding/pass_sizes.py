@@ -16,9 +16,9 @@ def share_pass(wanted: Mapping[int, int], runtime: Runtime) -> dict[int, int]:
     if len(sizes) >= _CROWD and runtime.wants_even_passes:
         # Prompts go apart, and forced text a token at a time. The pass is full enough without.
         sizes = {slot: size for slot, size in sizes.items() if size > _CROWD} or dict.fromkeys(sizes, 1)
-    room, enough = runtime.n_batch, runtime.costs and runtime.costs.enough
-    if enough and sum(sizes.values()) >= 2 * enough:  # A shorter rest would be a slow pass of its own.
-        room = min(room, max(enough, len(sizes)))
+    room = runtime.n_batch
+    if sum(sizes.values()) >= 2 * runtime.full_speed:  # A shorter rest would be a slow pass of its own.
+        room = min(room, max(runtime.full_speed, len(sizes)))  # A larger one would hold up new requests.
     short = room // 4
     for slot in sorted(sizes, key=lambda slot: min(sizes[slot], short)):
         sizes[slot] = min(sizes[slot], room)
@@ -33,14 +33,14 @@ def choose_guesses(
     if not 0 < len(guessers) < _CROWD:
         return {}
     count = len(guessers)
-    saved, usual = _SAVED * costs.of(count, count) / count, costs.group / 4
+    saved, usual = _SAVED * costs.of(count, count) / count, costs.token
     streams = [[(slot, guess) for guess in guess()] for slot, guess in guessers.items()]
     offered = list(heapq.merge(*streams, key=lambda pair: -pair[1].odds))[:room]
     # Any token will do to fill a group, if that is cheaper than leaving it short.
-    filler = (offered[-1][0] if offered else next(iter(guessers)), Guess(0, 0, False))
+    filler = (offered[-1][0] if offered else next(iter(guessers)), Guess(0, 0, False, False))
     gain, rows, best = 0.0, count, (-costs.of(tokens, count), 0)
     for taken, (_, guess) in enumerate([*offered, filler, filler][:room], 1):
-        gain, rows = gain + guess.odds * (saved if guess.needs_logits else usual), rows + guess.needs_logits
+        gain, rows = gain + guess.odds * (saved if guess.saves_pass else usual), rows + guess.needs_logits
         if (net := gain - costs.of(tokens + taken, rows)) > best[0]:
             best = net, taken
     chosen: dict[int, list[Guess]] = {}

@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from bytegate.decoding.runtime import Logits
-from bytegate.decoding.scheduler import common_length
+from bytegate.decoding.runtime import Logits, common_length
 from bytegate.decoding.task import Query, Task, Work
 from bytegate.matching.sampling import log_softmax, top
 

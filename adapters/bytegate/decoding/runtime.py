@@ -19,17 +19,15 @@ class Feed(NamedTuple):
 
 
 class PassCosts(NamedTuple):
-    """What a pass takes, in passes of one token. They are fixed, so that no output follows timing noise."""
+    """How long passes take, as multiples of a pass of one token."""
 
-    token: float  # Each token that is in no group.
-    group: float  # Each group of four, which some kernels take at once.
-    row: float  # Each row of logits.
-    several: float = 0  # Any pass of more than one token, which may get another kernel.
-    enough: int | None = None  # Tokens. A larger pass is no cheaper for each, and holds up new requests.
+    sizes: Sequence[float]  # Of one to eight tokens. Kernels often take four at once, so three can cost more.
+    token: float  # For each further token.
+    row: float  # For each further row of logits.
 
     def of(self, tokens: int, rows: int) -> float:
-        reading = self.group * (tokens // 4) + self.token * (tokens % 4 - 1) + self.several * (tokens > 1)
-        return 1 + reading + self.row * (rows - 1)
+        further = 4 * max((tokens - 5) // 4, 0)
+        return self.sizes[tokens - further - 1] + self.token * further + self.row * (rows - 1)
 
 
 class CacheFull(Exception):
@@ -57,7 +55,8 @@ class Runtime(Protocol):
     n_slots: int
     can_trim: bool  # False for a recurrent cache, which can be cut only at its checkpoints.
     needs_checkpoints: bool  # For that, or because a sliding window forgets.
-    costs: PassCosts | None  # None turns guessing off.
+    full_speed: int  # The tokens from which a larger pass is no cheaper for each.
+    packs: bool  # Sequences lie end to end in a pass, so that it costs by their total.
     wants_even_passes: bool  # A pass is cheaper if every sequence adds as many tokens.
 
     @property
@@ -66,6 +65,9 @@ class Runtime(Protocol):
 
     def using(self) -> AbstractContextManager[None]:
         """Brackets each run of the calls below. Raises `UsageError` if the model is closed."""
+
+    def pass_costs(self) -> PassCosts | None:
+        """None turns speculation off."""
 
     def held(self, slot: int) -> Sequence[int]:
         """The tokens in a slot's cache."""
@@ -90,3 +92,17 @@ class Runtime(Protocol):
 
     def close(self) -> None:
         """Frees what this runtime made, and nothing that it borrowed."""
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the start that both share."""
+    if second[: len(first)] == first:
+        return len(first)
+    length, stride = 0, 256
+    while stride:  # Comparing slices is many times faster than comparing tokens.
+        part = first[length : length + stride]
+        if len(part) == stride and part == second[length : length + stride]:
+            length += stride
+        else:
+            stride //= 4
+    return length

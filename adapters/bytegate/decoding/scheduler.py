@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from bytegate.decoding.pass_sizes import choose_guesses, share_pass
-from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime
+from bytegate.decoding.prompt_cache import PromptCache
+from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime, common_length
 from bytegate.decoding.task import Answer, Guess, Query, Task, Work
 from bytegate.decoding.turns import Group, sitting_out, weight
 from bytegate_grammars.errors import GenerationError, Option, UsageError
@@ -36,7 +37,8 @@ class _Seat:
     reused: int
     rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
     guessed: Sequence[Guess] = ()
-    stops: Sequence[int] = ()  # The lengths at which to make a checkpoint.
+    stops: Sequence[int] = ()  # The lengths at which a pass must end, for a checkpoint or a file.
+    to_save: int = 0  # The length at which the state goes to the prompt cache.
 
     def next_stop(self, start: int) -> int:
         return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
@@ -59,9 +61,12 @@ class _Waiting(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime, speculate: bool = True) -> None:
+    def __init__(
+        self, runtime: Runtime, speculate: bool = True, cache: str | os.PathLike[str] | None = None
+    ) -> None:
         self.runtime = runtime
-        self.speculates = speculate and runtime.can_trim and runtime.costs is not None
+        self.prompt_cache = None if cache is None else PromptCache(cache, runtime)
+        self.costs = runtime.pass_costs() if speculate and runtime.can_trim else None  # None: no speculation.
         # Ctrl-C may come between any two lines, so no fact is kept in two places.
         self._arrivals: dict[Task, None] = {}  # Any thread may change it, so loops go over a copy.
         self._groups: OrderedDict[object, Group] = OrderedDict()  # The one whose turn comes first is first.
@@ -179,8 +184,11 @@ class Scheduler:
             group.own_seconds = 0
         for feed, rows in zip(feeds, outputs, strict=True):
             seat = self._seats[feed.slot]
-            if seat.stops and len(self.runtime.held(feed.slot)) in seat.stops:
-                self.runtime.checkpoint(feed.slot)
+            if seat.stops and (length := len(self.runtime.held(feed.slot))) in seat.stops:
+                if self.runtime.needs_checkpoints:
+                    self.runtime.checkpoint(feed.slot)
+                if self.prompt_cache and length == seat.to_save:
+                    self.prompt_cache.save(feed.slot)
             if len(seat.rows) + len(rows) < len(seat.query.places):
                 seat.rows += [row.copy() for row in rows]
             else:
@@ -291,6 +299,8 @@ class Scheduler:
             stops = {max(common), query.places[0] - _HEADER}
             self._seats[slot].stops = [stop for stop in stops if stop >= max(shared) + _WORTH_WAITING]
         try:
+            if self.prompt_cache and self._restore(self.prompt_cache, slot, wanted, max(shared)):
+                return
             if shared[slot] < max(shared):
                 runtime.copy(shared.index(max(shared)), slot, max(shared))
             elif runtime.needs_checkpoints and not opening:
@@ -304,6 +314,17 @@ class Scheduler:
             read = query.ids + [guess.token for guess in guessed]
             runtime.trim(slot, common_length(runtime.held(slot), read))
             self._answer(slot, list(opening[1].rows))
+
+    def _restore(self, cache: PromptCache, slot: int, ids: list[int], known: int) -> bool:
+        """Fills a slot from disk, if that has more than memory. What neither has is saved once read."""
+        seat = self._seats[slot]
+        prefix = cache.wanted(ids[: common_length(ids, seat.task.prefix)], known)
+        if prefix:
+            cache.restore(slot, prefix, known)
+        restored = common_length(self.runtime.held(slot), prefix)
+        if cache.wanted(prefix, restored):
+            seat.stops, seat.to_save = [*seat.stops, len(prefix)], len(prefix)
+        return restored > known
 
     def _feeds(self) -> list[Feed]:
         """What the next pass reads."""
@@ -320,14 +341,14 @@ class Scheduler:
             starts = self._in_turn(starts)
         wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
         sizes, guesses = share_pass(wanted, runtime), {}
-        if runtime.costs and self.speculates and sizes == wanted:
+        if self.costs and sizes == wanted and (runtime.packs or len(sizes) == 1):
             guessers = {
                 slot: seat.guess
                 for slot, seat in self._seats.items()
                 if slot in sizes and seat.query.guess and starts[slot] + sizes[slot] == len(seat.query.ids)
             }
             room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
-            guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), runtime.costs)
+            guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), self.costs)
         return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]
 
     def _in_turn(self, starts: dict[int, int]) -> dict[int, int]:
@@ -390,17 +411,3 @@ def _newest_of_large(oldest_first: Reversible[T], sizes: Mapping[T, int]) -> T:
     """Large is at least half of the largest. Always sparing the oldest lets it finish."""
     large = max(sizes.values()) / 2
     return next(each for each in reversed(oldest_first) if sizes.get(each, 0) >= large)
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the start that both share."""
-    if second[: len(first)] == first:
-        return len(first)
-    length, stride = 0, 256
-    while stride:  # Comparing slices is many times faster than comparing tokens.
-        part = first[length : length + stride]
-        if len(part) == stride and part == second[length : length + stride]:
-            length += stride
-        else:
-            stride //= 4
-    return length

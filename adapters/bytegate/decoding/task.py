@@ -16,7 +16,8 @@ T = TypeVar("T")
 class Guess(NamedTuple):
     token: int
     odds: float  # That it comes true, and all before it.
-    needs_logits: bool  # False if the grammar forces what follows.
+    saves_pass: bool  # False if the grammar forces what follows.
+    needs_logits: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +47,7 @@ class Task:
         self.done = False
         self.queries: list[Query] = []  # What it waits for.
         self.group: object = None  # Tasks with the same one are one request, and take one turn.
+        self.prefix: Sequence[int] = ()  # The start of its prompt that later processes may have too.
         self._work = work
         self._answers: dict[Query, Answer] = {}
         self._listener: Callable[[], object] | None = None

@@ -38,29 +38,33 @@ class LogitsCache:
 
     def __init__(self) -> None:
         self.reused: int | None = None  # The fewest tokens that any query found in the prompt cache.
+        self.draft: Callable[[], list[Guess]] | None = None  # What may follow the output so far.
         self._read: list[int] = []
         self._rows: dict[int, Logits] = {}  # By the length of `_read` that they follow.
 
-    def after(
-        self, ids: list[int], draft: Callable[[], list[Guess]] | None = None, then: Sequence[int] = ()
-    ) -> Work[Logits]:
-        """The logits after `ids`. If that takes a pass, it also gets those after `then`, or after a draft."""
-        if len(ids) in self._rows and self._read[: len(ids)] == ids:
-            return self._rows[len(ids)]
-        if then:
-            return (yield from self.at([*ids, *then], [len(ids), len(ids) + len(then)]))[0]
-        return (yield from self.at(ids, [len(ids)], draft))[0]
+    def after(self, ids: list[int]) -> Work[Logits]:
+        """The logits after `ids`."""
+        return (yield from self.at(ids, [len(ids)]))[0]
 
-    def at(
-        self, ids: list[int], places: list[int], draft: Callable[[], list[Guess]] | None = None
-    ) -> Work[Sequence[Logits]]:
-        """The logits after each of these lengths of `ids`."""
+    def at(self, ids: list[int], places: list[int], drafts: bool = False) -> Work[Sequence[Logits]]:
+        """The logits after each of these lengths of `ids`. With `drafts`, a pass may go on into a draft."""
+        if known := self.known(ids, places):
+            return known
         ids = ids[: places[-1]] if places[-1] < len(ids) else ids  # A copy for each token would add up.
-        [answer] = yield from self.ask([Query(ids, places, self.reused is None, draft)])
+        [answer] = yield from self.ask(
+            [Query(ids, places, self.reused is None, self.draft if drafts else None)]
+        )
         guessed = [len(ids) + count for count, each in enumerate(answer.guessed, 1) if each.needs_logits]
         self._read = ids + [each.token for each in answer.guessed] if answer.guessed else ids
         self._rows = dict(zip(places + guessed, answer.rows, strict=True))
         return answer.rows
+
+    def known(self, ids: list[int], places: list[int]) -> list[Logits]:
+        """Like `at`, from the last pass alone. It is empty unless that had them all."""
+        last = places[-1]
+        if all(place in self._rows for place in places) and self._read[:last] == ids[:last]:
+            return [self._rows[place] for place in places]
+        return []
 
     def ask(self, queries: list[Query]) -> Work[list[Answer]]:
         self._rows = {}  # The next pass overwrites them.
@@ -110,8 +114,13 @@ class Transcript:
         return np.random.default_rng(self._seed if self.sampling.temperature else 0)
 
     @cached_property
+    def prompt_tokens(self) -> list[int]:
+        """The prompt without the cells of its images, whose ids are negative."""
+        return [token for token in self.prompt if token >= 0]
+
+    @cached_property
     def prompt_text(self) -> bytes:
-        return b"".join(map(self.matcher.table.pieces.__getitem__, self.prompt))
+        return b"".join(map(self.matcher.table.pieces.__getitem__, self.prompt_tokens))
 
     @property
     def ids(self) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Guess, Task, Work
+from bytegate.decoding.task import Task, Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.cursor import DeadEnd
 from bytegate_grammars.errors import TokenRejected
@@ -15,13 +15,13 @@ _MOST_UNREAD = 32  # Steps. A stream that is this far behind is not being read, 
 class Writing(Task):
     """One other thread may `take_steps`. It gets those that no policy can take back any more."""
 
-    def __init__(self, transcript: Transcript, policies: Sequence[Policy], speculates: bool = False) -> None:
+    def __init__(self, transcript: Transcript, policies: Sequence[Policy]) -> None:
         self.transcript = transcript
         self.finish_reason: FinishReason | None = None
-        self._policies, self._speculates = policies, speculates
+        self._policies = policies
         self._taken: int | None = None  # None while nobody streams it.
         self._released = 0
-        super().__init__(self._write())
+        super().__init__(self._run())
 
     @property
     def paused(self) -> bool:
@@ -31,6 +31,12 @@ class Writing(Task):
         """The steps that have become final since the last call."""
         start, self._taken = self._taken or 0, self._released
         return self.transcript.steps[start : self._taken]
+
+    def _run(self) -> Work[None]:
+        try:
+            yield from self._write()
+        finally:
+            self.transcript.logits.draft = None  # It holds the transcript, and so all its logits, in a cycle.
 
     def _write(self) -> Work[None]:
         reason: FinishReason | None = None
@@ -67,10 +73,7 @@ class Writing(Task):
                 return None
         self._release()
 
-        # The forced tokens that the model may yet disagree with ride along, in a draft if there is one.
-        ids, draft = transcript.ids, self._draft if self._speculates else None
-        ahead = () if draft else forced[: transcript.n_ctx - len(ids)]
-        logits: Logits | None = yield from transcript.logits.after(ids, draft, ahead)
+        logits: Logits | None = yield from self._next_logits(forced)
         for policy in self._policies:
             assert logits is not None
             if (logits := (yield from policy.on_logits(logits))) is None:
@@ -98,8 +101,14 @@ class Writing(Task):
     def _wants_logits(self) -> bool:
         return any(policy.wants_logits() for policy in self._policies)
 
-    def _draft(self) -> list[Guess]:
-        return next(filter(None, (policy.draft() for policy in self._policies)), [])
+    def _next_logits(self, forced: list[int]) -> Work[Logits]:
+        """Forced tokens that the model may yet disagree with ride along, in a draft if there is one."""
+        transcript, ids = self.transcript, self.transcript.ids
+        places = [len(ids)]
+        if forced and not transcript.logits.draft and not transcript.logits.known(ids, places):
+            ids = (ids + forced)[: transcript.n_ctx]
+            places = sorted({*places, len(ids)})
+        return (yield from transcript.logits.at(ids, places, drafts=True))[0]
 
     def _choose(self, logits: Logits, forced: list[int]) -> Step:
         transcript, best = self.transcript, int(logits.argmax())

@@ -24,7 +24,7 @@ from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, o
 from bytegate.decoding.policies.speculation import History, Speculation
 from bytegate.decoding.policies.tags import Baseline, TagScoring, TagScoringAfterReasoning
 from bytegate.decoding.policies.tool_names import UnknownTool
-from bytegate.decoding.runtime import Runtime
+from bytegate.decoding.runtime import common_length
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
@@ -42,6 +42,7 @@ from bytegate_grammars.types import as_constraint
 
 Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
 
+_ANY_MESSAGE = {"role": "user", "content": "\u2400"}  # No real one begins so.
 _MOST_HISTORIES = 32  # Constraints. The history of one may take 6 MB.
 _NEED_TEMPLATE = sorted(
     ChatOptions.__annotations__.keys() - {"describe", "parallel_tool_calls"} | {"system", "examples"}
@@ -51,8 +52,8 @@ _NEED_TEMPLATE = sorted(
 class Backend:
     """A runtime's scheduler, and what its requests keep for each other."""
 
-    def __init__(self, runtime: Runtime, table: Table, speculate: bool) -> None:
-        self.scheduler = Scheduler(runtime, speculate)
+    def __init__(self, scheduler: Scheduler, table: Table) -> None:
+        self.scheduler = scheduler
         self.option_trees = option_trees(table)
         self.tag_likings: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda key: [])
         self.history: Callable[[Hashable], History] = lru_cache(_MOST_HISTORIES)(lambda grammar: History())
@@ -71,7 +72,7 @@ class Request:
     seed: int | None
     top_logprobs: int | None  # None if steps get no odds.
     policies: Sequence[Callable[[Transcript], Policy]]
-    speculates: bool
+    prefix: Sequence[int]  # What the prompt cache on disk may keep.
     stop: Sequence[str]
     group: object  # Requests with the same one take turns with others as one.
 
@@ -88,8 +89,8 @@ class Request:
             seed,
             self.top_logprobs,
         )
-        task = Writing(transcript, [make(transcript) for make in self.policies], self.speculates)
-        task.group = self.group
+        task = Writing(transcript, [make(transcript) for make in self.policies])
+        task.group, task.prefix = self.group, self.prefix
         return task
 
 
@@ -157,8 +158,7 @@ class Preparer:
             policies = [*self._policies(turn, matcher_for, votes)]
         if isinstance(constraint, Quoting):
             policies.append(partial(StandardSpelling, quoting=constraint))
-        speculates = scheduler.speculates and self._top_logprobs is None
-        if speculates:
+        if scheduler.costs:
             grammar = (values.unbound if values else turn.constraint).grammar_for(vocab.table)
             policies.append(partial(Speculation, history=self._backend.history(grammar)))
         is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
@@ -172,7 +172,7 @@ class Preparer:
             options.get("seed"),
             self._top_logprobs,
             policies,
-            speculates,
+            self._prefix(prompt, turn, wanted) if scheduler.prompt_cache and ids is None else (),
             options["stop"] if is_free else (),
             self._group,
         )
@@ -255,6 +255,17 @@ class Preparer:
             prompt = [*system, *given[:own], *examples, *given[own:]]
         chat = self._chat | {"describe": False} if examples else self._chat  # They have the sketch.
         return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **chat)
+
+    def _prefix(self, prompt: Any, turn: Turn, output: Constraint[Any] | None) -> list[int]:
+        """The start of a prompt that stays when the conversation is another: no user's words are in it."""
+        given = [] if isinstance(prompt, str) else list(prompt)
+        examples = self._options["examples"]
+        fixed = self._fixed_turns(output) if examples and isinstance(examples, list) else []
+        try:
+            other = self._chat_turn([*given[: _count_system(given)], _ANY_MESSAGE], output, fixed).prompt
+        except UsageError:  # An option needs more of the conversation.
+            return []
+        return other[: common_length(other, turn.prompt)]
 
     def _raw_ids(self, prompt: Any) -> list[int] | None:
         """The tokens of a prompt that goes through no template."""

@@ -6,11 +6,13 @@ one is read again by the long one.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
 from bytegate.decoding.pass_sizes import share_pass
-from bytegate.decoding.runtime import CacheFull, Feed, Logits, Runtime
+from bytegate.decoding.prompt_cache import SavesState, State
+from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts, Runtime
 
 
 class LongRopeRuntime:
@@ -20,7 +22,7 @@ class LongRopeRuntime:
         self.n_ctx = self.n_batch = long.n_ctx  # Only a whole prompt shows which scale it needs.
         self.n_slots = min(short.n_slots, long.n_slots)
         self.can_trim, self.needs_checkpoints = long.can_trim, long.needs_checkpoints
-        self.costs, self.wants_even_passes = long.costs, long.wants_even_passes
+        self.full_speed, self.packs, self.wants_even_passes = long.n_ctx, long.packs, long.wants_even_passes
 
     @property
     def closed(self) -> bool:
@@ -33,6 +35,20 @@ class LongRopeRuntime:
                 if self._long.held(slot):  # A move may have been interrupted.
                     self.trim(slot, len(self.held(slot)))
             yield
+
+    def pass_costs(self) -> PassCosts | None:
+        return self._short.pass_costs()
+
+    def identity(self) -> object:
+        return self._long.identity() if isinstance(self._long, SavesState) else None
+
+    def save(self, slot: int) -> State | None:
+        return cast(SavesState, self._home(slot)).save(slot)
+
+    def restore(self, slot: int, tokens: list[int], state: State) -> None:
+        self.trim(slot, 0)
+        home = self._long if len(tokens) > self._switch else self._short
+        cast(SavesState, home).restore(slot, tokens, state)
 
     def held(self, slot: int) -> Sequence[int]:
         return self._home(slot).held(slot)

@@ -11,6 +11,7 @@ import numpy as np
 
 from bytegate.checks import out_of_range
 from bytegate.decoding.runtime import CLOSED, DEFAULT_CONTEXT, CacheFull, Checkpoints, Feed, Logits, PassCosts
+from bytegate.runtimes.costs import measured_costs
 from bytegate_grammars.errors import UsageError
 
 LONGEST_SHARED = 32  # A longer feed keeps the processor busy alone.
@@ -18,11 +19,12 @@ LONGEST_SHARED = 32  # A longer feed keeps the processor busy alone.
 
 class SlotRuntime(ABC):
     wants_even_passes = False
-    costs: PassCosts | None = None
+    packs = False
     _TRAINING: str  # The attribute behind a module's `training`.
 
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         self.n_ctx, self.n_batch, self.n_slots = n_ctx, n_batch, n_slots
+        self.full_speed = n_ctx
         self._model = model
         self._lock = threading.RLock()
         self._held: list[list[int]] = [[] for _ in range(n_slots)]
@@ -50,6 +52,9 @@ class SlotRuntime(ABC):
             finally:
                 for module in training:
                     setattr(module, self._TRAINING, True)
+
+    def pass_costs(self) -> PassCosts | None:
+        return measured_costs(self, type(self._model).__name__, self._setup())
 
     def held(self, slot: int) -> Sequence[int]:
         return self._held[slot]
@@ -116,6 +121,10 @@ class SlotRuntime(ABC):
         cache = self._caches[slot]
         self._held[slot], self._caches[slot] = [], None
         return cache
+
+    @abstractmethod
+    def _setup(self) -> object:
+        """All that decides how long a pass takes on a given machine."""
 
     @abstractmethod
     def _new_cache(self) -> Any: ...

@@ -1,7 +1,7 @@
 """Each reason to leave the straight path of writing is one policy, in one file."""
 
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Guess, Work
+from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 
 
@@ -27,10 +27,6 @@ class Policy:
         """Before the model is asked for the next token. A reason ends the output."""
         yield from ()
         return None
-
-    def draft(self) -> list[Guess]:
-        """Tokens that may come next, for a pass that has room to check them."""
-        return []
 
     def on_logits(self, logits: Logits) -> Work[Logits | None]:
         """The logits to choose from, or None if this policy has changed the output itself."""

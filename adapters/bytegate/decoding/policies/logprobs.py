@@ -1,5 +1,7 @@
 """`logprobs=True`: giving every step its odds, those that were not sampled too."""
 
+from collections.abc import Sequence
+
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
@@ -26,10 +28,16 @@ class Logprobs(Policy):
         transcript, steps = self.transcript, self.transcript.steps
         lacking = [index for index in range(transcript.floor, len(steps)) if steps[index].logprob is None]
         while lacking:
-            indexes, lacking = lacking[:_MOST_ROWS], lacking[_MOST_ROWS:]
-            ids = transcript.ids_around(indexes[0])
+            ids = transcript.ids_around(lacking[0])
             start = len(ids) - len(transcript.matcher.tokens)
-            places = [start + index for index in indexes] + [len(ids)] * (goes_on and not lacking)
-            rows = yield from transcript.logits.at(ids, places)
+            indexes = lacking[:1]
+            rows: Sequence[Logits] = transcript.logits.known(ids, [start + lacking[0]])  # From a draft.
+            if not rows:
+                indexes = lacking[:_MOST_ROWS]
+                places = [start + index for index in indexes]
+                if is_last := goes_on and indexes == lacking:
+                    places.append(len(ids))
+                rows = yield from transcript.logits.at(ids, places, drafts=is_last)
             for index, row in zip(indexes, rows, strict=False):
                 steps[index] = transcript.with_odds(steps[index], row)
+            del lacking[: len(indexes)]

@@ -91,6 +91,7 @@ class Speculation(Policy):
         self._own: Records = {}
         self._place, self._length = _Place((), -1, b"", 0, 0), 0
         self._spellings: dict[bytes, list[int]] = {}
+        transcript.logits.draft = self.draft
 
     def on_choice(self, step: Step, logits: Logits) -> Step:
         if step.source == "sampled":
@@ -139,7 +140,9 @@ class Speculation(Policy):
             place = place._replace(copied=advice.copied) if advice.copied >= 0 else place
             place, forced = self._after(place, advice.token, is_forced), forced or matcher.forced()
             is_asked = not is_forced and bool(self._record(("asked", place.field)).hits)
-            guesses.append(Guess(advice.token, odds, is_asked or not (forced or matcher.must_stop)))
+            saves_pass = is_asked or not (forced or matcher.must_stop)
+            gives_odds = transcript.top_logprobs is not None and bool(forced)
+            guesses.append(Guess(advice.token, odds, saves_pass, saves_pass or gives_odds))
         while guesses and not guesses[-1].needs_logits:
             guesses.pop()
         return guesses
@@ -205,7 +208,7 @@ class Speculation(Policy):
                 end = at + len(needle)
                 index = bisect_left(self._prompt_ends, end)
                 if self._prompt_ends[index] == end:
-                    return next(iter(self.transcript.prompt[index + 1 : index + 2]), None), end
+                    return next(iter(self.transcript.prompt_tokens[index + 1 : index + 2]), None), end
                 return next(iter(self._spelled(prompt[end : self._prompt_ends[index]])), None), end
         text, ends = self.transcript.text, self.transcript.ends
         if len(needle) > 5 and (at := text.rfind(needle, 0, len(text) - 1)) >= 0:
@@ -255,7 +258,7 @@ class Speculation(Policy):
 
     @cached_property
     def _prompt_ends(self) -> list[int]:
-        return list(accumulate(len(self._pieces[token]) for token in self.transcript.prompt))
+        return list(accumulate(len(self._pieces[token]) for token in self.transcript.prompt_tokens))
 
     @cached_property
     def _words(self) -> list[_Word]:

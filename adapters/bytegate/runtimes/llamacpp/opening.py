@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import math
 import os
 import weakref
 from functools import partial
@@ -15,14 +16,14 @@ from llama_cpp._internals import LlamaContext
 from bytegate.checks import check_counts, check_names, out_of_range
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
 from bytegate.runtimes.live_models import FOR_IMAGES
-from bytegate.runtimes.llamacpp.costs import enough_tokens, pass_costs
-from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_recurrent
+from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_on_cpu, is_recurrent
 from bytegate.runtimes.long_rope import LongRopeRuntime
 from bytegate.vocab.readers.gguf import check_gguf
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars import limits
 from bytegate_grammars.errors import Option, UsageError
 
+_ATTENTION_TILE = 64  # Tokens. With under one for every two threads, a CPU's attention is slower.
 _DEFAULT_PARALLEL = 32
 _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which can take 100 MB.
 _NOT_FOR_US = {  # They steer Llama's own loop, which we do not run.
@@ -80,8 +81,8 @@ def open_gguf(
         runtime: Runtime = LlamaRuntime(llm, open_context(size), owned=llm)
         if (switch := _long_rope_switch(llm)) and switch < runtime.n_ctx:
             runtime = LongRopeRuntime(LlamaRuntime(llm, open_context(switch)), runtime, switch)
-        elif not is_sized:
-            runtime.costs = pass_costs(llm)._replace(enough=enough_tokens(llm))
+        elif is_on_cpu(llm) and not is_sized:
+            runtime.full_speed = _ATTENTION_TILE * math.ceil(llm.n_threads_batch / 2)
         return llm, runtime
     except BaseException:
         llm.close()

@@ -3,9 +3,11 @@
 import ctypes
 import itertools
 import operator
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,8 +16,9 @@ import numpy as np
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
+from bytegate.decoding.prompt_cache import State
 from bytegate.decoding.runtime import CLOSED, CacheFull, Checkpoints, Feed, Logits, PassCosts
-from bytegate.runtimes.llamacpp.costs import is_on_cpu, pass_costs
+from bytegate.runtimes.costs import measured_costs
 from bytegate.vocab.readers.llamacpp_log import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
@@ -24,10 +27,14 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # Only the state that c
 _NO_ROOM = 1  # A status of llama_decode.
 _ALL_SEQUENCES = -1
 _LEARNED_POSITIONS = ("gpt2", "starcoder", "mpt")  # llama.cpp aborts past the last one.
+# The settings that change no state. Any that a later llama.cpp adds counts as one that does.
+_ONLY_SPEED = ("n_threads", "n_threads_batch", "n_batch", "n_ubatch", "n_seq_max", "no_perf", "kv_unified")
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
 
 
 class LlamaRuntime:
+    packs = True
+
     def __init__(self, llm: Llama, context: LlamaContext, owned: Any = None) -> None:
         """`owned` is what `close` closes."""
         self._llm, self._context, self._owned = llm, context, owned
@@ -46,7 +53,7 @@ class LlamaRuntime:
             self.can_trim = not is_recurrent(llm)
             # On a CPU, attention skips other sequences' cells only in a pass where all add as many tokens.
             self.wants_even_passes = is_on_cpu(llm)
-            self.costs: PassCosts | None = pass_costs(llm)
+            self.full_speed = self.n_batch
             self._window = llama_cpp.llama_model_n_swa(model)
             self.needs_checkpoints = bool(self._window) or not self.can_trim
             self._n_vocab = llm.n_vocab()
@@ -74,6 +81,51 @@ class LlamaRuntime:
             yield
             self._unsure = False
 
+    def pass_costs(self) -> PassCosts | None:
+        """Fine-tunes of one model have the same, so the file itself does not count."""
+        llm, context = self._llm, self._context.params
+        weights = llm._model.desc(), llm._model.size(), llm._model.n_params(), bool(llm.lora_path)
+        settings = context.n_threads, context.n_threads_batch, context.flash_attn_type, context.type_k
+        return measured_costs(self, weights, settings, _numbers(llm.model_params), _build())
+
+    def identity(self) -> object:
+        llm = self._llm
+        model = Path(llm.model_path)
+        split = re.search(r"-of-\d{5}\.gguf$", model.name)
+        files = [*model.parent.glob(f"*{split[0]}")] if split else [model]
+        files += [Path(llm.lora_path)] if llm.lora_path else []
+        # Hashing gigabytes would take the time that the cache saves. No program can set a file's ctime back.
+        stamps = sorted(
+            (each.st_size, each.st_mtime_ns, each.st_ctime_ns, each.st_ino) for each in map(Path.stat, files)
+        )
+        settings = {
+            name: value for name, value in _numbers(self._context.params).items() if name not in _ONLY_SPEED
+        }
+        return model.name, stamps, llm.lora_scale, llm.kv_overrides, settings, is_on_cpu(llm), _build()
+
+    def save(self, slot: int, flags: int = 0) -> State | None:
+        context = self._context.ctx
+        with quiet(self._llm.verbose):
+            state = np.empty(llama_cpp.llama_state_seq_get_size_ext(context, slot, flags), np.uint8)
+            written = llama_cpp.llama_state_seq_get_data_ext(context, _bytes(state), len(state), slot, flags)
+        return state if 0 < written == len(state) else None
+
+    def restore(self, slot: int, tokens: list[int], state: State) -> None:
+        self.trim(slot, 0)
+        if not self._set_state(slot, state, 0):
+            self.trim(slot, 0)
+            return
+        self._held[slot] = tokens
+        if self.needs_checkpoints:
+            self.checkpoint(slot)
+
+    def _set_state(self, slot: int, state: State, flags: int) -> bool:
+        with quiet(self._llm.verbose):
+            read = llama_cpp.llama_state_seq_set_data_ext(
+                self._context.ctx, _bytes(state), len(state), slot, flags
+            )
+        return bool(read == len(state))
+
     def held(self, slot: int) -> Sequence[int]:
         return self._held[slot]
 
@@ -87,7 +139,7 @@ class LlamaRuntime:
         needs_restoring = not self._can_cut(slot, length)
         length = max(checkpoints, default=0) if needs_restoring else length
         del self._held[slot][length:]
-        is_sound = not (needs_restoring and length) or self._restore(slot, checkpoints[length])
+        is_sound = not (needs_restoring and length) or self._go_back(slot, checkpoints[length])
         if is_sound and llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
             return
         if not length:
@@ -101,11 +153,7 @@ class LlamaRuntime:
         self.trim(target, length)
 
     def checkpoint(self, slot: int) -> None:
-        context = self._context.ctx
-        with quiet(self._llm.verbose):
-            state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(context, slot, _PARTIAL))()
-            written = llama_cpp.llama_state_seq_get_data_ext(context, state, len(state), slot, _PARTIAL)
-        if 0 < written == len(state):
+        if (state := self.save(slot, _PARTIAL)) is not None:
             self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
 
     def _can_cut(self, slot: int, length: int) -> bool:
@@ -115,7 +163,7 @@ class LlamaRuntime:
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)  # A sliding window drops its start.
         return self.can_trim and 0 <= oldest <= max(0, length - self._window)
 
-    def _restore(self, slot: int, state: Any) -> bool:
+    def _go_back(self, slot: int, state: State) -> bool:
         """Takes a slot back to the checkpoint at which its `held` tokens end. False if there is no room."""
         tokens = self._held[slot]
         # A restored window takes cells of its own, and another slot's can be shared.
@@ -124,13 +172,11 @@ class LlamaRuntime:
                 is_empty = llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
                 llama_cpp.llama_memory_seq_cp(self._memory, other, slot, -1, -1)
                 return bool(is_empty)
-        with quiet(self._llm.verbose):
-            read = llama_cpp.llama_state_seq_set_data_ext(
-                self._context.ctx, state, len(state), slot, _PARTIAL
-            )
-        if read != len(state):  # Otherwise each row of a batch would count on it, and then read alone.
-            self._checkpoints = [each.without(state) for each in self._checkpoints]
-        return bool(read == len(state))
+        if self._set_state(slot, state, _PARTIAL):
+            return True
+        # Otherwise each row of a batch would count on it, and then read alone.
+        self._checkpoints = [each.without(state) for each in self._checkpoints]
+        return False
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         # llama.cpp may split an uneven pass into even parts. As it tries whether those fit, it can drop cells
@@ -265,6 +311,25 @@ class _Batch:
             self._arrays[name][: len(values)] = values
         self._struct.n_tokens = len(columns["token"])
         return self._struct
+
+
+def _bytes(state: State) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+def _numbers(params: Any) -> dict[str, Any]:
+    """The fields of one of llama.cpp's structs, without its pointers."""
+    kinds = {name: kind for name, kind, *_ in params._fields_ if kind is not ctypes.c_void_p}
+    return {name: value for name in kinds if isinstance(value := getattr(params, name), int | float)}
+
+
+def _build() -> object:
+    """This llama.cpp, and the kernels that it was compiled with."""
+    return llama_cpp.__version__, llama_cpp.llama_version(), llama_cpp.llama_print_system_info()
+
+
+def is_on_cpu(llm: Llama) -> bool:
+    return not (llm.model_params.n_gpu_layers and llama_cpp.llama_supports_gpu_offload())
 
 
 def is_recurrent(llm: Llama) -> bool:

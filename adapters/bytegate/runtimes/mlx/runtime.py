@@ -1,7 +1,4 @@
-"""An mlx-lm model as a runtime. Sequences share a pass as the rows of a batch.
-
-It gives no `costs`, and so does not guess: on a CPU, a further token costs up to a whole pass.
-"""
+"""An mlx-lm model as a runtime. Sequences share a pass as the rows of a batch."""
 
 import copy
 from collections.abc import Hashable
@@ -46,6 +43,10 @@ class MlxRuntime(SlotRuntime):
     def close(self) -> None:
         super().close()
         mx.clear_cache()
+
+    def _setup(self) -> object:
+        weights = [(each.shape, each.dtype) for _, each in tree_flatten(self._model.parameters())]
+        return weights, mx.__version__, mx.default_device()
 
     def _new_cache(self) -> Any:
         return make_prompt_cache(self._model)

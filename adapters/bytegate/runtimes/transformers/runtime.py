@@ -4,15 +4,14 @@ import copy
 from typing import Any
 
 import torch
+import transformers
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from bytegate.decoding.runtime import Feed, Logits, PassCosts
+from bytegate.decoding.runtime import Feed, Logits
 from bytegate.runtimes.slots import SlotRuntime
 from bytegate.runtimes.transformers.packing import can_pack, forward_packed
 from bytegate_grammars.errors import UsageError
-
-_COSTS = PassCosts(0.6, 1.2, 0.12)  # Of float32 on a CPU. 16 bits and accelerators charge less.
 
 
 class TransformersRuntime(SlotRuntime):
@@ -20,12 +19,16 @@ class TransformersRuntime(SlotRuntime):
 
     def __init__(self, model: Any, n_ctx: int, n_batch: int, n_slots: int) -> None:
         super().__init__(model, n_ctx, n_batch, n_slots)
-        self._packs = can_pack(model)
-        self.costs = _COSTS if self._packs else None  # Costs are those of one pass for all.
+        self.packs = can_pack(model)
         # transformers' Mamba 1 layers forget their state when given several tokens. So only a first pass may.
         self._steps = not self.can_trim and any("dt_proj" in name for name, _ in model.named_parameters())
         if self._steps:
             self.n_batch = n_ctx
+
+    def _setup(self) -> object:
+        weights = [(each.shape, each.dtype, each.device) for each in self._model.parameters()]
+        versions = torch.__version__, transformers.__version__
+        return weights, versions, torch.get_num_threads(), self._model.config._attn_implementation
 
     def _new_cache(self) -> Any:
         cache = DynamicCache(config=self._model.config)
@@ -46,7 +49,7 @@ class TransformersRuntime(SlotRuntime):
         return twin
 
     def _batch_key(self, feed: Feed) -> str | None:
-        return "packed" if self._packs else None
+        return "packed" if self.packs else None
 
     def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:
         with torch.inference_mode():

@@ -1,0 +1,88 @@
+"""Measuring what a model's passes cost, which tells speculation how long a draft may be.
+
+The size of a pass shifts its logits a little. So that outputs do not follow the noise of a clock, costs are
+measured once for each model, machine and number of threads, and kept in the user's cache folder.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from bytegate.decoding.runtime import CacheFull, Feed, PassCosts, Runtime
+
+# Tokens and rows of logits. A runtime may set up anew for each size, which a run of single tokens is spared.
+_PASSES = [(1, 1), (1, 1), *((size, 1) for size in range(2, 9)), (16, 1), (8, 8)]
+_ROUNDS = 5  # The fastest time of each counts, since other programs can only add to it.
+_SECONDS = 0.8  # No round begins after this.
+
+
+def measured_costs(runtime: Runtime, *setup: object) -> PassCosts | None:
+    """`setup` is all that decides the runtime's speed on a given machine. None if it has no room to try."""
+    name = hashlib.sha256(repr((setup, _processor(), _PASSES)).encode()).hexdigest()[:32]
+    path = user_cache_path("bytegate") / "pass-costs" / f"{name}.json"
+    if costs := _read(path):
+        return costs
+    try:
+        costs = measure(runtime)
+    except CacheFull:
+        return None
+    with suppress(OSError):  # Without a cache folder, each process measures.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not _read(path):  # Another process may have been quicker, and both should use the same.
+            path.write_text(json.dumps(costs))
+    return _read(path) or costs
+
+
+def measure(runtime: Runtime) -> PassCosts:
+    """Times passes of each size after what the first slot holds, and leaves that as it was."""
+    seconds: dict[tuple[int, int], float] = {}
+    with runtime.using():
+        length = len(runtime.held(0))
+        if min(runtime.n_batch, runtime.n_ctx - length) < max(_PASSES)[0]:
+            raise CacheFull
+
+        def run(tokens: int, rows: int) -> float:
+            start = time.perf_counter()
+            # Different tokens, since a mixture of experts would give equal ones the same weights.
+            runtime.forward([Feed(0, list(range(64, 64 + tokens)), range(tokens - rows, tokens))])
+            taken = time.perf_counter() - start
+            runtime.trim(0, length)
+            return taken
+
+        run(1, 1)  # It may have to fetch the weights from disk.
+        end = time.perf_counter() + _SECONDS
+        for _ in range(_ROUNDS):
+            for size in _PASSES:
+                seconds[size] = min(run(*size), seconds.get(size, float("inf")))
+            if time.perf_counter() > end:
+                break
+    one = seconds[1, 1]
+    return PassCosts(
+        sizes=[max(seconds[size, 1] / one, 1) for size in range(1, 9)],
+        token=max(seconds[16, 1] - seconds[4, 1], 0) / 12 / one,
+        row=max(seconds[8, 8] - seconds[8, 1], 0) / 7 / one,
+    )
+
+
+def _read(path: Path) -> PassCosts | None:
+    with suppress(OSError, ValueError, TypeError):
+        sizes, token, row = json.loads(path.read_bytes())
+        if len(sizes) == 8 and all(cost >= 0 for cost in (*sizes, token, row)):
+            return PassCosts(sizes, token, row)
+    return None
+
+
+def _processor() -> object:
+    """Several machines may share a home folder, and a container has a new host name each time."""
+    try:
+        kinds = re.findall(r"(?m)^(?:model|cpu family|CPU part).*", Path("/proc/cpuinfo").read_text())
+    except OSError:
+        kinds = [platform.node()]
+    return sorted(set(kinds)), os.cpu_count()
