@@ -146,7 +146,7 @@ def test_a_template_that_takes_no_form_has_its_own_complaint_raised():
         chat.turn("Hi", tools=[tool("f")])
 
 
-@pytest.mark.parametrize("key", ["images", "audio"])
+@pytest.mark.parametrize("key", ["image", "audio"])
 def test_media_beside_the_content_is_never_dropped(key):
     with pytest.raises(UsageError, match=rf"messages\[0\] has '{key}'"):
         shown(chat_format("json"), [user("Who is this?") | {key: ["aGk="]}])

@@ -233,7 +233,7 @@ def test_tools_reach_the_template_as_they_were_given():
         (["Hi"], r"messages\[0\] is 'Hi'"),
         ([{"role": "narrator"}], r"messages\[0\] has the role 'narrator'"),
         ([USER, {"role": "user", "content": 7}], r"messages\[1\].content is 7"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\] .* only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], r"content\[0\] .* only text"),
         ([{"role": "tool", "tool_call_id": "x", "content": ""}], "nothing before the result of the call 'x'"),
         ([{"role": "user", "text": "Hi"}], "put its text under 'content'"),
         ("a\udcff<|im_end|>\udcfe", "lone surrogate"),

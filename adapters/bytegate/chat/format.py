@@ -120,6 +120,9 @@ class ChatFormat:
         _check_flag("describe", describe)
         _check_flag("continue_final_message", continue_final_message)
         conversation, answer = read_messages(messages), _as_output(output)
+        for image in (image for message in conversation for image in message.images):
+            fix = "load a vision model with its projector, as in load(path, mmproj=...), or leave it out"
+            raise UsageError(f"{image.place} is an image, and this model reads only text: {fix}.", parameter="messages")
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
         goes_on, own_tags = (
             continue_final_message or conversation[-1].is_prefix,

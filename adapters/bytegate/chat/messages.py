@@ -3,16 +3,19 @@
 import hashlib
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple, cast
 
+from bytegate.chat.images import PART_TYPES, Image, is_image
+from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.json_text import load_json
 from bytegate_grammars.toolcalls.reply import Reply, to_json
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")  # The last is OpenAI's older "tool".
 
-# Where Ollama, OpenAI and others put media beside a message's content.
-_MEDIA_KEYS = ("images", "image", "audio", "audios", "video", "videos", "files", "attachments")
+# Where some clients put media beside a message's content. To ignore them would have the model make it up.
+_MEDIA_KEYS = ("image", "audio", "audios", "video", "videos", "files", "attachments")
 
 
 class Call(NamedTuple):
@@ -29,13 +32,30 @@ class Message(NamedTuple):
     answers: Call | None = None  # For a tool's result.
     name: str = ""  # Of the speaker.
     is_prefix: bool = False  # The assistant's next words go on with this text.
+    images: tuple[Image, ...] = ()  # The text has the placeholder of each.
+
+    @property
+    def words(self) -> str:
+        """The text without its images."""
+        text = self.text
+        for image in self.images:
+            text = text.replace(image.placeholder, "")
+        return text
+
+
+def is_content(given: object) -> bool:
+    """Whether this is what one message says: a text, an image, or a list of those with an image in it."""
+    if isinstance(given, list | tuple):
+        return any(map(is_image, given))
+    return isinstance(given, str) or is_image(given)
 
 
 @blaming("messages")
-def read_messages(messages: str | Iterable[Any]) -> list[Message]:
-    """Takes a string (one user message), or dicts in OpenAI's shape, the SDK's objects and replies."""
-    if isinstance(messages, str):
-        return [Message("user", _text(messages, "The prompt"))]
+def read_messages(messages: Any) -> list[Message]:
+    """Takes one user message's content, or dicts in OpenAI's shape, the SDK's objects and replies."""
+    if is_content(messages):
+        text, images = _content(messages, "The prompt")
+        return _checked([Message("user", text, images=images)])
     if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
         raise UsageError(f"messages is {reprlib.repr(messages)}: pass a string or a list of messages.")
     found: list[Message] = []
@@ -47,7 +67,13 @@ def read_messages(messages: str | Iterable[Any]) -> list[Message]:
     if all(message.role == "tool" for message in found):
         lost = f"the result of the call {reprlib.repr(calls.lost_id)}"
         raise UsageError(f"messages has nothing before {lost}: send the whole conversation each time.")
-    return _with_names(found)
+    return _checked(_with_names(found))
+
+
+def _checked(messages: list[Message]) -> list[Message]:
+    if (count := sum(len(message.images) for message in messages)) > limits.IMAGES:
+        raise UsageError(f"The prompt has {count:,} images: pass at most {limits.IMAGES}.")
+    return messages
 
 
 def check_text(text: str, place: str) -> None:
@@ -117,18 +143,24 @@ def _message(given: Any, place: str, log: _CallLog) -> Message:
         raise UsageError(f"{place} has the role {reprlib.repr(role)}: use one of {', '.join(ROLES)}.")
     for key in _MEDIA_KEYS:
         if given.get(key):
-            raise UsageError(f"{place} has {key!r}, and the model reads only text: leave that key out.")
-    if role != "assistant" and "content" not in given:
+            fix = "put an image in its content, and leave other media out"
+            raise UsageError(f"{place} has {key!r}, which the model would not read: {fix}.")
+    if role != "assistant" and "content" not in given and not given.get("images"):
         raise UsageError(f"{place} has only the keys {reprlib.repr([*given])}: put its text under 'content'.")
     content, name = given.get("content"), _text(given.get("name") or given.get("tool_name"), f"{place}.name")
-    if role in ("tool", "function"):
-        text = _text(to_json(content) if isinstance(content, dict) else content, f"{place}.content")
-        return Message("tool", text, answers=log.answer(_id(given.get("tool_call_id")), name, place))
-    text = _text(content, f"{place}.content") or _text(given.get("refusal"), f"{place}.refusal")
+    is_result = role in ("tool", "function")
+    if is_result and isinstance(content, dict):
+        content = to_json(content)
+    text, images = _content(content, f"{place}.content")
+    beside = _ollama_images(given.get("images") or (), f"{place}.images")
+    text, images = "".join(image.placeholder for image in beside) + text, beside + images
+    if is_result:
+        return Message("tool", text, answers=log.answer(_id(given.get("tool_call_id")), name, place), images=images)
+    text = text or _text(given.get("refusal"), f"{place}.refusal")
     if role == "user":
         log.interrupt()
     if role != "assistant":
-        return Message("system" if role == "developer" else role, text, name=name)
+        return Message("system" if role == "developer" else role, text, name=name, images=images)
     reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
     calls = given.get("tool_calls") or [*filter(None, [given.get("function_call")])]
     if not isinstance(calls, list | tuple):
@@ -141,6 +173,7 @@ def _message(given: Any, place: str, log: _CallLog) -> Message:
         tuple(log.add(_call(call, place), place) for call, place in zip(calls, places, strict=True)),
         name=name,
         is_prefix=given.get("prefix") is True,
+        images=images,
     )
 
 
@@ -151,23 +184,49 @@ def _fields(given: Any, place: str) -> Mapping[str, Any]:
     return given
 
 
-def _text(content: Any, place: str) -> str:
+def _text(given: Any, place: str) -> str:
+    text, images = _content(given, place)
+    if images:
+        raise UsageError(f"{place} has an image: pass a string.")
+    return text
+
+
+def _content(content: Any, place: str) -> tuple[str, tuple[Image, ...]]:
+    """The parts as one text, with a line break between two texts and a placeholder for each image."""
     if content is None or isinstance(content, str):
         check_text(content or "", place)
-        return content or ""
+        return content or "", ()
+    if is_image(content):
+        content = [content]
     if not isinstance(content, list | tuple):
-        raise UsageError(f"{place} is {reprlib.repr(content)}: pass a string or a list of text parts.")
-    texts = []
-    for index, part in enumerate(content):
-        fields = {"text": part} if isinstance(part, str) else _fields(part, f"{place}[{index}]")
-        text = fields.get("text", fields.get("refusal"))
-        if not isinstance(text, str):
-            raise UsageError(
-                f"{place}[{index}] is {reprlib.repr(part)}, and only text is supported: "
-                'pass {"type": "text", "text": ...}.'
-            )
-        texts.append(_text(text, f"{place}[{index}]"))
-    return "\n".join(texts)
+        raise UsageError(f"{place} is {reprlib.repr(content)}: pass a string, or a list of texts and images.")
+    parts = [_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
+    texts = [
+        "\n".join(map(str, run)) if is_text else "".join(cast(Image, image).placeholder for image in run)
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str))
+    ]
+    return "".join(texts), tuple(part for part in parts if isinstance(part, Image))
+
+
+def _part(part: Any, place: str) -> str | Image:
+    if is_image(part):
+        return Image(part, place)
+    fields = {"text": part} if isinstance(part, str) else _fields(part, place)
+    if fields.get("type") in PART_TYPES:
+        return Image(fields, place)
+    text = fields.get("text", fields.get("refusal"))
+    if not isinstance(text, str):
+        raise UsageError(
+            f"{place} is {reprlib.repr(part)}, and only text and images are supported: "
+            'pass {"type": "text", "text": ...}.'
+        )
+    return _text(text, place)
+
+
+def _ollama_images(given: Any, place: str) -> tuple[Image, ...]:
+    if not isinstance(given, list | tuple):
+        raise UsageError(f"{place} is {reprlib.repr(given)}: pass a list of images.")
+    return tuple(Image(image, f"{place}[{index}]") for index, image in enumerate(given))
 
 
 def _call(given: Any, place: str) -> Call:

@@ -1,0 +1,111 @@
+"""An image in a message: the forms that it may come in, and its pixels as a model should see them.
+
+Only a `Path` is ever opened. A `str` is base64 or a data URL, so no JSON can name a file or an address.
+"""
+
+import base64
+import hashlib
+import io
+import reprlib
+import secrets
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bytegate.checks import require_extra
+from bytegate_grammars import limits
+from bytegate_grammars.errors import UsageError
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+# Pillow knows many more, and hands some of them to other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+PART_TYPES = ("image", "image_url", "input_image")  # Anthropic's and transformers', and OpenAI's two.
+
+
+def is_image(given: object) -> bool:
+    """Whether this is a `Path` or a PIL image."""
+    pil = sys.modules.get("PIL.Image")  # Nobody has such an image before that is imported.
+    return isinstance(given, Path) or (pil is not None and isinstance(given, pil.Image))
+
+
+class Image:
+    """A PIL image or a file's bytes. It is decoded only if the model has not seen it lately."""
+
+    def __init__(self, given: Any, place: str) -> None:
+        """`given` is a PIL image, a `Path`, bytes, base64, a data URL, or a content part that holds one."""
+        self.place = f"{place} ({given})" if isinstance(given, Path) else place
+        # It stands for the image in a message's text. It is random, so no user's words can spell it.
+        self.placeholder = f"Image{secrets.token_hex(16)}"
+        self._source = _source(given, place)
+
+    @cached_property
+    def digest(self) -> bytes:
+        if isinstance(self._source, bytes):
+            return hashlib.sha256(self._source).digest()
+        pixels = self.pixels()
+        return hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest()
+
+    def pixels(self) -> "PIL.Image.Image":
+        """In RGB, turned as its EXIF says, and on white where it is transparent."""
+        require_extra("images", "PIL")
+        import PIL.Image
+        import PIL.ImageOps
+
+        try:
+            image = self._opened()
+            if not 0 < image.width * image.height <= limits.IMAGE_PIXELS:
+                raise ValueError(
+                    f"it has {image.width:,} by {image.height:,} pixels: "
+                    f"scale it to between 1 and {limits.IMAGE_PIXELS:,} in all"
+                )
+            if image.mode in ("I", "F"):
+                raise ValueError(f"its mode {image.mode} does not say which value is white: convert it to RGB")
+            image = PIL.ImageOps.exif_transpose(image)
+            if image.mode.startswith("I;16"):  # Pillow would make all above 255 white.
+                image = image.convert("I").point(lambda value: value / 257)
+            if image.has_transparency_data:
+                white = PIL.Image.new("RGBA", image.size, "white")
+                image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+            return image.convert("RGB")
+        except PIL.UnidentifiedImageError:
+            raise UsageError(f"{self.place} is no image: pass one of {', '.join(FORMATS)}.") from None
+        except Exception as error:  # A decoder fails on a broken file in any way.
+            raise UsageError(f"The image at {self.place} cannot be read: {str(error).rstrip('.')}.") from None
+
+    def _opened(self) -> "PIL.Image.Image":
+        import PIL.Image
+
+        if not isinstance(self._source, bytes):
+            return self._source
+        image = PIL.Image.open(io.BytesIO(self._source), formats=FORMATS)
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # That is a photo and its preview.
+            raise ValueError("it has several pages or frames: pass each as an image of its own")
+        return image
+
+
+def _source(given: Any, place: str) -> "bytes | PIL.Image.Image":
+    found = given
+    for key in ("image_url", "source", "image", "url", "data"):  # From a part's outside to its inside.
+        if isinstance(found, Mapping) and found.get(key) is not None:
+            found = found[key]
+    if isinstance(found, Path):
+        try:
+            return found.read_bytes()
+        except OSError as error:
+            raise UsageError(f"{place} is {found}, which cannot be read: {error.strerror}.") from None
+    if isinstance(found, bytes) or is_image(found):
+        return found  # type: ignore[no-any-return]
+    try:
+        encoded = found.partition(";base64,")[2] if found.startswith("data:") else found
+        if data := base64.b64decode("".join(encoded.split()), validate=True):
+            return data
+    except (AttributeError, ValueError):
+        pass
+    raise UsageError(
+        f"{place} has {reprlib.repr(found)} for an image, and no URL or file name is opened: pass the image "
+        "itself, as base64 or data:image/png;base64,... (in Python, also a pathlib.Path or a PIL image)."
+    )
