@@ -1,9 +1,10 @@
-"""Convert a small Llama, SmolLM3 or dense Granite model to GGUF, once, with `gguf` and numpy alone.
+"""Convert a small Llama, SmolLM3, SmolVLM or dense Granite model to GGUF, once, with `gguf` and numpy alone.
 
     python examples/convert_model.py [REPO_OR_FOLDER] [--quantization Q4_0]
 
-It prints the file's path. The demo, the tests and the benchmarks get their model this way. For other
-architectures and quantizations, download a GGUF or use llama.cpp's own converter.
+It prints the file's path, or for SmolVLM a folder with the model and its projector. The demo, the tests and
+the benchmarks get their model this way. For other architectures and quantizations, download a GGUF or use
+llama.cpp's own converter.
 """
 
 import argparse
@@ -21,9 +22,11 @@ from rich.progress import track
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_REPO = "ibm-granite/granite-4.0-350m"
+VISION_REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # llama.cpp's name for each `model_type`. A Granite with no Mamba layer and no experts is a plain one.
 ARCHITECTURES = {"llama": "llama", "smollm3": "smollm3", "granitemoehybrid": "granite"}
 QUANTIZATIONS = ("Q8_0", "Q4_0", "F32")
+VISION_TENSORS = ("model.vision_model.", "model.connector.")
 ELSEWHERE = "Download a GGUF of this model, or convert it with llama.cpp's convert_hf_to_gguf.py."
 LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -33,12 +36,28 @@ LLAMA_3_SPLIT = (
 
 def cached_gguf(repo: str = DEFAULT_REPO, quantization: str = "Q8_0") -> Path:
     """The GGUF of a hub model, downloaded and converted if it is not yet in the user's cache folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bytegate"
-    target = cache / f"{repo.replace('/', '--')}-{quantization}.gguf"
-    if not target.exists():
-        folder = snapshot_download(repo, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-        convert(Path(folder), target, quantization)
+    target = cache_folder() / f"{repo.replace('/', '--')}-{quantization}.gguf"
+    return target if target.exists() else convert(download(repo), target, quantization)
+
+
+def cached_vision_model(repo: str = VISION_REPO, quantization: str = "Q8_0", edge: int = 512) -> Path:
+    """The same for a SmolVLM: a folder with the model and its projector.
+
+    Images are scaled to `edge` pixels. The model's own 2,048 reads smaller print, and takes eight times as long.
+    """
+    target = cache_folder() / f"{repo.replace('/', '--')}-{quantization}-{edge}"
+    if not (target / "mmproj.gguf").exists():
+        convert(download(repo), target / "model.gguf", quantization)
+        convert_projector(download(repo), target / "mmproj.gguf", edge)
     return target
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bytegate"
+
+
+def download(repo: str) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
 
 
 def convert(folder: Path, target: Path, quantization: str = "Q8_0") -> Path:
@@ -46,6 +65,8 @@ def convert(folder: Path, target: Path, quantization: str = "Q8_0") -> Path:
     if quantization not in QUANTIZATIONS:
         raise ValueError(f"Unknown quantization {quantization!r}: choose from {', '.join(QUANTIZATIONS)}.")
     config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") == "idefics3":  # SmolVLM is a Llama beside a vision encoder.
+        config = config["text_config"]
     if (model_type := config.get("model_type")) not in ARCHITECTURES:
         raise ValueError(f"config.json has model_type {model_type!r}, which is no Llama. {ELSEWHERE}")
     writer = gguf.GGUFWriter(None, ARCHITECTURES[model_type])
@@ -55,7 +76,41 @@ def convert(folder: Path, target: Path, quantization: str = "Q8_0") -> Path:
     add_architecture(writer, config)
     add_tokenizer(writer, folder, config["vocab_size"])
     add_weights(writer, folder, config, quantization)
+    return write(writer, target)
 
+
+def convert_projector(folder: Path, target: Path, edge: int) -> Path:
+    """Writes a SmolVLM's vision encoder, with its matrices as Q8_0."""
+    config = json.loads((folder / "config.json").read_bytes())
+    images = json.loads((folder / "preprocessor_config.json").read_bytes())
+    vision = config["vision_config"]
+    writer = gguf.GGUFWriter(None, "clip")
+    writer.add_type(gguf.GGUFType.MMPROJ)
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
+    writer.add_vision_projector_scale_factor(config["scale_factor"])
+    writer.add_vision_image_size(vision["image_size"])
+    writer.add_vision_patch_size(vision["patch_size"])
+    writer.add_vision_embedding_length(vision["hidden_size"])
+    writer.add_vision_feed_forward_length(vision["intermediate_size"])
+    writer.add_vision_block_count(vision["num_hidden_layers"])
+    writer.add_vision_head_count(vision["num_attention_heads"])
+    writer.add_vision_attention_layernorm_eps(vision["layer_norm_eps"])
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_image_mean(images["image_mean"])
+    writer.add_vision_image_std(images["image_std"])
+    writer.add_vision_preproc_image_size(edge)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
+    for source, tensor in read_tensors(folder).items():
+        if source.startswith(VISION_TENSORS):
+            name, weights = names.get_name(source, try_suffixes=(".weight", ".bias")), read_floats(tensor)
+            kind = gguf.GGMLQuantizationType["F32" if "_embd" in name else storage("", weights.shape, "Q8_0")]
+            writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
+    return write(writer, target)
+
+
+def write(writer: gguf.GGUFWriter, target: Path) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch) / target.name
@@ -130,13 +185,22 @@ def split_name(tokenizer: dict) -> str:
     raise ValueError(f"tokenizer.json splits text unlike GPT-2, SmolLM and Llama 3: {split}. {ELSEWHERE}")
 
 
-def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict, quantization: str) -> None:
+def read_tensors(folder: Path) -> dict[str, gguf.utility.LocalTensor]:
     tensors = {}
     for shard in sorted(folder.glob("model*.safetensors")):
         with SafetensorsLocal(shard) as found:
             tensors.update(found)
     if not tensors:
         raise ValueError(f"{folder} holds no model*.safetensors. {ELSEWHERE}")
+    return tensors
+
+
+def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict, quantization: str) -> None:
+    tensors = {
+        name.replace("model.text_model.", "model."): tensor
+        for name, tensor in read_tensors(folder).items()
+        if not name.startswith(VISION_TENSORS)
+    }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"attn_q": config["num_attention_heads"]}
     heads["attn_k"] = config.get("num_key_value_heads", heads["attn_q"])
@@ -178,14 +242,17 @@ def storage(role: str, shape: tuple[int, ...], quantization: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Convert a Llama, SmolLM3 or Granite model to GGUF.")
+    parser = argparse.ArgumentParser(description="Convert a Llama, SmolLM3, SmolVLM or Granite to GGUF.")
     parser.add_argument("model", nargs="?", default=DEFAULT_REPO, help="a hub id, or a folder")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, default="Q8_0")
+    parser.add_argument("--edge", type=int, default=512, help="for SmolVLM: pixels along an image's longer side")
     args = parser.parse_args()
     folder = Path(args.model)
     try:
         if folder.is_dir():
             print(convert(folder, folder / f"model-{args.quantization}.gguf", args.quantization))
+        elif "SmolVLM" in args.model:
+            print(cached_vision_model(args.model, args.quantization, args.edge))
         else:
             print(cached_gguf(args.model, args.quantization))
     except (OSError, ValueError) as error:
