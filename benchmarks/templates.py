@@ -92,10 +92,10 @@ def format_for(source, markers="control"):
 def rendered(chat, *calls):
     """The tokens of these (name, arguments) calls as the template renders them, and a stop token."""
     probe = chat._probe()
-    if style := probe.native.style:
-        text = probe.written(tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), style)
+    if style := probe.syntax.style:
+        text = probe.syntax.written(tuple(Call(f"callid00{i}", *call) for i, call in enumerate(calls)), style)
     else:  # It only asks for calls.
-        text = probe.calls.write(calls)
+        text = probe.syntax.calls.write(calls)
     return [*probe.template.encode(text), chat.vocab.eos_id]
 
 
@@ -119,7 +119,7 @@ def faults(chat, walks):
     import jsonschema_rs
 
     options = {"tools": TOOLS, "thinking": False}
-    syntax = chat._probe().calls
+    syntax = chat._probe().syntax.calls
     # Templates in Python's notation may put quotation marks around a string without escaping those in it.
     is_python = syntax.fields and syntax.fields.notation.quote == "'" and not syntax.fields.after
     arguments = ARGUMENTS | {"city": "São P\n雨"} if is_python else ARGUMENTS
@@ -148,13 +148,13 @@ def row(path, walks=10):
         chat.render("Hi")
     except bytegate.UsageError:
         return path.stem, "no chat", "", "", "", ""
-    listed_by = "the template" if chat._probe().shows_tools else "bytegate"
+    listed_by = "the template" if chat._probe().syntax.shows_tools else "bytegate"
     reasoning = "yes" if chat.reasons else "no"
     if chat.tool_format == "fallback":
         return path.stem, "fallback", listed_by, "JSON", "yes", reasoning
     formats = (format_for(source, kind) for kind in MARKER_KINDS)
     failed = {fault for each in formats if each.tool_format == "native" for fault in faults(each, walks)}
-    calls = chat._probe().calls
+    calls = chat._probe().syntax.calls
     arguments = "JSON" if not calls.fields else "tags" if calls.fields.after else "own notation"
     verdict = f"FAILS: {', '.join(sorted(failed))}" if failed else "native"
     return path.stem, verdict, listed_by, arguments, "yes" if calls.again else "no", reasoning

@@ -43,7 +43,7 @@ def cached_gguf(repo: str = DEFAULT_REPO, quantization: str = "Q8_0") -> Path:
 def cached_vision_model(repo: str = VISION_REPO, quantization: str = "Q8_0", edge: int = 512) -> Path:
     """The same for a SmolVLM: a folder with the model and its projector.
 
-    Images are scaled to `edge` pixels. The model's own 2,048 reads smaller print, and takes eight times as long.
+    Images are scaled to `edge` pixels. The model's own 2,048 reads smaller print, and is far slower.
     """
     target = cache_folder() / f"{repo.replace('/', '--')}-{quantization}-{edge}"
     if not (target / "mmproj.gguf").exists():
@@ -245,7 +245,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Convert a Llama, SmolLM3, SmolVLM or Granite to GGUF.")
     parser.add_argument("model", nargs="?", default=DEFAULT_REPO, help="a hub id, or a folder")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, default="Q8_0")
-    parser.add_argument("--edge", type=int, default=512, help="for SmolVLM: pixels along an image's longer side")
+    parser.add_argument(
+        "--edge", type=int, default=512, help="for SmolVLM: pixels along an image's longer side"
+    )
     args = parser.parse_args()
     folder = Path(args.model)
     try:

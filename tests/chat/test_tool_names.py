@@ -15,7 +15,7 @@ def caller(name, *calls, before=""):
     """Goes on with these calls whatever the mask makes of them. Its next choices are "No" and 7."""
     chat = chat_format(name)
     vocab = chat.vocab
-    texts = [before + spelled(chat._probe().calls.write(calls)), before + "No", "7"]
+    texts = [before + spelled(chat._probe().syntax.calls.write(calls)), before + "No", "7"]
 
     def score(ids):
         said = vocab.decode(ids, special=True).rpartition("assistant\n")[2]

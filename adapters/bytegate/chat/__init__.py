@@ -2,7 +2,7 @@
 
 from bytegate.chat.format import ChatFormat, Turn, plain_turn
 from bytegate.chat.mcp import McpTools
-from bytegate.chat.prompt import check_fits
+from bytegate.chat.rendering import check_fits
 from bytegate_grammars.toolcalls.reply import CallDelta, Delta, Reader, Reply, ToolCall
 from bytegate_grammars.toolcalls.tools import Tool, as_tools
 

@@ -1,40 +1,50 @@
 """A model's chat format: conversations to prompts, tools to constraints, and tokens to replies."""
 
+import codecs
+import hashlib
 import json
 import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
+from bytegate.chat.images import Image
 from bytegate.chat.messages import Message, read_messages
-from bytegate.chat.probe import EFFORTS, Probe, ThinkingOption, budget_of
-from bytegate.chat.prompt import Prompt, Start, reasoning_tags, settle
-from bytegate.chat.reader import SpecReader, TextReader
+from bytegate.chat.probe import EFFORTS, Probe, Start, ThinkingOption, budget_of
+from bytegate.chat.rendering import Conversation
 from bytegate.chat.template import Template
 from bytegate.chat.wording import Wording, sketch_of, with_lead_in, with_request
 from bytegate.matching.vocabulary import Vocabulary
+from bytegate.vocab.table import Table
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
-from bytegate_grammars.errors import Option, UsageError, VocabularyError, blaming
-from bytegate_grammars.toolcalls.marked_text import NAME
-from bytegate_grammars.toolcalls.reply import Reader, Reply, to_json
-from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
+from bytegate_grammars.errors import (
+    GenerationError,
+    Option,
+    PromptTooLong,
+    UsageError,
+    VocabularyError,
+    blaming,
+)
+from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.toolcalls.marked_text import NAME, TAG, spelled
+from bytegate_grammars.toolcalls.reply import Delta, Reader, Reply, to_json
 from bytegate_grammars.toolcalls.syntax import ReplySpec
 from bytegate_grammars.toolcalls.tools import Tool, as_tools, name_of, with_distinct_aliases
 from bytegate_grammars.types import as_constraint
 
-Messages = str | Iterable[Any]
 Tools = Iterable[Any] | None
 
 _LEAST_ROOM = 32  # Tokens that a lead-in must leave for the output.
+_OUR_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class EarlierCalls(NamedTuple):
-    """Those that have had their results since the user last spoke."""
+    """The calls that the model has made since the user last spoke."""
 
     made: list[tuple[str, Any]]  # Each is a name and arguments.
     others: Constraint[Any]  # For a call of any other tool.
@@ -78,14 +88,19 @@ class ChatFormat:
     same options.
     """
 
-    def __init__(self, template: str | None, vocab: Vocabulary) -> None:
+    def __init__(
+        self,
+        template: str | None,
+        vocab: Vocabulary,
+        tokenize_image: Callable[[Image], list[int]] | None = None,
+    ) -> None:
         if not isinstance(template, str | None) or not isinstance(vocab, Vocabulary):
             raise UsageError(
                 f"Got a {type(template).__name__} and a {type(vocab).__name__}: "
                 "pass the template's text, such as vocab.chat_template, and a Vocabulary."
             )
-        self.template, self.vocab = template, vocab
-        self._constraint = lru_cache(limits.CACHED_GRAMMARS)(partial(ReplyConstraint, vocab=vocab.table))
+        self.template, self.vocab, self._tokenize_image = template, vocab, tokenize_image
+        self._constraint = lru_cache(limits.CACHED_GRAMMARS)(partial(_reply_constraint, vocab.table))
         self._probes = lru_cache(8)(partial(_new_probe, vocab))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,7 +109,7 @@ class ChatFormat:
     @property
     def tool_format(self) -> Literal["native", "fallback"]:
         """Whether calls are in the template's own syntax, or in JSON that the system prompt describes."""
-        return "native" if self._probe(with_tools=True).native else "fallback"
+        return "native" if self._probe(with_tools=True).syntax.is_native else "fallback"
 
     @property
     def reasons(self) -> bool:
@@ -103,7 +118,7 @@ class ChatFormat:
 
     def turn(
         self,
-        messages: Messages,
+        messages: Any,
         *,
         tools: Tools = (),
         tool_choice: Any = "auto",
@@ -119,33 +134,17 @@ class ChatFormat:
         """With `n_ctx`, the sketch of the output is as full as the context has room for."""
         _check_flag("describe", describe)
         _check_flag("continue_final_message", continue_final_message)
-        conversation, answer = read_messages(messages), _as_output(output)
-        for image in (image for message in conversation for image in message.images):
-            fix = "load a vision model with its projector, as in load(path, mmproj=...), or leave it out"
-            raise UsageError(f"{image.place} is an image, and this model reads only text: {fix}.", parameter="messages")
+        _check_flag("parallel_tool_calls", parallel_tool_calls)
+        read, answer = read_messages(messages), _as_output(output)
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
-        goes_on, own_tags = (
-            continue_final_message or conversation[-1].is_prefix,
-            reasoning_tags(probe, answer),
-        )
+        own_tags, goes_on = _own_tags(probe, answer), continue_final_message or read[-1].is_prefix
         thinking = (thinking or True) if own_tags else thinking
-        asked = Prompt(probe, conversation, listed, thinking, goes_on=goes_on, n_ctx=n_ctx, own_tags=own_tags)
-
-        def render(
-            choice: Any, answer: Constraint[Any] | None, wording: Wording
-        ) -> tuple[list[int], ReplySpec]:
-            messages = with_request(conversation, wording.request)
-            prompt = replace(asked, messages=messages, in_words=not answer, may_call=choice != "none")
-            ids, start = prompt.tokens()
-            spec = _spec(probe, start, listed, choice, answer, thinking, parallel_tool_calls)
-            if asked.has_calls and not (listed or answer or probe.native):
-                spec = replace(spec, calls=probe.calls)  # It would copy our tags from the history.
-            if goes_on and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
-                spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
-            return ids, spec
-
-        make = partial(self._turn, asked)
+        asked = Conversation(
+            probe, read, self._images(read, n_ctx), listed, thinking, own_tags, goes_on, n_ctx
+        )
+        render, make = partial(_render, asked, parallel_tool_calls), partial(self._turn, asked)
         sketch = sketch_of(answer, n_ctx) if answer and describe else Wording()
+
         if answer and listed and tool_choice in (None, "auto") and not (goes_on or own_tags):
             ids, spec = render("auto", None, Wording())
             either = make(ids, replace(spec, output=answer))
@@ -153,10 +152,8 @@ class ChatFormat:
             free = either if spec.calls and spec.calls.bare else make(ids, spec)
             return replace(either, without_output=free, answer=make(*render("none", answer, sketch)))
 
-        may_lead_in = (
-            lead_in and describe and self.template and not listed and conversation[-1].role == "user"
-        )
-        if answer and may_lead_in and not own_tags and (wording := with_lead_in(answer, n_ctx)):
+        may_lead_in = lead_in and describe and self.template and not (listed or own_tags)
+        if answer and may_lead_in and read[-1].role == "user" and (wording := with_lead_in(answer, n_ctx)):
             with suppress(VocabularyError):  # It cannot spell our words.
                 ids, spec = render(tool_choice, answer, wording)
                 ids += self.vocab.encode(wording.lead_in)
@@ -165,7 +162,7 @@ class ChatFormat:
         return make(*render(tool_choice, answer, sketch))
 
     def render(
-        self, messages: Messages, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
+        self, messages: Any, *, tools: Tools = (), output: object = None, thinking: ThinkingOption = None
     ) -> list[int]:
         """The prompt's token ids. With `output`, the prompt tells the model its shape."""
         return self.turn(messages, tools=tools, output=output, thinking=thinking).prompt
@@ -180,6 +177,7 @@ class ChatFormat:
         parallel_tool_calls: bool = True,
     ) -> Constraint[Any]:
         """What the model may write after a prompt that ends with a user's message."""
+        _check_flag("parallel_tool_calls", parallel_tool_calls)
         spec = self._usual_spec(tools, tool_choice, output, thinking, parallel_tool_calls)
         return spec.output or FREE_TEXT if spec.is_plain else self._constraint(spec)
 
@@ -203,7 +201,24 @@ class ChatFormat:
         reader.read(ids[:stop])
         return reader.reply(complete=True) if stop is not None else reader.reply_so_far()
 
-    def _turn(self, asked: Prompt, ids: list[int], spec: ReplySpec) -> Turn:
+    @blaming("messages")
+    def _images(self, messages: list[Message], n_ctx: int | None) -> dict[str, list[int]]:
+        """The ids of each image, by its placeholder."""
+        images = [image for message in messages for image in message.images]
+        found: dict[str, list[int]] = {}
+        for image in images:
+            if self._tokenize_image is None:
+                problem = (
+                    f"{image.place} is an image, and this model reads only text: load a GGUF model with "
+                )
+                raise UsageError([problem, Option("mmproj"), ", its projector."], parameter="messages")
+            found[image.placeholder] = self._tokenize_image(image)
+            count = sum(map(len, found.values()))
+            if n_ctx is not None and count >= n_ctx:  # The others need not be decoded.
+                raise PromptTooLong(count * len(images) // len(found), n_ctx, is_estimate=True)
+        return found
+
+    def _turn(self, asked: Conversation, ids: list[int], spec: ReplySpec) -> Turn:
         if spec.is_plain:
             return replace(plain_turn(self.vocab, ids, spec.output), ends_inside_reply=asked.goes_on)
         taken = {call.id for message in asked.messages for call in message.calls}
@@ -211,10 +226,8 @@ class ChatFormat:
         turn = Turn(ids, self._constraint(spec), spec.output, reader, asked.goes_on)
         if spec.calls and spec.tools and not spec.required:
             without = partial(self._constraint, replace(spec, tools=()))
-            return replace(
-                turn,
-                optional_calls=OptionalCalls(spec, asked.probe.template.encode(spec.calls.finish), without),
-            )
+            finish = asked.probe.template.encode(spec.calls.finish)
+            return replace(turn, optional_calls=OptionalCalls(spec, finish, without))
         if spec.required and (made := _calls_since_user(asked.messages)):
             others = tuple(tool for tool in spec.tools if tool.name not in dict(made))
             if others:
@@ -235,7 +248,9 @@ class ChatFormat:
         probe = self._probe(bool(listed), _as_json(variables))
         if not listed:
             return probe, ()
-        before, _, after = probe.calls.heads[0].strip().partition(NAME)  # An answer may begin like a call.
+        before, _, after = (
+            probe.syntax.calls.heads[0].strip().partition(NAME)
+        )  # An answer may begin like a call.
         reserved = probe.frame.prefix.strip().removeprefix(before).removesuffix(after)
         return probe, with_distinct_aliases(listed, reserved)
 
@@ -244,13 +259,34 @@ class ChatFormat:
     ) -> ReplySpec:
         probe, listed = self._for_tools(tools, thinking)
         answer = _as_output(output)
-        start = settle(probe, probe.ending(thinking), thinking, reasoning_tags(probe, answer))[1]
+        start = probe.settle(probe.ending(thinking), thinking, _own_tags(probe, answer))[1]
         return _spec(probe, start, listed, tool_choice, answer, thinking, parallel)
 
 
 @blaming("chat_template")
 def _new_probe(vocab: Vocabulary, template: str | None, variables: str) -> Probe:
     return Probe(Template(template, vocab), json.loads(variables))
+
+
+def _reply_constraint(table: Table, spec: ReplySpec) -> Constraint[Any]:
+    from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint  # A plain answer needs none.
+
+    return ReplyConstraint(spec, table)
+
+
+def _render(
+    asked: Conversation, parallel: bool, tool_choice: Any, output: Constraint[Any] | None, wording: Wording
+) -> tuple[list[int], ReplySpec]:
+    """The prompt with our wording, and what may follow it."""
+    probe, tools = asked.probe, asked.tools
+    messages, may_call = with_request(asked.messages, wording.request), bool(tools) and tool_choice != "none"
+    ids, start = replace(asked, messages=messages, in_words=not output, may_call=may_call).tokens()
+    spec = _spec(probe, start, tools, tool_choice, output, asked.thinking, parallel)
+    if asked.has_calls and not (tools or output or probe.syntax.is_native):
+        spec = replace(spec, calls=probe.syntax.calls)  # The model would copy our tags from the history.
+    if asked.goes_on and (probe.frame.prefix or (spec.calls and spec.calls.bare)):
+        spec = replace(spec, tools=(), required=False)  # Here a call could only have come first.
+    return ids, spec
 
 
 def _spec(
@@ -262,16 +298,31 @@ def _spec(
     thinking: ThinkingOption,
     parallel: bool,
 ) -> ReplySpec:
-    _check_flag("parallel_tool_calls", parallel)
     (frame, block), (allowed, named) = start, _chosen(tools, tool_choice)
     budget = None if block == "closed" else budget_of(thinking)
     if not tools:
         return ReplySpec(frame, block, budget, output=output)
-    calls = probe.calls if parallel and not named else probe.calls._replace(again=None)
-    required = named or tool_choice == "required"
-    return ReplySpec(
-        frame, block, budget, calls, allowed, required, output, "native" if probe.native else "fallback"
-    )
+    syntax, required = probe.syntax, named or tool_choice == "required"
+    calls = syntax.calls if parallel and not named else syntax.calls._replace(again=None)
+    kind: Any = "native" if syntax.is_native else "fallback"
+    return ReplySpec(frame, block, budget, calls, allowed, required, output, kind)
+
+
+@blaming("output")
+def _own_tags(probe: Probe, output: Constraint[Any] | None) -> tuple[str, ...]:
+    """The tags of the template's reasoning that `output` writes itself, if the closing one is among them."""
+    if output is None or output.labels or isinstance(output, JsonConstraint):
+        return ()
+    if not (thinking := probe.frame.thinking):
+        return ()
+    table = probe.template.vocab.table
+    grammar = output.grammar_for(table).replace("\\", "")  # A regex may escape the slash.
+
+    def is_named(text: str) -> bool:
+        tag = spelled(next(iter(TAG.findall(text)), text))
+        return tag in grammar or f"<[{table.marker_id(tag)}]>" in grammar
+
+    return tuple(filter(is_named, (thinking.open, thinking.close))) if is_named(thinking.close) else ()
 
 
 def _calls_since_user(messages: list[Message]) -> list[tuple[str, Any]]:
@@ -283,11 +334,7 @@ def _calls_since_user(messages: list[Message]) -> list[tuple[str, Any]]:
 def _as_json(variables: Any) -> str:
     if variables is None:
         return "{}"
-    if not isinstance(variables, Mapping) or variables.keys() & {
-        "messages",
-        "tools",
-        "add_generation_prompt",
-    }:
+    if not isinstance(variables, Mapping) or variables.keys() & _OUR_VARIABLES:
         fix = "pass a dict of variables other than messages, tools and add_generation_prompt"
         raise UsageError([Option("chat_template_kwargs"), f" is {reprlib.repr(variables)}: {fix}."])
     return to_json(dict(variables))
@@ -321,3 +368,76 @@ def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], boo
     fix: list[str | Option]
     fix = [f'"auto", "required", "none" or one of {names}'] if tools else [Option("tools"), " too"]
     raise UsageError([Option("tool_choice"), f" is {reprlib.repr(choice)}: pass ", *fix, "."])
+
+
+class TextReader:
+    """For a reply that is all answer."""
+
+    def __init__(self, table: Table, output: Constraint[Any] | None) -> None:
+        self._table, self._output = table, output
+        self._texts: list[str] = []
+        self._rest = b""
+
+    def read(self, token_ids: Iterable[int]) -> Delta:
+        table, data = self._table, self._rest
+        for token in _checked(table, token_ids):
+            if token not in table.eos_ids:
+                data += table.pieces[token]
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._rest = data[used:]
+        self._texts.append(text)
+        return Delta(text)
+
+    def reply(self, complete: bool = True) -> Reply:
+        text = "".join(self._texts)
+        value = self._output.parse(text) if complete and self._output is not None else None
+        return Reply(text, value=value, complete=complete)
+
+
+class SpecReader:
+    """For a reply that may hold reasoning or calls. Ids follow from `seed`, so a run can be repeated."""
+
+    def __init__(
+        self, table: Table, spec: ReplySpec, seed: Sequence[int], taken: Container[str] = ()
+    ) -> None:
+        from bytegate_grammars.toolcalls.collector import Collector  # A plain answer needs none.
+
+        self._table, self._seed, self._taken = table, seed, taken
+        self._collector = Collector(spec, self._call_id)
+
+    def read(self, token_ids: Iterable[int]) -> Delta:
+        table, collector = self._table, self._collector
+        for token in _checked(table, token_ids):
+            if token in table.eos_ids:
+                collector.end()
+            else:
+                collector.feed(table.pieces[token], table.kinds[token] != 0)
+        return collector.delta()
+
+    def reply(self, complete: bool = True) -> Reply:
+        return self._collector.reply(complete)
+
+    def reply_so_far(self) -> Reply:
+        """For tokens without a stop token, which may or may not be the whole reply."""
+        collector = self._collector
+        if collector.thinking or collector.in_call:
+            return collector.reply(complete=False)
+        try:
+            return collector.reply(complete=True)
+        except GenerationError:
+            if collector.has_called:
+                raise
+            return collector.reply(complete=False)
+
+    def _call_id(self, index: int, written: str | None) -> str:
+        """The model's own id where it can be kept, so that the next prompt repeats its tokens."""
+        if written and not written.isdigit() and written not in self._taken:
+            return written
+        return hashlib.sha256(repr((index, self._seed)).encode()).hexdigest()[:9]
+
+
+def _checked(table: Table, token_ids: Iterable[int]) -> list[int]:
+    size = len(table.pieces)
+    return [
+        token if type(token) is int and 0 <= token < size else table.resolve(token) for token in token_ids
+    ]

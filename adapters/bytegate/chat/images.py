@@ -63,7 +63,9 @@ class Image:
                     f"scale it to between 1 and {limits.IMAGE_PIXELS:,} in all"
                 )
             if image.mode in ("I", "F"):
-                raise ValueError(f"its mode {image.mode} does not say which value is white: convert it to RGB")
+                raise ValueError(
+                    f"its mode {image.mode} does not say which value is white: convert it to RGB"
+                )
             image = PIL.ImageOps.exif_transpose(image)
             if image.mode.startswith("I;16"):  # Pillow would make all above 255 white.
                 image = image.convert("I").point(lambda value: value / 257)

@@ -155,7 +155,9 @@ def _message(given: Any, place: str, log: _CallLog) -> Message:
     beside = _ollama_images(given.get("images") or (), f"{place}.images")
     text, images = "".join(image.placeholder for image in beside) + text, beside + images
     if is_result:
-        return Message("tool", text, answers=log.answer(_id(given.get("tool_call_id")), name, place), images=images)
+        return Message(
+            "tool", text, answers=log.answer(_id(given.get("tool_call_id")), name, place), images=images
+        )
     text = text or _text(given.get("refusal"), f"{place}.refusal")
     if role == "user":
         log.interrupt()
