@@ -19,7 +19,7 @@ from llguidance import LLMatcher
 
 import bytegate
 from bytegate.hosts.llama_processor import LlamaProcessor
-from bytegate.hosts.transformers_processor import TransformersProcessor
+from bytegate.hosts.transformers import TransformersProcessor
 from convert_model import cached_gguf
 from timing import print_table, race, ratio, spread
 

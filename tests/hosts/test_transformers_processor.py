@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError, logits_processor
-from bytegate.hosts.guide import Steering
 from bytegate.runtimes.live_models import vocabulary_of
 from support import ROOT
 
@@ -151,13 +150,14 @@ def test_both_ways_of_masking_keep_the_dtype_and_leave_the_input_alone(processor
     matcher, mask = processor.vocab.matcher(processor.constraint), getattr(processor, way)
     scores = torch.randn(2, len(processor.vocab), generator=torch.manual_seed(0)).to(dtype)
     scores[0, processor.vocab.encode("a")] = 9  # A favourite that needs no repair.
-    before, outputs = scores.clone(), [Steering(matcher, processor.constraint), None]
-    masked = mask(outputs, scores)
+    processor(torch.tensor([[9, 9], [9, 9]]), scores)
+    before, processor._rows[1].is_open = scores.clone(), False
+    masked = mask(scores)
     assert masked.dtype == dtype and torch.equal(scores, before)
     assert torch.equal(masked[0], torch.where(torch.from_numpy(matcher.mask()), scores[0], -np.inf))
     assert masked[1].isfinite().nonzero().tolist() == [[2]]
     with pytest.raises(GenerationError, match="nan"):
-        mask(outputs, scores * np.nan)
+        mask(scores * np.nan)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -11,7 +11,7 @@ from bytegate.runtimes.live_models import is_llama, is_mlx, vocabulary_of
 from bytegate_grammars.constraint import Output
 
 if TYPE_CHECKING:
-    from bytegate.hosts.sampler import LlamaSampler
+    from bytegate.hosts.llama_processor import LlamaSampler
 
 T = TypeVar("T")
 
@@ -35,10 +35,10 @@ def logits_processor(model: object, constraint: object, tokenizer: object = None
 
         return LlamaProcessor(model, vocab, constraint)
     if is_mlx(model):
-        from bytegate.hosts.mlx_processor import MlxProcessor
+        from bytegate.hosts.mlx import MlxProcessor
 
         return MlxProcessor(vocab, constraint)
-    from bytegate.hosts.transformers_processor import TransformersProcessor
+    from bytegate.hosts.transformers import TransformersProcessor
 
     return TransformersProcessor(model, vocab, constraint)
 
@@ -58,7 +58,7 @@ def llama_sampler(vocab: object, constraint: object) -> "LlamaSampler[Any]":
     person = sampler.parse()
     """
     require_llama_cpp()
-    from bytegate.hosts.sampler import LlamaSampler
+    from bytegate.hosts.llama_processor import LlamaSampler
 
     if not isinstance(vocab, Vocabulary):
         vocab = vocabulary_of(vocab) if is_llama(vocab) else Vocabulary.load(vocab)

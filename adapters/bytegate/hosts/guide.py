@@ -1,4 +1,8 @@
-"""What every host's loop needs from us: logits that lead only to valid text, and a way to report failure."""
+"""What every host needs from us. A host is a library that runs the generation loop itself.
+
+`Steering` turns one output's logits into logits that lead only to valid text. `Guide` keeps what went wrong
+inside the loop, and raises it outside.
+"""
 
 import math
 from copy import copy
@@ -28,11 +32,13 @@ _CHECKED_LOGITS = 10.0
 
 
 def force(token: int, logits: Logits) -> None:
+    """Leaves only `token` to choose."""
     logits.fill(-np.inf)
     logits[token] = 0
 
 
 def _likely_allowed(matcher: Matcher, logits: Logits) -> list[int]:
+    """The likeliest tokens that pass the deferred checks too."""
     for count in (2 * _CHECKED_TOKENS, len(logits)):
         allowed: list[int] = []
         floor = -np.inf
@@ -59,10 +65,8 @@ class Steering:
     def __init__(self, matcher: Matcher, constraint: Constraint[Any]) -> None:
         self.matcher = matcher
         self._repairer = Repairer(JsonFollower(constraint))
-        self._repair: tuple[int, list[int]] = (
-            0,
-            [],
-        )  # The last one offered: after how many tokens, and its own.
+        self._repair: list[int] = []  # The tokens of the repair that was offered last,
+        self._repair_start = 0  # and how many tokens the output had then.
 
     def fork(self) -> Self:
         twin = copy(self)
@@ -82,17 +86,22 @@ class Steering:
             ) from None
 
     def steer(self, logits: Logits, out: Logits) -> None:
-        """Leaves in `out` only tokens that the matcher would advance over. Raises if none are left."""
+        """Writes `logits` to `out`, less all that may not come next. Raises if nothing is left.
+
+        `out` may be `logits`.
+        """
         matcher = self.matcher
         mask = matcher.prepared(len(logits))
-        is_forced = mask.allowed is not None and len(mask.allowed) == 1 and not follows_lone_space(matcher)
-        best = mask.allowed[0] if is_forced else masks.argmax(logits)  # type: ignore[index]
-        if (owed := self._owed()) is not None:
-            force(owed, logits := out)
-        elif not (is_forced or matcher.stopped or matcher.allows(best)):
-            logits = self._repaired(logits, best)
-        masks.write(mask, logits, out)
-        if not math.isfinite(out[best]):
+        is_forced = mask.only is not None and not follows_lone_space(matcher)
+        best: Any = mask.only if is_forced else masks.argmax(logits)
+        if self._repair and (owed := self._owed()) is not None and logits[owed] > -np.inf:
+            force(owed, out)
+            masks.write(mask, out, out)
+        elif is_forced or matcher.stopped or matcher.allows(best):
+            masks.write(mask, logits, out)
+        else:
+            self._write_repaired(mask, best, logits, out)
+        if not math.isfinite(out.item(best)):
             matcher.check_logit(masks.highest(mask, out))
         if matcher.watched:
             tokens = _likely_allowed(matcher, out)
@@ -106,31 +115,33 @@ class Steering:
 
     def _owed(self) -> int | None:
         """The next token of a repair that the host has begun."""
-        (start, tokens), taken = self._repair, self.matcher.tokens
-        count = len(taken) - start
-        return tokens[count] if 0 < count < len(tokens) and taken[start:] == tokens[:count] else None
+        count = len(self.matcher.tokens) - self._repair_start
+        if 0 < count < len(self._repair) and self.matcher.tokens[-count:] == self._repair[:count]:
+            return self._repair[count]
+        return None
 
-    def _repaired(self, logits: Logits, refused: int) -> Logits:
-        """The odds of the model's favourite go to the first token of its valid spelling."""
+    def _write_repaired(self, mask: masks.Prepared, refused: int, logits: Logits, out: Logits) -> None:
+        """Gives the logit of the model's refused favourite to the first token of its valid spelling."""
         matcher, table = self.matcher, self.matcher.table
         text = b"".join(map(table.pieces.__getitem__, matcher.tokens))
         draft = Draft(b"", refused) if table.kinds[refused] else Draft(table.pieces[refused])
-        ways = [each.tokens for each in self._repairer.repairs(matcher, text, draft, len(matcher.tokens))]
-        self._repair = (
-            len(matcher.tokens),
-            max(filter(None, ways), key=lambda way: logits[way[0]], default=[]),
-        )
-        if not self._repair[1]:
-            return self._repairer.without_wrong_turns(matcher, text, refused, logits)
-        logits = logits.copy()
-        logits[self._repair[1][0]] = logits[refused]
-        return logits
+        repairs = self._repairer.repairs(matcher, text, draft, len(matcher.tokens))
+        spellings = [each.tokens for each in repairs if each.tokens]
+        self._repair = max(spellings, key=lambda tokens: logits[tokens[0]], default=[])
+        self._repair_start = len(matcher.tokens)
+        if not self._repair:
+            masks.write(mask, self._repairer.without_wrong_turns(matcher, text, refused, logits), out)
+            return
+        first, logit = self._repair[0], logits[refused]
+        masks.write(mask, logits, out)
+        if out[first] > -np.inf:  # What another filter has banned stays banned.
+            out[first] = logit
 
 
 class Guide(Generic[T]):
     """A constraint inside someone else's loop. Leaving its `with` block raises what went wrong in there."""
 
-    _NEVER_CALLED: str
+    _NEVER_CALLED: str  # How to make this host call us.
 
     def __init__(self, vocab: Vocabulary, constraint: object) -> None:
         self.vocab = vocab
@@ -154,9 +165,6 @@ class Guide(Generic[T]):
             raise self._error
         if not self._called:
             raise UsageError(f"The output was not constrained: {self._NEVER_CALLED}")
-
-    def _new_output(self) -> Steering:
-        return Steering(self._start.fork(), self.constraint)
 
     def _value(self, matcher: Matcher, ended: bool) -> T:
         """The value of a matcher's text, where `ended` tells whether the model chose to stop there."""

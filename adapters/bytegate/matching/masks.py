@@ -13,6 +13,7 @@ Ids = NDArray[np.intp]
 # fmin(logit, NaN) is the logit and fmin(logit, -inf) is -inf, so one fmin applies a whole mask.
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BYTE_BITS, np.nan, -np.inf).astype(np.float32)
+_BANNED = np.array(-np.inf, np.float32)
 _FEW = 16  # Listing tokens beats a sweep over all when they are under one in this many.
 
 
@@ -22,6 +23,7 @@ class Prepared(NamedTuple):
     allowed: Ids | None = None
     banned: Ids | None = None
     bits: bytes = b""
+    only: int | None = None  # The allowed token, if there is just one.
 
 
 def unpack(bits: bytes, size: int) -> NDArray[np.bool_]:
@@ -33,8 +35,11 @@ def prepare(bits: bytes, width: int) -> Prepared:
     words = _words(bits, width)
     count = int(np.bitwise_count(words).sum())
     if count <= width // _FEW:
-        return Prepared(allowed=_ids(words, width))
-    return Prepared(banned=_ids(~words, width)) if width - count <= width // _FEW else Prepared(bits=bits)
+        allowed = _ids(words, width)
+        return Prepared(allowed=allowed, only=allowed.item() if len(allowed) == 1 else None)
+    if width - count <= width // _FEW:
+        return Prepared(banned=_ids(~words, width))
+    return Prepared(bits=bits)
 
 
 def apply(bits: bytes, logits: Logits) -> float:
@@ -45,17 +50,19 @@ def apply(bits: bytes, logits: Logits) -> float:
 
 
 def write(mask: Prepared, logits: Logits, out: Logits) -> None:
-    """`out` may be `logits`."""
-    if mask.allowed is not None:
-        left = logits[mask.allowed]
-        out.fill(-np.inf)
-        out[mask.allowed] = left
-    elif mask.banned is not None:
+    """Writes `logits` to `out`, with -inf for banned tokens. `out` may be `logits`."""
+    allowed, banned, bits, only = mask
+    if banned is not None:
         if out is not logits:
-            out[:] = logits
-        out[mask.banned] = -np.inf
+            out[...] = logits
+        out[banned] = _BANNED
+    elif allowed is not None:
+        kept = allowed if only is None else only
+        left = logits[kept]
+        out.fill(_BANNED)
+        out[kept] = left
     else:
-        np.fmin(logits, _ceilings(mask.bits, len(logits)), out=out)
+        np.fmin(logits, _ceilings(bits, len(logits)), out=out)
 
 
 def highest(mask: Prepared, masked: Logits) -> float:
@@ -64,7 +71,7 @@ def highest(mask: Prepared, masked: Logits) -> float:
 
 
 def argmax(logits: Logits) -> int:
-    """It finds a NaN, and beats `max`."""
+    """The index of the highest logit, or of the first NaN. It takes less time than numpy's `max`."""
     if logits.strides == (12,) and logits.itemsize == 4:
         # numpy would copy llama.cpp's logits out of their records. The fields between them seldom win.
         index, field = divmod(int(as_strided(logits, (3 * len(logits) - 2,), (4,)).argmax()), 3)
