@@ -19,6 +19,7 @@ from bytegate_grammars.schema.formats import QUOTE_MARK
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
 _PASSING = 4
+_RECENT_MASKS = 32  # About as many as a schema has. Comparing with them all is quicker than hashing one.
 
 
 class CompiledGrammar:
@@ -49,6 +50,7 @@ class GrammarCache:
         self._tokenizer: LLTokenizer | None = None
         self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._passing: OrderedDict[str, CompiledGrammar] = OrderedDict()
+        self._masks: list[bytes] = []
         self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
 
     @cached_property
@@ -75,6 +77,15 @@ class GrammarCache:
             if len(kept) > most:
                 kept.popitem(last=False)
         return grammar
+
+    def interned(self, mask: bytearray) -> bytes:
+        """`mask` as bytes: the same object as before if it came lately, so that it is not hashed again."""
+        recent = self._masks
+        try:
+            return recent[recent.index(mask)]
+        except ValueError:
+            self._masks = recent = [bytes(mask), *recent[: _RECENT_MASKS - 1]]
+            return recent[0]
 
     def note_slow_mask(self, seconds: float, grammar: CompiledGrammar) -> bool:
         """Adds slices once going without has cost as much as building them. True if `grammar` lacks them."""

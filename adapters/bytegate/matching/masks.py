@@ -59,7 +59,7 @@ def write(mask: Prepared, logits: Logits, out: Logits) -> None:
     elif allowed is not None:
         kept = allowed if only is None else only
         left = logits[kept]
-        out.fill(_BANNED)
+        out[...] = _all_banned(len(out))
         out[kept] = left
     else:
         np.fmin(logits, _ceilings(bits, len(logits)), out=out)
@@ -91,6 +91,12 @@ def _ids(words: NDArray[np.uint64], width: int) -> Ids:
     found = np.unpackbits(words[used].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
     ids: Ids = used[found >> 6] << 6 | found & 63
     return ids[: ids.searchsorted(width)]
+
+
+@lru_cache(4)
+def _all_banned(width: int) -> NDArray[np.float32]:
+    """Copying this row takes two thirds of the time of numpy's `fill`."""
+    return np.full(width, _BANNED)
 
 
 @lru_cache(16)  # Each is as large as a row of logits.
