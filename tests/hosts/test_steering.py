@@ -80,3 +80,18 @@ def test_the_rows_of_a_hosts_batch_are_repaired_apart(tiny, hf_tokenizer, vocab)
             ):
                 row.append(token)
     assert [processor.parse(row) for row in rows] == ["C:\temp\\a", r"C:\Users\a", r"C:\Apps\a"]
+
+
+def test_a_repair_offers_no_token_that_another_filter_has_banned(vocab):
+    constraint, (wanted,), (repair,) = bytegate.json_schema(bool), vocab.encode("True"), vocab.encode("true")
+    for logit, expected in [(-5, 9), (-np.inf, -np.inf)]:
+        logits = np.zeros(len(vocab), np.float32)
+        logits[[wanted, repair]] = 9, logit
+        Steering(vocab.matcher(constraint), constraint).steer(logits, logits)
+        assert logits[repair] == expected
+
+
+def test_a_recent_mask_comes_back_as_the_same_bytes():
+    interned = byte_vocab().matcher(bool).grammar.cache.interned
+    first, other = interned(bytearray(b"ab")), interned(bytearray(b"ac"))
+    assert (first, other) == (b"ab", b"ac") and interned(bytearray(b"ab")) is first

@@ -4,6 +4,7 @@ import re
 import threading
 from collections import OrderedDict
 from functools import cached_property
+from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -50,7 +51,7 @@ class GrammarCache:
         self._tokenizer: LLTokenizer | None = None
         self._grammars: OrderedDict[str, CompiledGrammar] = OrderedDict()
         self._passing: OrderedDict[str, CompiledGrammar] = OrderedDict()
-        self._masks: list[bytes] = []
+        self._masks: list[Any] = []
         self._seconds_until_slices = len(table.pieces) * _SLICING_SECONDS
 
     @cached_property
@@ -80,12 +81,13 @@ class GrammarCache:
 
     def interned(self, mask: bytearray) -> bytes:
         """`mask` as bytes: the same object as before if it came lately, so that it is not hashed again."""
-        recent = self._masks
+        recent = self._masks  # Another thread may replace the list, but never changes it.
         try:
-            return recent[recent.index(mask)]
+            found: bytes = recent[recent.index(mask)]
         except ValueError:
-            self._masks = recent = [bytes(mask), *recent[: _RECENT_MASKS - 1]]
-            return recent[0]
+            found = bytes(mask)
+            self._masks = [found, *recent[: _RECENT_MASKS - 1]]
+        return found
 
     def note_slow_mask(self, seconds: float, grammar: CompiledGrammar) -> bool:
         """Adds slices once going without has cost as much as building them. True if `grammar` lacks them."""
