@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import SHARED
+from support import corpus_part
 
 settings.register_profile(
     "quick",
@@ -24,11 +24,18 @@ os.environ |= {
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+class Corpus:
+    def __truediv__(self, path):
+        name, _, rest = str(path).partition("/")
+        if not (found := corpus_part(name) / rest).exists():
+            pytest.skip(f"{path} of the public test data is missing: see CONTRIBUTING.md")
+        return found
+
+
 @pytest.fixture(scope="session")
 def corpus():
-    if not (SHARED / "corpus").is_dir():
-        pytest.skip("the shared corpus is not beside this checkout")
-    return SHARED / "corpus"
+    """`corpus / "templates"` is the path of that part of the public test data, or skips the test."""
+    return Corpus()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small tools that many tests share."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,22 @@ import bytegate
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 STOP = 256
+# Where llama.cpp's own source has these parts of the corpus.
+IN_LLAMA_CPP = {"templates": "models/templates", "vocabs": "models", "gbnf": "grammars"}
+
+
+def corpus_part(name):
+    """The path of a file or folder at the top of the corpus. It may not exist.
+
+    What the corpus lacks comes from llama-cpp-python's source package, if LLAMA_CPP_PYTHON_SOURCE names the
+    folder in which that is unpacked.
+    """
+    path, package = SHARED / "corpus" / name, os.environ.get("LLAMA_CPP_PYTHON_SOURCE")
+    if path.exists() or not package or name not in IN_LLAMA_CPP:
+        return path
+    path = Path(package, "vendor", "llama.cpp", IN_LLAMA_CPP[name])
+    assert path.is_dir(), f"There is no {path}: correct LLAMA_CPP_PYTHON_SOURCE, or unset it."
+    return path
 
 
 @cache

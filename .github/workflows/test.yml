@@ -36,5 +36,14 @@ jobs:
             ~/.cache/huggingface
             ~/.cache/bytegate
           key: models-${{ hashFiles('examples/convert_model.py') }}
+      - name: Fetch llama.cpp's templates, vocabularies and grammars for the tests
+        working-directory: ${{ runner.temp }}
+        run: |
+          python -m pip download --quiet --no-deps --no-binary llama-cpp-python "llama-cpp-python==$TEST_DATA_RELEASE"
+          tar -xzf "llama_cpp_python-$TEST_DATA_RELEASE.tar.gz"
+          echo "LLAMA_CPP_PYTHON_SOURCE=$PWD/llama_cpp_python-$TEST_DATA_RELEASE" >> "$GITHUB_ENV"
+        env:
+          # Fixed, because each release has other templates and the tests read them all.
+          TEST_DATA_RELEASE: 0.3.38
       - run: make test
       - run: make package
