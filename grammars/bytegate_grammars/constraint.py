@@ -66,6 +66,10 @@ class Constraint(ABC, Generic[T_co]):
 
     deferred: tuple[Deferred, ...] = ()
     shape: str | None = None  # A short sketch of the output, to put in the prompt.
+    forces_little: bool = False  # All forced text is known to be short, so the engine may look for it.
+    is_json: bool = False  # The output is one JSON value.
+    needs_source: bool = False  # It has quotes or `Quoted` values, and no source holds them yet.
+    holds_source: bool = False  # Its grammar has the words of one source, so it seldom comes again.
     call_openings: Sequence[bytes] = ()  # How a tool call begins, where an answer may come in its place.
 
     @property
@@ -95,6 +99,11 @@ class Constraint(ABC, Generic[T_co]):
     @abstractmethod
     def grammar_for(self, vocab: Markers) -> str:
         """Like `grammar`, with each named token replaced by its id in `vocab`. Starts with `HEADER`."""
+
+    def names(self, tag: str, vocab: Markers) -> bool:
+        """Whether the output may write a tag such as `</think>` itself, as text or as a token."""
+        grammar = self.grammar_for(vocab).replace("\\", "")  # A regex may escape the slash.
+        return tag in grammar or f"<[{vocab.marker_id(tag)}]>" in grammar
 
     @abstractmethod
     def parse(self, text: str) -> T_co:

@@ -2,8 +2,10 @@
 
 import datetime
 import enum
+import itertools
 import math
 import pickle
+import random
 from typing import Annotated, Literal
 
 import numpy as np
@@ -88,9 +90,41 @@ def with_odds(odds, **options):
 def test_whole_options_are_compared_and_not_first_tokens():
     model = with_odds({"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.3, "y": 0.25, None: 0.45}})
     result = model.generate([0], bytegate.choice(["a", "ax", "ay", "bzzz"]))
-    assert result.value == "bzzz" and len(model.runtime.passes) == 1
+    assert result.value == "bzzz"
     assert result.probabilities == pytest.approx({"bzzz": 0.4, "a": 0.27, "ax": 0.18, "ay": 0.15})
     assert list(result.probabilities) == ["bzzz", "a", "ax", "ay"]
+
+
+def test_a_branch_that_cannot_win_is_read_only_for_logprobs():
+    model, options = (
+        with_odds({"": {"a": 0.1, "b": 0.9}, "a": {"x": 0.8, "y": 0.2}}),
+        bytegate.choice(["ax", "ay", "b"]),
+    )
+    assert model.generate([0], options).probabilities == pytest.approx({"b": 0.9, "ax": 0.05, "ay": 0.05})
+    assert [feed.tokens for feeds in model.runtime.passes for feed in feeds] == [[0]]
+    exact = model.generate([0], options, logprobs=True).probabilities
+    assert exact == pytest.approx({"b": 0.9, "ax": 0.08, "ay": 0.02})
+
+
+@pytest.mark.parametrize("has_votes", [False, True])
+def test_skipping_branches_never_changes_the_winner(has_votes):
+    labels = ["".join(letters) for size in (1, 2, 3) for letters in itertools.product("abc", repeat=size)]
+    fed = [0, 0]
+    for seed in range(40):
+        dice, output = random.Random(seed), bytegate.choice(labels)
+        rows = [(f"text {n}", dice.choice(labels)) for n in range(8)]
+        options = {"examples": bytegate.nearest(rows)} if has_votes else {}
+        bias = np.random.default_rng(seed).normal(size=257) * 8
+        models = [random_model(seed, bias=bias, chat_template="{{ messages[-1].content }}") for _ in fed]
+        quick, exact = (
+            model.generate("text", output, logprobs=bool(n), **options) for n, model in enumerate(models)
+        )
+        assert quick.value == exact.value
+        assert has_votes or quick.probabilities[quick.value] == pytest.approx(
+            exact.probabilities[exact.value]
+        )
+        fed = [count + sum(map(len, model.runtime.passes)) for count, model in zip(fed, models, strict=True)]
+    assert fed[0] < fed[1] / 2
 
 
 @pytest.mark.parametrize(

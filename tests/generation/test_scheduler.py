@@ -60,15 +60,15 @@ def test_a_failed_pass_fails_only_its_own_tasks(kind):
     assert isinstance(results[5].error, kind)
 
 
-def submitted(scheduler, guess=None):
+def submitted(scheduler, draft=None):
     def work():
-        yield [Query([1, 2], [2], guess=guess)]
+        yield [Query([1, 2], [2], draft=draft)]
 
     scheduler.submit(task := Task(work()))
     return task
 
 
-def test_a_failed_guess_fails_only_its_own_task():
+def test_a_failed_draft_fails_only_its_own_task():
     scheduler = Scheduler(ScriptedRuntime(lambda ids: [0], costs=CHEAP))
     faulty, other = submitted(scheduler, lambda: 1 / 0), submitted(scheduler)
     scheduler.step()

@@ -25,7 +25,7 @@ class Timed:
             return rows
 
         self.runtime.forward = timed_forward
-        for module in ("scheduler", "turns"):
+        for module in ("scheduler", "batching"):
             monkeypatch.setattr(
                 f"bytegate.decoding.{module}.time", SimpleNamespace(monotonic=lambda: self.now)
             )

@@ -12,11 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Reversible, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from bytegate.decoding.pass_sizes import choose_guesses, share_pass
+from bytegate.decoding.batching import Group, choose_drafts, share_pass, sitting_out, weight
 from bytegate.decoding.prompt_cache import PromptCache
 from bytegate.decoding.runtime import CLOSED, CacheFull, Feed, Logits, Runtime, common_length
-from bytegate.decoding.task import Answer, Guess, Query, Task, Work
-from bytegate.decoding.turns import Group, sitting_out, weight
+from bytegate.decoding.task import Answer, DraftToken, Query, Task, Work
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
 T = TypeVar("T")
@@ -36,16 +35,16 @@ class _Seat:
     query: Query
     reused: int
     rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
-    guessed: Sequence[Guess] = ()
+    drafted: Sequence[DraftToken] = ()
     stops: Sequence[int] = ()  # The lengths at which a pass must end, for a checkpoint or a file.
     to_save: int = 0  # The length at which the state goes to the prompt cache.
 
     def next_stop(self, start: int) -> int:
         return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
 
-    def guess(self) -> list[Guess]:
+    def draft(self) -> list[DraftToken]:
         try:
-            return self.query.guess() if self.query.guess else []
+            return self.query.draft() if self.query.draft else []
         except Exception as error:  # It is this task's code, so the others in the pass go on.
             self.task.fail(error)
             return []
@@ -201,10 +200,10 @@ class Scheduler:
         seat = self._seats[slot]
         task, was_alone = seat.task, len(seat.task.queries) == 1
         if seat.query.is_opening:
-            asked = Query(seat.query.ids, seat.query.places)  # Without its guesser, which holds the task.
-            self._opening = asked, Answer([row.copy() for row in rows], 0, seat.guessed)
+            asked = Query(seat.query.ids, seat.query.places)  # Without its drafter, which holds the task.
+            self._opening = asked, Answer([row.copy() for row in rows], 0, seat.drafted)
         began = time.monotonic()
-        task.answer(seat.query, Answer(rows, seat.reused, seat.guessed))
+        task.answer(seat.query, Answer(rows, seat.reused, seat.drafted))
         seat.group.own_seconds += time.monotonic() - began
         if was_alone and len(task.queries) == 1 and not task.done:
             self._seats[slot] = _Seat(seat.group, task, task.queries[0], len(task.queries[0].ids))
@@ -309,9 +308,9 @@ class Scheduler:
             task.fail(error)
             return
         if opening and common_length(runtime.held(slot), wanted) == len(wanted):
-            self._seats[slot].guessed = guessed = opening[1].guessed
+            self._seats[slot].drafted = drafted = opening[1].drafted
             # Leave the cache as the first call had it, so that the passes that follow are the same too.
-            read = query.ids + [guess.token for guess in guessed]
+            read = query.ids + [guess.token for guess in drafted]
             runtime.trim(slot, common_length(runtime.held(slot), read))
             self._answer(slot, list(opening[1].rows))
 
@@ -342,13 +341,13 @@ class Scheduler:
         wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
         sizes, guesses = share_pass(wanted, runtime), {}
         if self.costs and sizes == wanted and (runtime.packs or len(sizes) == 1):
-            guessers = {
-                slot: seat.guess
+            drafters = {
+                slot: seat.draft
                 for slot, seat in self._seats.items()
-                if slot in sizes and seat.query.guess and starts[slot] + sizes[slot] == len(seat.query.ids)
+                if slot in sizes and seat.query.draft and starts[slot] + sizes[slot] == len(seat.query.ids)
             }
             room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
-            guesses = choose_guesses(guessers, sum(sizes.values()), max(room, 0), self.costs)
+            guesses = choose_drafts(drafters, sum(sizes.values()), max(room, 0), self.costs)
         return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]
 
     def _in_turn(self, starts: dict[int, int]) -> dict[int, int]:
@@ -360,9 +359,9 @@ class Scheduler:
         resting = sitting_out(unread)
         return {slot: start for slot, start in starts.items() if self._seats[slot].group not in resting}
 
-    def _feed(self, slot: int, start: int, size: int, guesses: list[Guess]) -> Feed:
+    def _feed(self, slot: int, start: int, size: int, guesses: list[DraftToken]) -> Feed:
         seat = self._seats[slot]
-        places, seat.guessed = seat.query.places[len(seat.rows) :], guesses
+        places, seat.drafted = seat.query.places[len(seat.rows) :], guesses
         outputs = [place - start - 1 for place in places if place <= start + size]
         outputs += [size + index for index, guess in enumerate(guesses) if guess.needs_logits]
         return Feed(slot, seat.query.ids[start : start + size] + [guess.token for guess in guesses], outputs)

@@ -1,14 +1,19 @@
 """One generator, read with `for` or `async for`. It yields a `Wait` wherever the model must run first."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing, suppress
+from contextvars import copy_context
+from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.task import Task
 
 T = TypeVar("T")
+
+_MOST_THREADS = 256  # They are made only as they are needed.
 
 
 class Wait(NamedTuple):
@@ -52,7 +57,16 @@ async def in_thread(function: Callable[..., T], /, *arguments: Any, **keywords: 
     """For what comes before a stream and would stall the event loop, such as compiling its constraint."""
     import asyncio
 
-    return await asyncio.to_thread(function, *arguments, **keywords)
+    call = partial(copy_context().run, function, *arguments, **keywords)
+    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+
+
+@cache
+def _threads(process: int) -> Any:
+    """asyncio's own pool is so small that a few calls that wait for an image would hold up all others."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(_MOST_THREADS, "bytegate")
 
 
 async def until_it_ran(scheduler: Scheduler, task: Task) -> None:

@@ -13,7 +13,7 @@ from bytegate_grammars.errors import GenerationError
 T = TypeVar("T")
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     odds: float  # That it comes true, and all before it.
     saves_pass: bool  # False if the grammar forces what follows.
@@ -27,13 +27,13 @@ class Query:
     ids: list[int]
     places: Sequence[int]  # Rising, and the last is the whole length.
     is_opening: bool = False  # It is a task's first, so the same call again would ask the same.
-    guess: Callable[[], list[Guess]] | None = None  # What may follow, for a pass that has room.
+    draft: Callable[[], list[DraftToken]] | None = None  # What may follow, for a pass that has room.
 
 
 class Answer(NamedTuple):
     rows: Sequence[Logits]  # They are valid until the task asks again.
     reused: int  # How many tokens of the sequence were in the cache.
-    guessed: Sequence[Guess] = ()  # Those that the pass read. Their rows come after the query's own.
+    drafted: Sequence[DraftToken] = ()  # Those that the pass read. Their rows come after the query's own.
 
 
 Work = Generator[list[Query], list[Answer], T]

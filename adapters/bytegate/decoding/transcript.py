@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Answer, Guess, Query, Work
+from bytegate.decoding.task import Answer, DraftToken, Query, Work
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.places import JsonFollower
 from bytegate.matching.sampling import Sampling, log_softmax, top
@@ -38,7 +38,7 @@ class LogitsCache:
 
     def __init__(self) -> None:
         self.reused: int | None = None  # The fewest tokens that any query found in the prompt cache.
-        self.draft: Callable[[], list[Guess]] | None = None  # What may follow the output so far.
+        self.draft: Callable[[], list[DraftToken]] | None = None  # What may follow the output so far.
         self._read: list[int] = []
         self._rows: dict[int, Logits] = {}  # By the length of `_read` that they follow.
 
@@ -54,9 +54,9 @@ class LogitsCache:
         [answer] = yield from self.ask(
             [Query(ids, places, self.reused is None, self.draft if drafts else None)]
         )
-        guessed = [len(ids) + count for count, each in enumerate(answer.guessed, 1) if each.needs_logits]
-        self._read = ids + [each.token for each in answer.guessed] if answer.guessed else ids
-        self._rows = dict(zip(places + guessed, answer.rows, strict=True))
+        drafted = [len(ids) + count for count, each in enumerate(answer.drafted, 1) if each.needs_logits]
+        self._read = ids + [each.token for each in answer.drafted] if answer.drafted else ids
+        self._rows = dict(zip(places + drafted, answer.rows, strict=True))
         return answer.rows
 
     def known(self, ids: list[int], places: list[int]) -> list[Logits]:

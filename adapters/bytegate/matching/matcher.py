@@ -44,7 +44,7 @@ class Matcher(Cursor):
         row = np.asarray(logits)
         if row.ndim != 1 or row.dtype.kind != "f" or not len(row):
             raise UsageError(f"pick() takes one row of floats, not {row.dtype} of shape {row.shape}.")
-        sampling = Sampling.of(options) if options else _GREEDY
+        sampling = Sampling(**options) if options else _GREEDY
         if forced := self.forced():
             if not self.allows(forced[0]):
                 raise self.dead_end()

@@ -12,7 +12,7 @@ from bytegate.chat.messages import read_messages
 from bytegate.chat.wording import NO_TEXT, example_turns, tag_phrasing, tags_of
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.policies.backtracking import Backtracking
-from bytegate.decoding.policies.calls import CallOrAnswer, NewCall
+from bytegate.decoding.policies.calls import CallOrAnswer, NewCall, UnknownTool
 from bytegate.decoding.policies.closing import Closing
 from bytegate.decoding.policies.healing import Healing
 from bytegate.decoding.policies.logprobs import Logprobs
@@ -23,7 +23,6 @@ from bytegate.decoding.policies.repetition import Repetition
 from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, option_trees
 from bytegate.decoding.policies.speculation import History, Speculation
 from bytegate.decoding.policies.tags import Baseline, TagScoring, TagScoringAfterReasoning
-from bytegate.decoding.policies.tool_names import UnknownTool
 from bytegate.decoding.runtime import common_length
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript

@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from bytegate.decoding.pass_sizes import share_pass
+from bytegate.decoding.batching import share_pass
 from bytegate.decoding.prompt_cache import SavesState, State
 from bytegate.decoding.runtime import CacheFull, Feed, Logits, PassCosts, Runtime
 

@@ -2,11 +2,12 @@
 
 The options' tokens make a tree, and logits are needed only where it branches:
 
-    card ─┬─ _declined        One pass reads the prompt, and one more reads all the paths to a branch.
-          └─ _lost
+    card ─┬─ _declined        One pass reads the prompt. If `apr` beats `card` there, that is all.
+          └─ _lost            Otherwise one more reads the paths to the branches that could win.
     apr
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -62,28 +63,42 @@ class OptionTree:
                 self._branches.append(branch)
                 groups += [(branch, token, group, depth) for token, group in ways.items()]
 
-    @property
-    def is_small(self) -> bool:
-        return len(self._branches) <= _WHOLE_TREE
+    def score(
+        self, model: LogitsCache, prompt: list[int], margin: float = math.inf, bonus: Scores | None = None
+    ) -> Work[Scores]:
+        """Each option's log-probability, plus its `bonus`.
 
-    def score(self, model: LogitsCache, prompt: list[int]) -> Work[Scores]:
-        """Below a branch that is not read, options are even."""
+        A branch is read only if an option in it could come within `margin` of the best. The options in any
+        other share its odds evenly.
+        """
         scores = np.zeros(self._size)
-        waiting = self._branches[: None if self.is_small else 1]
+        bonus = scores.copy() if bonus is None else bonus
+        is_whole = margin == math.inf and len(self._branches) <= _WHOLE_TREE
+        margin = margin if is_whole else min(margin, _FAR_BEHIND)
+        waiting = self._branches if is_whole else self._branches[:1]
         for count in range(_MOST_ROUNDS):
-            waiting.sort(key=lambda branch: -scores[branch.options[0]])
-            if not waiting or (
-                not self.is_small and scores[waiting[0].options[0]] < scores.max() - _FAR_BEHIND
-            ):
+            best = self._assured(scores, bonus, waiting)
+            bounds = {branch: scores[branch.options[0]] + bonus[branch.options].max() for branch in waiting}
+            due = [branch for branch in waiting if bounds[branch] >= best - margin]
+            if not due:
                 break
-            size = _ROUND * (4 if self.is_small else 1) if count < _WIDE_ROUNDS else 1
-            now, waiting = waiting[:size], waiting[size:]
-            yield from self._read(model, prompt, now, scores)
-            if not self.is_small:
-                waiting += [way for branch in now for way in branch.ways.values() if isinstance(way, _Branch)]
+            if not is_whole:
+                due.sort(key=bounds.__getitem__, reverse=True)
+                del due[_ROUND if count < _WIDE_ROUNDS else 1 :]
+            yield from self._read(model, prompt, due, scores)
+            waiting = [branch for branch in waiting if branch not in due]
+            if not is_whole:
+                waiting += [way for branch in due for way in branch.ways.values() if isinstance(way, _Branch)]
         for branch in waiting:
-            scores[branch.options] -= np.log(len(branch.options))
-        return scores
+            scores[branch.options] -= math.log(len(branch.options))
+        return scores + bonus
+
+    def _assured(self, scores: Scores, bonus: Scores, unread: list[_Branch]) -> float:
+        """A score that some option is sure to reach: one in an unread branch has at least an even share."""
+        least = scores + bonus
+        for branch in unread:
+            least[branch.options] = least[branch.options].min() - math.log(len(branch.options))
+        return float(least.max())
 
     def _read(
         self, model: LogitsCache, prompt: list[int], branches: list[_Branch], scores: Scores
@@ -146,13 +161,16 @@ class Scoring(Policy):
             return None
         if len(stem) + tree.depth > transcript.n_ctx:
             return None
-        scores = yield from tree.score(transcript.logits, stem)
+        # Only a draw, a sum of spellings, or a user who asks for odds needs those of options that cannot win.
+        needs_all = transcript.sampling.temperature or spellings or transcript.top_logprobs is not None
+        votes = np.log(
+            [self._votes.get(spellings.get(text, text), 1) for text in (*self._options, *spellings)]
+        )
+        scores = yield from tree.score(transcript.logits, stem, math.inf if needs_all else 0, votes)
         for index, option in enumerate(spellings.values(), len(self._options)):
             same = self._options.index(option)
             scores[same] = np.logaddexp(scores[same], scores[index])
         scores = scores[: len(self._options)]
-        if self._votes:
-            scores = scores + np.log([self._votes[option] for option in self._options])
         odds = np.exp(scores - np.logaddexp.reduce(scores))
         transcript.probabilities = dict(zip(self._options, odds.tolist(), strict=True))
 

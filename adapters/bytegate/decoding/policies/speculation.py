@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.runtime import Logits
-from bytegate.decoding.task import Guess, Work
+from bytegate.decoding.task import DraftToken, Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.matcher import Matcher
 
@@ -124,9 +124,9 @@ class Speculation(Policy):
                 copied = word.start
         self._place, self._length = self._after(place._replace(copied=copied), token, False), self._length + 1
 
-    def draft(self) -> list[Guess]:
+    def draft(self) -> list[DraftToken]:
         """The best advice, again and again, with all that the grammar forces after it."""
-        transcript, place, guesses = self.transcript, self._catch_up(), list[Guess]()
+        transcript, place, guesses = self.transcript, self._catch_up(), list[DraftToken]()
         matcher, odds, forced = transcript.matcher, 1.0, transcript.matcher.forced()
         while len(guesses) < min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1):
             if is_forced := bool(forced):
@@ -142,7 +142,7 @@ class Speculation(Policy):
             is_asked = not is_forced and bool(self._record(("asked", place.field)).hits)
             saves_pass = is_asked or not (forced or matcher.must_stop)
             gives_odds = transcript.top_logprobs is not None and bool(forced)
-            guesses.append(Guess(advice.token, odds, saves_pass, saves_pass or gives_odds))
+            guesses.append(DraftToken(advice.token, odds, saves_pass, saves_pass or gives_odds))
         while guesses and not guesses[-1].needs_logits:
             guesses.pop()
         return guesses

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bytegate
-from bytegate.decoding.pass_sizes import choose_guesses
-from bytegate.decoding.task import Guess
+from bytegate.decoding.batching import choose_drafts
+from bytegate.decoding.task import DraftToken
 from chat_formats import chat_format, tokens
 from scripted import CHEAP, DEAR, FOURS, meaning, random_model, scripted_model
 
@@ -133,7 +133,9 @@ def test_the_same_call_again_runs_the_same_passes():
     ],
 )
 def test_a_pass_takes_the_guesses_that_pay(costs, tokens, odds, added):
-    chosen = choose_guesses({0: lambda: [Guess(5, each, True, True) for each in odds]}, tokens, 512, costs)
+    chosen = choose_drafts(
+        {0: lambda: [DraftToken(5, each, True, True) for each in odds]}, tokens, 512, costs
+    )
     assert len(chosen.get(0, [])) == added
 
 
