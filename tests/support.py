@@ -62,3 +62,10 @@ def run_python(source, *args, timeout=120):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stderr[-3000:]}"
     return done.stdout.strip()
+
+
+def chat_templates():
+    """The names of the published chat templates, without those for speech or translation."""
+    names = (path.stem for path in corpus_part("templates").glob("*.jinja"))
+    # With no name at all, pytest would not say why it skips.
+    return sorted(name for name in names if not name.endswith("-tts") and "translate" not in name) or ["none"]
