@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bytegate
-from bytegate.cli.samples import mismatch
+from bytegate.cli.check import mismatch
 
 UNIQUE = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
 
@@ -188,7 +188,7 @@ def test_a_json_sample_matches_only_if_it_is_valid(text):
     assert bool(mismatch(bytegate.json_schema(UNIQUE), f"[{text}]")) != valid
 
 
-def test_the_slips_in_a_list_of_tools_are_listed(run):
+def test_the_mistakes_in_a_list_of_tools_are_listed(run):
     tools = [{"name": "Add Numbers", "inputSchema": {"properties": {"a": {"type": "int"}}, "required": None}}]
     status, out, _ = run("check", save("a.json", tools))
     assert status == 0

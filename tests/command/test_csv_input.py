@@ -1,5 +1,6 @@
 import csv
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -98,11 +99,43 @@ def test_the_user_settles_what_quotes_mean_where_the_file_cannot(generate_with):
     assert [(each.status, len(each.records)) for each in outcomes] == [(2, 0), (0, 1), (0, 2)]
 
 
-@pytest.mark.parametrize(("rest", "is_said"), [('2,Too dim\n3,I got the 55"', True), ('Too dim"', False)])
-def test_rows_that_stray_quotes_may_have_merged_are_named(generate_with, rest, is_said):
-    Path("a.csv").write_text(f'id,prompt\n1,"Best TV ever\n{rest}\n')
-    outcome = generate_with(saying("a"), "--input", "a.csv")
-    assert (len(outcome.records), "lines 2 to 4 are one row" in outcome.err) == (1, is_said)
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt\n1,"Best TV ever\n2,Too dim\n3,I got the 55"',
+        'id,prompt\n1,"Best TV ever\n\n2,  He said stop"',
+        'id, prompt\n1, "Best TV ever\n2, I got the 55"',
+        'prompt;note\n"Best TV ever;\nI got the 55";',
+        'id,prompt,note\n1,"Best TV ever,x\n2,Too dim,the 55"',
+        'id,prompt,note\n1,"Best TV ever\n2,I got the 55",x',
+        'id,prompt,note\n1,Best,"TV ever\n2,I got the 55",',
+        'prompt\n"Best TV ever\nToo dim\nI got the 55"',
+    ],
+)
+def test_stray_quotes_never_merge_rows(text):
+    with pytest.raises(UsageError, match=r"line 2: a quote opens here.* --quoted for one, or --unquoted"):
+        prompts("a.csv", text)
+    assert len(prompts("a.csv", text, quoted=False)) == len([*filter(None, text.split("\n"))]) - 1
+
+
+@pytest.mark.parametrize(
+    "text", ["a\nb", "Great\nthanks, Ana", "Hi, Bo\n\nBye, Ana", "a\n", "\na", "a\n1,5\nb"]
+)
+@pytest.mark.parametrize("names", [["prompt"], ["id", "prompt"], ["prompt", "id"], ["id", "prompt", "note"]])
+def test_a_cell_with_several_lines_needs_no_option(names, text):
+    csv.writer(file := io.StringIO()).writerows([names, [text if n == "prompt" else 1 for n in names]])
+    assert prompts("a.csv", file.getvalue()) == [text]
+
+
+@settings(max_examples=300, derandomize=True)
+@given(st.lists(st.sampled_from(['"a', 'b"', "c", "", "  d", '"e,f"']), min_size=6), st.integers(2, 3))
+def test_a_table_with_stray_quotes_gives_every_row_or_an_error(cells, width):
+    rows = [",".join(cells[at : at + width]) for at in range(0, len(cells) - width + 1, width)]
+    is_row = [bool(row.strip(",")) for row in rows]
+    with suppress(UsageError):
+        assert len(prompts("a.csv", "\n".join([",".join(["prompt", "b", "c"][:width]), *rows]))) == sum(
+            is_row
+        )
 
 
 def test_lines_that_are_left_out_are_named_once(generate_with):
@@ -124,7 +157,7 @@ def test_another_encoding_is_read_once_it_is_named(generate_with, encoding, text
 
 @settings(max_examples=300, derandomize=True)
 @given(st.lists(st.text('a ,;"\t\n', max_size=6).filter(str.strip), max_size=4), st.sampled_from(",;\t"))
-def test_what_a_spreadsheet_writes_comes_back_unless_its_tabs_also_make_plain_rows(texts, separator):
+def test_what_a_spreadsheet_writes_comes_back_unless_its_lines_also_make_rows(texts, separator):
     csv.writer(file := io.StringIO(), delimiter=separator).writerows(enumerate(["prompt", *texts]))
-    is_doubtful = separator == "\t" and any("\n" in text and "\t" in text for text in texts)
+    is_doubtful = any("\n" in text and separator in text for text in texts)
     assert prompts("a.csv", file.getvalue(), quoted=is_doubtful or None) == texts

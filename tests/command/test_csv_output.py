@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bytegate
-from bytegate.cli.csv_output import Table
 from bytegate.cli.output import OutputFile
 from bytegate.cli.rows import Reader
+from bytegate.cli.tables import Table
 from bytegate.requests.results import Result
 from scripted import saying
 

@@ -1,19 +1,18 @@
-"""The `bytegate` command. Each subcommand imports the library only when it runs, so that help is quick."""
+"""The `bytegate` command.
+
+Typer reads the arguments into a dataclass of options.py. The module that has the subcommand's name runs it,
+and is imported only then, so that help is quick.
+"""
 
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from importlib import import_module
 
 import typer
 
-from bytegate.cli import terminal
-from bytegate.cli.check import check
-from bytegate.cli.evaluate import evaluate
-from bytegate.cli.generate import generate
-from bytegate.cli.serve import serve
+from bytegate.cli import options, terminal
 from bytegate.cli.terminal import Status
-from bytegate.cli.vocab import vocab
 from bytegate_grammars.errors import BytegateError, GenerationError, Truncated
 
 app = typer.Typer(
@@ -22,8 +21,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, evaluate, serve, check, vocab):
+for command in (options.Generate, options.Evaluate, options.Serve, options.Check, options.Vocab):
     app.command()(command)
+
+
+def _run(flags: object, version: bool) -> Status:
+    return Status(import_module(f"bytegate.cli.{type(flags).__name__.lower()}").run(flags))
 
 
 def _show_version(wanted: bool) -> None:
@@ -34,11 +37,9 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(result_callback=_run)
 def _bytegate(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: bool = options.flag("--version", "Show the version.", callback=_show_version, is_eager=True),
 ) -> None:
     """Make a local language model write only what a schema or grammar allows."""
 
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     terminal.prepare_streams()
     try:
-        return int(app(arguments or ["--help"], prog_name="bytegate", standalone_mode=False) or Status.OK)
+        return int(app(arguments or ["--help"], prog_name="bytegate", standalone_mode=False))
     except typer.TyperException as error:
         path = getattr(getattr(error, "ctx", None), "command_path", "bytegate")
         terminal.complain(f"{error.format_message()} See '{path} --help'.")

@@ -1,132 +1,216 @@
-"""`bytegate check`: whether a constraint compiles, what it defers, and whether a sample matches it."""
+"""`bytegate check` says whether a constraint compiles, what it defers, and whether a sample matches it.
 
-import json
-from typing import Annotated, Any
+A matcher whose tokens are single bytes finds the place where a sample stops matching.
+"""
 
-from typer import Argument, Option
+import re
+from functools import cache
+from typing import Any, NamedTuple
 
-import bytegate
+from rich.cells import cell_len
+
 from bytegate.cli import constraints
-from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
-from bytegate.cli.files import name_of, parse_document, read_text
-from bytegate.cli.terminal import Status, count, report, say, write
+from bytegate.cli.files import name_of, one_stdin, parse_document, read_text
+from bytegate.cli.options import Check, at_most_one
+from bytegate.cli.terminal import Status, count, escape, ranges, report, say, write
+from bytegate.matching.matcher import Matcher
+from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
+from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError
+from bytegate_grammars.escaping import excerpt, place
+from bytegate_grammars.json_text import dump_json
+from bytegate_grammars.rules import Grammar
+from bytegate_grammars.schema import JsonConstraint
+
+Parts = dict[str, Constraint[Any]]  # One for each tool, by its name, or else one under "".
+
+_STOP = 256  # The id after those of the bytes.
+_MARGIN = 36  # Characters shown on each side of a fault, so that the line fits 80 columns.
+_NOT_JSON_SPACE = re.compile(rb'(?s)"(?:[^"\\]|\\.?)*+"?|[^" \t\r\n]+')
+_UNWRITABLE = (
+    "The schema allows this, but the model is held to a stricter form: "
+    "plainly written numbers, and no unlisted keys without --extra-keys."
+)
 
 
-def check(
-    file: Annotated[
-        str | None,
-        Argument(metavar="FILE", help="A JSON Schema, models.py:Type, a grammar, or a list of tools."),
-    ] = None,
-    regex: Regex = None,
-    choice: Choice = None,
-    stock: Stock = None,
-    sample: Annotated[str | None, Option(metavar="FILE", help="An output to match; - is stdin.")] = None,
-    text: Annotated[str | None, Option("--text", metavar="TEXT", help="A sample, given as it is.")] = None,
-    vocab: Annotated[
-        str | None, Option(metavar="SOURCE", help="Compile for this model's vocabulary, too.")
-    ] = None,
-    extra_keys: ExtraKeys = False,
-    print_grammar: Annotated[
-        bool, Option("--print-grammar", help="Write only the grammar, as llguidance takes it.")
-    ] = False,
-) -> Status:
-    """Check a schema, grammar or tool list, without a model.
+class _Fault(NamedTuple):
+    reached: tuple[int, int]  # A line and a column.
+    lines: list[str]
 
-    \b
-      bytegate check person.json
-      bytegate check query.lark --sample query.txt
-      bytegate check --regex '\\d{4}-\\d{2}' --text 2024-1x
-    """
-    from bytegate.cli import samples
 
-    at_most_one(FILE=file, regex=regex, choice=choice or None, stock=stock)
-    at_most_one(sample=sample, text=text, **{"print-grammar": print_grammar or None})
-    constraints.one_stdin(file, sample)
-    name, kind, parts, slips = _read(file, constraints.inline(regex, choice, stock), extra_keys)
-    if extra_keys and kind not in ("JSON Schema", "Python type"):
+def run(flags: Check) -> Status:
+    at_most_one(FILE=flags.file, regex=flags.regex, choice=flags.choice or None, stock=flags.stock)
+    at_most_one(sample=flags.sample, text=flags.text, print_grammar=flags.print_grammar or None)
+    one_stdin(flags.file, flags.sample)
+    kind, parts, corrections = _read(flags)
+    name = repr(parts[""]) if flags.file is None else name_of(flags.file)
+    if flags.extra_keys and kind not in ("JSON Schema", "Python type"):
         raise UsageError(f"--extra-keys is for a JSON Schema, and {name} is a {kind}: leave it out.")
-    vocabulary = None if vocab is None else bytegate.Vocabulary.load(vocab)
-    for label, constraint in parts.items():
-        with constraints.naming(f"{name} {label}".strip()):
-            samples.start(constraint, vocabulary)
-    deferred = [
-        f"  {keyword} at {constraints.located(label, pointer)}"
-        for label, constraint in parts.items()
-        for pointer, keyword in constraint.deferred
-    ]
-    if print_grammar:
-        _print_grammar(parts, vocabulary, deferred)
+    vocab = None if flags.vocab is None else Vocabulary.load(flags.vocab)
+    deferred, unknown = [], []
+    for tool, constraint in parts.items():
+        with constraints.naming(f"{name} {tool}".strip()):
+            _matcher(constraint, vocab)
+        deferred += [f"  {keyword} at {constraints.located(tool, at)}" for at, keyword in constraint.deferred]
+        if kind != "Python type":
+            unknown += constraints.unknown_keys(constraint, tool)
+    if flags.print_grammar:
+        _print_grammar(parts, vocab, deferred)
         return Status.OK
 
-    given = text if sample is None else read_text(sample, newline="")
-    report(f"{name}: the {kind} compiles{'' if vocab is None else f' for {vocab}'}.")
-    if "" not in parts:
+    sample = flags.text if flags.sample is None else read_text(flags.sample, newline="")
+    report(f"{name}: the {kind} compiles{'' if vocab is None else f' for {flags.vocab}'}.")
+    if kind == "tool list":
         report(f"{count(len(parts), 'tool')}: {', '.join(parts)}")
-    if slips:
-        report(f"{count(len(slips), 'slip')} read by the evident meaning:", *slips)
-    if kind != "Python type" and (
-        unknown := [line for label, part in parts.items() for line in constraints.unknown_keys(part, label)]
-    ):
+    if corrections:
+        report(f"{count(len(corrections), 'mistake')} read by the evident meaning:", *corrections)
+    if unknown:
         report(f"{count(len(unknown), 'unknown keyword')}, ignored:", *unknown)
     if deferred:
         report(f"{count(len(deferred), 'check')} deferred, to run as the output is written:", *deferred)
     else:
         report("Nothing is deferred: masks alone enforce it.")
-    if given is None:
+    if sample is None:
         return Status.OK
-    source = "The text" if sample is None else name_of(sample)
-    if "" in parts:
-        fault = samples.mismatch(parts[""], given, saved=sample is not None)
+    source = "The text" if flags.sample is None else name_of(flags.sample)
+    if kind == "tool list":
+        fault = _wrong_call(parts, parse_document(sample, source))
     else:
-        fault = _wrong_call(parts, parse_document(given, source))
-    report(*([f"{source} does not match. {fault[0]}", *fault[1:]] if fault else [f"{source} matches."]))
+        fault = mismatch(parts[""], sample, is_file=flags.sample is not None)
+    report(f"{source} does not match. {fault[0]}" if fault else f"{source} matches.", *fault[1:])
     return Status.FAILED if fault else Status.OK
 
 
-def _read(
-    file: str | None, inline: Constraint[Any] | None, extra_keys: bool
-) -> tuple[str, str, dict[str, Constraint[Any]], list[str]]:
-    """A name, a kind, the constraints (one for each tool, or else one with no label), and any slips."""
-    if file is None:
-        if inline is None:
-            raise UsageError("There is nothing to check: give FILE, --regex, --choice or --stock.")
-        return repr(inline), "constraint", {"": inline}, []
-    if constraints.is_python(file):
-        return file, "Python type", {"": constraints.python_type(file, extra_keys=extra_keys)[1]}, []
-    text = read_text(file)
-    kind = constraints.kind_of(file, text)
+def _read(flags: Check) -> tuple[str, Parts, list[str]]:
+    """The kind of thing to check, its constraints, and a line for each mistake that was read past in it."""
+    path, inline = flags.file, constraints.inline(flags)
+    if inline is not None:
+        return "constraint", {"": inline}, []
+    if path is None:
+        raise UsageError("There is nothing to check: give FILE, --regex, --choice or --stock.")
+    if constraints.is_python(path):
+        return "Python type", {"": constraints.python_type(path, extra_keys=flags.extra_keys)[0]}, []
+    text = read_text(path)
+    kind = constraints.kind_of(path, text)
     if kind == "tool list":
-        tools = constraints.tools(file, text)
-        slips = [f"  {tool.name}#{slip}" for tool in tools for slip in tool.slips]
-        return name_of(file), kind, {tool.name: tool.json for tool in tools}, slips
+        tools = constraints.tools(path, text)
+        corrections = [f"  {tool.name}#{each}" for tool in tools for each in tool.slips]
+        return kind, {tool.name: tool.json for tool in tools}, corrections
     if kind == "JSON Schema":
-        return name_of(file), kind, {"": constraints.schema(file, text, extra_keys=extra_keys)}, []
-    return name_of(file), kind, {"": constraints.grammar(file, text)}, []
+        return kind, {"": constraints.schema(path, text, extra_keys=flags.extra_keys)}, []
+    return kind, {"": constraints.grammar(path, text)}, []
 
 
-def _print_grammar(parts: dict[str, Constraint[Any]], vocabulary: Any, deferred: list[str]) -> None:
-    from bytegate.cli.samples import start
-
+def _print_grammar(parts: Parts, vocab: Vocabulary | None, deferred: list[str]) -> None:
     if "" not in parts:
         raise UsageError("A tool list has no grammar without a chat template: leave out --print-grammar.")
-    if vocabulary is None and start(parts[""]) is None:
+    if vocab is None and _matcher(parts[""]) is None:
         raise UsageError("This grammar names a model's tokens: give that model to --vocab.")
-    write(parts[""].grammar if vocabulary is None else parts[""].grammar_for(vocabulary))
+    write(parts[""].grammar if vocab is None else parts[""].grammar_for(vocab))
     if deferred:
         say("\n".join(["This grammar alone does not enforce:", *deferred]))
 
 
-def _wrong_call(tools: dict[str, Constraint[Any]], call: Any) -> list[str]:
-    from bytegate.cli.samples import mismatch
-
+def _wrong_call(tools: Parts, call: Any) -> list[str]:
     call = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return ['A sample for tools is one call: {"name": ..., "arguments": {...}}.']
     if call["name"] not in tools:
         return [f"There is no tool {call['name']!r}."]
     arguments = call.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    fault = mismatch(tools[call["name"]], text)
+    fault = mismatch(tools[call["name"]], arguments if isinstance(arguments, str) else dump_json(arguments))
     return fault and ["The fault is in its arguments.", *fault]
+
+
+def mismatch(constraint: Constraint[Any], text: str, is_file: bool = False) -> list[str]:
+    """Lines that show why `text` does not match, or none. A file may have its editor's line endings."""
+    if text != text.encode(errors="ignore").decode():
+        raise UsageError(f"The sample {excerpt(text)} is not UTF-8.")
+    readings = [text]
+    if isinstance(constraint, JsonConstraint):
+        constraint = constraint.at(whitespace="compact", any_order=True)
+    elif is_file:
+        plain = text.replace("\r\n", "\n")
+        readings = [plain.removesuffix("\n"), plain, text.removesuffix("\n"), text.removesuffix("\r\n"), text]
+    faults = []
+    for reading in dict.fromkeys(readings):
+        if (fault := _fault(constraint, reading)) is None:
+            return []
+        faults.append(fault)
+    return max(faults, key=lambda fault: fault.reached).lines
+
+
+def _matcher(constraint: Constraint[Any], vocab: Vocabulary | None = None) -> Matcher | None:
+    """Compiles the constraint. None if it names a model's own tokens, which no byte stands for."""
+    try:
+        if vocab is None and isinstance(constraint, Grammar) and re.search(r"<\[\^?\d", constraint.grammar):
+            return None
+    except ConstraintError:
+        return None
+    vocab = vocab or _byte_vocabulary()
+    return vocab._matcher(constraint.grammar_for(vocab), constraint.watcher())  # A quote may be any string.
+
+
+@cache
+def _byte_vocabulary() -> Vocabulary:
+    return Vocabulary.from_tokens([*(bytes([byte]) for byte in range(_STOP)), b"<stop>"], eos=_STOP)
+
+
+def _fault(constraint: Constraint[Any], text: str) -> _Fault | None:
+    try:
+        constraint.parse(text)
+        invalid = None
+    except GenerationError as error:
+        invalid = _Fault((0, 0), [str(error)])
+    if (matcher := _matcher(constraint)) is None:
+        return invalid
+    data, is_json = text.encode(), isinstance(constraint, JsonConstraint)
+    spans = [found.span() for found in _NOT_JSON_SPACE.finditer(data)] if is_json else [(0, len(data))]
+    offsets = [offset for span in spans for offset in range(*span)]  # Of the bytes that count.
+    ids = [data[offset] for offset in offsets]
+    reached = matcher.count_allowed([*ids, _STOP])
+    if reached > len(ids):
+        return invalid
+
+    offsets.append(spans[-1][1] if spans else 0)
+    while reached < len(ids) and 0x80 <= ids[reached] < 0xC0:  # Back to the start of the character.
+        reached -= 1
+    violation = matcher.violation
+    offset = offsets[violation.start if violation and is_json else reached]
+    index = len(data[:offset].decode(errors="ignore"))
+    reasons = []
+    if violation is not None:
+        what = f"a deferred check fails: {str(violation).rstrip('.')}"
+    else:
+        for byte in ids[:reached]:
+            matcher.advance(byte)
+        what = f"found {repr(text[index]) if ids[reached:] else 'the end'}, but expected {_expected(matcher)}"
+        if is_json:
+            reasons = invalid.lines if invalid else [_UNWRITABLE]
+    position = text.count("\n", 0, index), index - text.rfind("\n", 0, index)
+    return _Fault(position, [f"At {place(text, index)}, {what}.", *_caret(text, index), *reasons])
+
+
+def _expected(matcher: Matcher) -> str:
+    if forced := bytes(matcher.forced()).decode(errors="ignore"):
+        return excerpt(forced, _MARGIN)
+    allowed = [byte for byte in range(_STOP) if matcher.allows(byte)]
+    shown = []
+    for span in ranges([byte for byte in allowed if byte < 0x80]):
+        letters = [repr(chr(byte)) for byte in span]
+        shown += [f"{letters[0]} to {letters[-1]}"] if len(span) > 3 else letters
+    if max(allowed, default=0) >= 0x80:
+        shown.append("a character beyond ASCII")
+    if matcher.can_stop:
+        shown.append("the end")
+    *others, last = shown or ["nothing that could be written"]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _caret(text: str, index: int) -> list[str]:
+    """The line around `index`, and a caret under that place."""
+    before = text[:index].rpartition("\n")[2].replace("\t", " ")
+    before = escape(f"...{before[-_MARGIN:]}" if len(before) > _MARGIN else before)
+    after = text[index:].partition("\n")[0].removesuffix("\r")
+    after = f"{after[:_MARGIN]}..." if len(after) > _MARGIN else after
+    return [f"  {before}{after}", f"  {' ' * cell_len(before)}^"]

@@ -1,4 +1,4 @@
-"""From the command's options and files to a constraint or a list of tools."""
+"""Options and files become a constraint, or a list of tools."""
 
 import os
 import pkgutil
@@ -7,67 +7,70 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.util import module_from_spec, spec_from_file_location
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from typer import Option
+from typing import Any, Literal
 
 import bytegate
-from bytegate.cli.files import STDIN, YAML, name_of, parse_document, read_text
+from bytegate.cli.files import YAML, name_of, parse_document, read_text
+from bytegate.cli.options import ConstraintFlags, InlineFlags, at_most_one, needs
+from bytegate.cli.terminal import say
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, UsageError
+from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.document import unknown_keywords
 
-if TYPE_CHECKING:
-    from bytegate_grammars.toolcalls.tools import Tool
-
-Kind = Literal["JSON Schema", "tool list", "Lark grammar", "GBNF grammar"]
 _OPENS_JSON = re.compile(r"(?:\s|//.*)*+(?:[{\[]|/\*)")
-
-Regex = Annotated[str | None, Option(metavar="PATTERN", help="A regular expression, in Python's syntax.")]
-Choice = Annotated[list[str] | None, Option(metavar="TEXT", help="One possible answer; repeat it for each.")]
-Stock = Annotated[
-    str | None, Option(metavar="NAME", help="A built-in grammar: arithmetic, csv, json, jsonl or sqlite.")
-]
-ExtraKeys = Annotated[bool, Option("--extra-keys", help="Allow keys that the schema does not list.")]
+_GBNF_RULE = re.compile(r"(?m)^[ \t]*[\w-]+\s*::=")
 
 
-def at_most_one(**options: object) -> None:
-    given = [name if name.isupper() else f"--{name}" for name, value in options.items() if value is not None]
-    if len(given) > 1:
-        raise UsageError(f"{' and '.join(given)} do not go together: give one of them.")
+def chosen(flags: ConstraintFlags) -> tuple[Constraint[Any] | None, Any]:
+    """The constraint that the flags name, if any, and its Python type if it was made from one."""
+    path = flags.schema
+    at_most_one(
+        schema=path, regex=flags.regex, grammar=flags.grammar, choice=flags.choice or None, stock=flags.stock
+    )
+    needs("--whitespace", flags.whitespace != "spaced", "--schema", path)
+    needs("--extra-keys", flags.extra_keys, "--schema", path)
+    if flags.grammar is not None:
+        return grammar(flags.grammar, read_text(flags.grammar)), None
+    if path is None:
+        return inline(flags), None
+    if is_python(path):
+        return python_type(path, whitespace=flags.whitespace, extra_keys=flags.extra_keys)
+    constraint = schema(path, read_text(path), whitespace=flags.whitespace, extra_keys=flags.extra_keys)
+    if typos := unknown_keys(constraint, only_typos=True):
+        say("\n".join([f"These keys of {path} are not keywords, and are ignored:", *typos]))
+    return constraint, None
 
 
-def one_stdin(*paths: str | None) -> None:
-    if paths.count(STDIN) > 1:
-        raise UsageError("Standard input can be read only once: put one of the inputs in a file.")
-
-
-def inline(regex: str | None, choice: list[str] | None, stock: str | None) -> Constraint[str] | None:
-    """The constraint that is given on the command line itself, if one is."""
-    if choice and len(choice) == 1:
-        raise UsageError(f"{choice[0]!r} is the only choice: repeat the option, as in --choice a --choice b.")
-    if choice:
+def inline(flags: InlineFlags) -> Constraint[str] | None:
+    if choice := flags.choice:
+        if len(choice) == 1:
+            fix = "repeat the option, as in --choice a --choice b"
+            raise UsageError(f"{choice[0]!r} is the only choice: {fix}.")
         return bytegate.choice(choice)
-    if regex is not None:
-        return bytegate.regex(regex)
-    return None if stock is None else bytegate.stock(stock)
+    if flags.regex is not None:
+        return bytegate.regex(flags.regex)
+    return None if flags.stock is None else bytegate.stock(flags.stock)
 
 
-def kind_of(path: str, text: str) -> Kind:
-    """By the file's ending, or else by its content."""
-    if (ending := os.path.splitext(path)[1].lower()) == ".py":
+def kind_of(path: str, text: str) -> Literal["JSON Schema", "tool list", "Lark grammar", "GBNF grammar"]:
+    """What a file holds, by its ending or else by its content."""
+    ending = os.path.splitext(path)[1].lower()
+    if ending in (".lark", ".gbnf"):
+        return "GBNF grammar" if ending == ".gbnf" else "Lark grammar"
+    if ending == ".py":
         return "JSON Schema"
-    if ending in (".json", *YAML) or (ending not in (".lark", ".gbnf") and _OPENS_JSON.match(text)):
-        return "tool list" if _tools_in(parse_document(text, path)) is not None else "JSON Schema"
-    is_gbnf = ending == ".gbnf" or (ending != ".lark" and re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text))
-    return "GBNF grammar" if is_gbnf else "Lark grammar"
+    if ending in (".json", *YAML) or _OPENS_JSON.match(text):
+        return "JSON Schema" if _tools_in(parse_document(text, path)) is None else "tool list"
+    return "GBNF grammar" if _GBNF_RULE.search(text) else "Lark grammar"
 
 
 def is_python(path: str) -> bool:
     return not os.path.exists(path) and bool(re.fullmatch(r"(?s)(.+\.py|[\w.]{2,}):[\w.]+", path))
 
 
-def python_type(path: str, **options: Any) -> tuple[Any, Constraint[Any]]:
-    """The type `models.py:Invoice` or `shop.models:Invoice`, and its constraint. The module is run."""
+def python_type(path: str, **options: Any) -> tuple[Constraint[Any], Any]:
+    """The constraint and the type for `models.py:Invoice` or `shop.models:Invoice`. The module is run."""
     source, _, name = path.rpartition(":")
     is_file = source.endswith(".py")
     sys.path.insert(0, os.path.abspath(os.path.dirname(source)))
@@ -81,7 +84,7 @@ def python_type(path: str, **options: Any) -> tuple[Any, Constraint[Any]]:
         reason = f"{type(error).__name__}: {error}".replace("__schema__", source)
         raise UsageError(f"Cannot load {path} ({reason}). Give FILE.py:NAME or MODULE:NAME.") from None
     with naming(path):
-        return found, bytegate.json_schema(found, **options)
+        return bytegate.json_schema(found, **options), found
 
 
 def schema(path: str, text: str, **options: Any) -> Constraint[Any]:
@@ -95,11 +98,7 @@ def schema(path: str, text: str, **options: Any) -> Constraint[Any]:
     with naming(path):
         constraint = bytegate.json_schema(given, **options)
         # A sample of the data, given by mistake, is a legal schema that allows anything.
-        keys = (
-            [key for key in constraint.schema if key != "$schema"]
-            if isinstance(constraint.schema, dict)
-            else []
-        )
+        keys = [key for key in given if key != "$schema"] if isinstance(given, dict) else []
         anything = bytegate.json_schema({}, **options)
         if keys and not constraint.deferred and constraint.grammar == anything.grammar:
             raise UsageError(
@@ -111,34 +110,31 @@ def schema(path: str, text: str, **options: Any) -> Constraint[Any]:
 
 def grammar(path: str, text: str) -> Constraint[str]:
     kind = kind_of(path, text)
-    if kind not in ("Lark grammar", "GBNF grammar"):
+    if kind in ("JSON Schema", "tool list"):
         option = "--schema" if kind == "JSON Schema" else "--tools"
         raise UsageError(f"{name_of(path)} is a {kind}, not a grammar: give it to {option}.")
     with naming(path):
         return bytegate.gbnf(text) if kind == "GBNF grammar" else bytegate.lark(text)
 
 
-def tools(path: str, text: str | None = None) -> tuple["Tool", ...]:
+def tools(path: str, text: str) -> tuple[Any, ...]:
     from bytegate_grammars.toolcalls.tools import as_tools
 
-    listed = _tools_in(parse_document(read_text(path) if text is None else text, path))
+    listed = _tools_in(parse_document(text, path))
     if not listed:
         raise UsageError(f"{name_of(path)} holds no tools: give a JSON list of OpenAI or MCP tools.")
     with naming(path):
         return as_tools(listed)
 
 
-def unknown_keys(constraint: Constraint[Any], label: str = "") -> list[str]:
-    """A line for each key of a schema that is ignored. JSON Schema allows any, so a slip goes unnoticed."""
-    from bytegate_grammars.schema import JsonConstraint
-    from bytegate_grammars.schema.document import unknown_keywords
-
+def unknown_keys(constraint: Constraint[Any], tool: str = "", only_typos: bool = False) -> list[str]:
+    """A line for each key of a schema that is ignored. JSON Schema allows any, so a typo goes unnoticed."""
     found = unknown_keywords(constraint.schema) if isinstance(constraint, JsonConstraint) else []
-    return [f"  {key!r} at {located(label, pointer)}{hint}" for pointer, key, hint in found]
+    return [f"  {key!r} at {located(tool, at)}{hint}" for at, key, hint in found if hint or not only_typos]
 
 
-def located(label: str, pointer: str) -> str:
-    return f"{label}#{pointer}" if label else pointer or "the root"
+def located(tool: str, pointer: str) -> str:
+    return f"{tool}#{pointer}" if tool else pointer or "the root"
 
 
 @contextmanager

@@ -1,147 +1,305 @@
-"""`bytegate generate`: its options, checked before the model loads."""
+"""`bytegate generate` writes a stream of text, one result as JSON, or a batch of results.
 
+Options and files are checked before the model loads, which is slow.
+"""
+
+import json
 import sys
 import threading
-from itertools import chain, islice
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Annotated
-
-from typer import Argument, Option
+from typing import TYPE_CHECKING, Any
 
 from bytegate.cli import constraints
-from bytegate.cli.constraints import at_most_one
-from bytegate.cli.files import STDIN, read_text, separator_of
-from bytegate.cli.options import (
-    CallOptions,
-    ConstraintOptions,
-    Encoding,
-    Fields,
-    LoadOptions,
-    ModelName,
-    NoProgress,
-    Quoted,
-    given,
-    needs,
-    option,
-    refuse_file_name,
-    with_groups,
-)
-from bytegate.cli.terminal import Status, say
+from bytegate.cli.files import STDIN, one_stdin, read_text, separator_of
+from bytegate.cli.options import Generate, at_most_one, given, needs, refuse_file_name
+from bytegate.cli.rows import Reader, Row
+from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
+from bytegate.decoding.transcript import Step
+from bytegate.model import Model
+from bytegate.requests.results import Chunk, Failure, Field, Result
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 
-_PATIENCE_SECONDS = 5
+if TYPE_CHECKING:
+    from bytegate.cli.output import OutputFile
+
+_PATIENCE_SECONDS = 5  # Before a hint about a silent pipe. Most programs have begun to write by then.
+_COLOURS = {"forced": "cyan", "repaired": "green", "closing": "magenta"}
+_NO_PROMPT = Failure(complete=False, error=UsageError("The prompt is empty: give it some text."))
 
 
-@with_groups
-def generate(
-    model: ModelName,
-    prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="The user's message. Piped text is added to it.")
-    ] = None,
-    *,
-    wanted: ConstraintOptions,
-    tools: Annotated[str | None, option("FILE", "A list of OpenAI or MCP tools. Implies --json.")] = None,
-    tool_choice: Annotated[str | None, option("NAME", "auto, required, none, or a tool's name.")] = None,
-    input: Annotated[
-        str | None, option("FILE", "Run each row of JSON Lines, a list, a table or a folder.")
-    ] = None,
-    field: Fields = None,
-    keep: Annotated[
-        list[str] | None, option("KEY", "Copy this key of each row to its result; repeatable.")
-    ] = None,
-    encoding: Encoding = None,
-    quoted: Quoted = None,
-    output: Annotated[
-        str | None, option("FILE", "A new .jsonl, .csv or .tsv for the results of --input.")
-    ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on after the results that --output holds.")] = False,
-    no_progress: NoProgress = False,
-    json: Annotated[bool, Option("--json", help="Write the whole result as one line of JSON.")] = False,
-    trace: Annotated[bool, Option("--trace", help="Show each token: sampled, forced or refused.")] = False,
-    show_prompt: Annotated[bool, Option("--show-prompt", help="Show all that the model read.")] = False,
-    source: Annotated[str | None, option("FILE", "What quotes come from. By default, the prompt.")] = None,
-    logprobs: Annotated[
-        bool, Option("--logprobs", help="Add each field's confidence. Implies --json.")
-    ] = False,
-    show: Annotated[
-        bool, Option("--show", help="Show the quotes in their source, and each field's confidence.")
-    ] = False,
-    raw: Annotated[bool, Option("--raw", help="Continue the prompt, without the chat template.")] = False,
-    call: CallOptions,
-    loading: LoadOptions,
-) -> Status:
-    """Write an output that satisfies a constraint.
+def run(flags: Generate) -> Status:
+    _check(flags)
+    options = flags.call_options()
+    options |= given(raw=flags.raw or None, logprobs=flags.logprobs or flags.show or None)
+    if flags.source is not None:
+        options["source"] = read_text(flags.source, newline="", encoding=flags.encoding)
+    constraint, python_type = constraints.chosen(flags)
+    if flags.tools is not None:
+        options["tools"] = constraints.tools(flags.tools, read_text(flags.tools))
+        options["tool_choice"] = flags.tool_choice or "auto"
 
-    \b
-      bytegate generate model.gguf "Ana is 31." --schema person.json
-      bytegate generate model.gguf --choice spam --choice ham < mail.txt
-      bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
-    """
-    from bytegate.cli import running
-    from bytegate.cli.output import open_output
-    from bytegate.cli.rows import Reader
-
-    at_most_one(PROMPT=prompt, input=input)
-    at_most_one(raw=raw or None, system=call.system)
-    needs("--field", field, "--input or --examples", input or call.examples)
-    needs("--keep", keep, "--input", input)
-    needs("--output", output, "--input", input)
-    needs("--resume", resume, "--output FILE", None if output == STDIN else output)
-    needs("--tool-choice", tool_choice, "--tools", tools)
-    needs("--nearest", call.nearest, "--examples", call.examples)
-    prompts = STDIN if input is None and prompt in (None, STDIN) else input
-    constraints.one_stdin(*(paths := (wanted.schema, wanted.grammar, tools, call.examples, source)), prompts)
-    refuse_file_name("PROMPT", prompt, "pipe in its text with < FILE, or run its rows with --input")
-
-    options = call.read() | given(raw=raw or None, logprobs=logprobs or show or None)
-    if source is not None:
-        options["source"] = read_text(source, newline="", encoding=encoding)
-    python_type, constraint = wanted.read()
-    if tools is not None:
-        options |= {"tools": constraints.tools(tools), "tool_choice": tool_choice or "auto"}
-
-    reader, file = Reader(field or (), keep or (), encoding, quoted), None
-    if input is None:
-        piped = "" if STDIN in paths else _piped(prompt, encoding)
-        text = piped if prompt is None or prompt == STDIN else prompt
-        if prompts is None and piped.strip():
-            text, options["source"] = f"{text}\n\n{piped}", options.get("source") or piped
-        if prompt is None and sys.stdin.isatty():
-            raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
-        if not (text.strip() or raw):
-            raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
+    reader = Reader(flags.field or (), flags.keep or (), flags.encoding, flags.quoted)
+    if flags.input is None:
+        prompt, piped = _prompt(flags)
+        options |= given(source=options.get("source") or piped)
     else:
-        total, unread = reader.count(input), reader.rows(input)
-        firsts = [*islice(unread, 1)]
-        unread = chain(firsts, unread)
-        if firsts and (request := firsts[0].request):  # The command's own options win over the file's.
-            constraint, options = constraint or request.output, request.options | options
-    if call.examples is not None:
-        options["examples"] = call.as_examples(reader.examples(call.examples, constraint))
-    if input is not None and output is not None and output != STDIN:
-        if Path(output).resolve().is_relative_to(Path(input).resolve()):
-            raise UsageError(f"{output} would be read as part of --input {input}: write it elsewhere.")
-        if (trace or show_prompt) and separator_of(output):
-            flag = "--trace" if trace else "--show-prompt"
-            raise UsageError(f"{output} has no column for {flag}: give --output a .jsonl file.")
-        file, unread = open_output(output, unread, resume, reader.labels, constraint, python_type, options)
+        total, rows = reader.count(flags.input), reader.rows(flags.input)
+        firsts = [*islice(rows, 1)]
+        rows = chain(firsts, rows)
+        if firsts and (settings := firsts[0].settings):  # The command's own options win over the file's.
+            constraint, options = constraint or settings.output, settings.options | options
+    if flags.examples is not None:
+        options["examples"] = flags.as_examples(reader.examples(flags.examples, constraint))
+    file = None
+    if flags.output is not None and flags.output != STDIN:
+        from bytegate.cli.output import open_output  # It imports Pydantic, which few runs need.
 
-    with loading.load(model) as loaded:
-        run = running.Run(loaded, constraint, options, show, trace, show_prompt, python_type is not None)
-        if input is not None:
-            return run.batch(unread, total, file, sys.stderr.isatty() and not no_progress)
-        return run.whole(text) if json or logprobs or tools is not None else run.stream(text)
+        file, rows = open_output(
+            flags.output, rows, flags.resume, reader.labels, constraint, python_type, options
+        )
+
+    with flags.load() as model:
+        job = Job(model, constraint, options, flags, python_type is not None)
+        if flags.input is not None:
+            return job.batch(rows, total, file)
+        return job.whole(prompt) if flags.json or flags.logprobs or flags.tools else job.stream(prompt)
 
 
-def _piped(prompt: str | None, encoding: str | None) -> str:
-    """Without its last newline, so that `echo` gives the same text as an argument does."""
-    if sys.stdin.isatty() and prompt != STDIN:
-        return ""
-    # A parent process may have left a pipe open that it never writes to.
-    hint = threading.Timer(_PATIENCE_SECONDS, say, ["Waiting for piped text. For none, add < /dev/null."])
-    if prompt not in (None, STDIN):
+def _check(flags: Generate) -> None:
+    """Refuses options that do not go together, or that would do nothing."""
+    output = None if flags.output == STDIN else flags.output
+    at_most_one(PROMPT=flags.prompt, input=flags.input)
+    at_most_one(raw=flags.raw or None, system=flags.system)
+    needs("--field", flags.field, "--input or --examples", flags.input or flags.examples)
+    needs("--keep", flags.keep, "--input", flags.input)
+    needs("--output", flags.output is not None, "--input", flags.input)
+    needs("--resume", flags.resume, "--output FILE", output)
+    needs("--tool-choice", flags.tool_choice, "--tools", flags.tools)
+    needs("--nearest", flags.nearest, "--examples", flags.examples)
+    prompts = STDIN if flags.input is None and flags.prompt in (None, STDIN) else flags.input
+    one_stdin(*_files(flags), prompts)
+    refuse_file_name("PROMPT", flags.prompt, "pipe in its text with < FILE, or run its rows with --input")
+    if output and flags.input and Path(output).resolve().is_relative_to(Path(flags.input).resolve()):
+        raise UsageError(f"{output} would be read as part of --input {flags.input}: write it elsewhere.")
+    if output and separator_of(output) and (flags.trace or flags.show_prompt):
+        name = "--trace" if flags.trace else "--show-prompt"
+        raise UsageError(f"{output} has no column for {name}: give --output a .jsonl file.")
+
+
+def _files(flags: Generate) -> list[str | None]:
+    return [flags.schema, flags.grammar, flags.tools, flags.examples, flags.source]
+
+
+def _prompt(flags: Generate) -> tuple[str, str | None]:
+    """The one prompt's text, and the piped part of it if that follows PROMPT."""
+    if flags.prompt is None and sys.stdin.isatty():
+        raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
+    text, piped = flags.prompt or "", ""
+    if flags.prompt in (None, STDIN):
+        text = read_text(STDIN, encoding=flags.encoding).removesuffix("\n")  # `echo` adds one.
+    elif not (sys.stdin.isatty() or STDIN in _files(flags)):
+        # A parent process may have left a pipe open that it never writes to.
+        hint = threading.Timer(_PATIENCE_SECONDS, say, ["Waiting for piped text. For none, add < /dev/null."])
         hint.start()
-    try:
-        return read_text(STDIN, encoding=encoding).removesuffix("\n")
-    finally:
-        hint.cancel()
+        try:
+            piped = read_text(STDIN, encoding=flags.encoding).removesuffix("\n")
+        finally:
+            hint.cancel()
+    if piped.strip():
+        return f"{text}\n\n{piped}", piped
+    if not (text.strip() or flags.raw):
+        raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
+    return text, None
+
+
+@dataclass
+class Job:
+    """A loaded model, with what it is to write and what to show of that."""
+
+    model: Model
+    output: Constraint[Any] | None
+    options: dict[str, Any]
+    flags: Generate
+    is_typed: bool  # The value is an instance of a Python type, whose validators may have changed it.
+
+    def stream(self, prompt: Any) -> Status:
+        """Writes the text as it comes, and then a newline if it has none. Reasoning is a message."""
+        is_held = self.flags.trace or self.is_typed  # Text and trace would run into each other.
+        text, is_reasoning = "", False
+        traced: list[Step] = []
+        chunks: Iterator[Chunk[Any]] = self.model.stream(prompt, self.output, **self.options)
+        if self.flags.show_prompt:  # A request that is not read never runs.
+            ids = self.model.start(prompt, self.output, **self.options).prompt
+            say(self.model.vocab.decode(ids, special=True), dim=True)
+        try:
+            for chunk in chunks:
+                if self.flags.trace:
+                    traced += chunk.steps
+                    self._trace(chunk.steps)
+                elif chunk.reasoning:
+                    say(chunk.reasoning, end="", dim=True)
+                    is_reasoning = True
+                if is_reasoning and (chunk.text or chunk.result):
+                    say("")
+                    is_reasoning = False
+                text += chunk.text
+                write("" if is_held else chunk.text)
+            if self.output and self.is_typed:
+                text = self.output.write(chunk.result.value)
+        finally:
+            if traced:
+                say(_tally(traced))
+            write((text if is_held else "") + ("\n" if text and not text.endswith("\n") else ""))
+        if not text:
+            write("\n")  # An empty output is still a line.
+        if chunk.result.finish_reason == "closed":
+            say("The tokens ran out or went round in a loop, so the output was closed early.")
+        self._comment(chunk.result)
+        return Status.OK
+
+    def whole(self, prompt: Any) -> Status:
+        *_, last = self.model.start(prompt, self.output, **self.options)
+        write_json(self._record(last.result))
+        self._comment(last.result)
+        if last.result.error:
+            raise last.result.error
+        return Status.OK
+
+    def batch(self, rows: Iterable[Row], total: int | None, file: "OutputFile | None") -> Status:
+        """Writes a line for each row, in order. A bad row in a pipe ends the batch after those before it."""
+        earlier, failed = (file.done, file.failed) if file else (0, 0)
+        has_bar = sys.stderr.isatty() and not self.flags.no_progress
+        # A row's random numbers follow from the seed and its place, which a prompt that fails at once keeps.
+        skipped = 0 if self.options.get("seed") is None else earlier
+        waiting: deque[Row] = deque()
+
+        def prompts() -> Iterator[Any]:
+            yield from repeat(None, skipped)
+            for row in rows:
+                waiting.append(row)
+                yield row.prompt
+
+        # What would fail every row alike is raised here, once. A request that is not read never runs.
+        self.model.start(".", self.output, **self.options)
+        done, start = 0, time.perf_counter()
+        results = islice(self.model.iter_batch(prompts(), self.output, **self.options), skipped, None)
+        try:
+            with closing(_with_bar(results, earlier, total, has_bar)) as shown:
+                for result in shown:
+                    result = _NO_PROMPT if waiting[0].prompt is None else result
+                    record = waiting[0].labels | self._record(result)
+                    if file:
+                        file.write(record, result)
+                    else:
+                        write_json(record)
+                    self._comment(result, f"Line {waiting.popleft().labels['line']}: ")
+                    done += 1
+                    failed += result.error is not None
+        except KeyboardInterrupt:
+            rest = f" Line {waiting[0].labels['line']} is the first without one." if waiting else ""
+            say(f"Interrupted after {count(done, 'result')}.{' Go on with --resume.' if file else rest}")
+            raise
+        if failed or has_bar or not done:
+            faults = f'; {failed:,} failed{" in all" if earlier else ""}, and have an "error"'
+            say(f"{count(done, 'result')} in {time.perf_counter() - start:.1f} s{faults if failed else ''}.")
+        return Status.FAILED if failed else Status.OK
+
+    def _comment(self, result: Result[Any], place: str = "") -> None:
+        fields = result.fields if _has_remarks(result) else {}
+        if where := ", ".join(pointer or "the value" for pointer in fields if fields[pointer].overruled):
+            say(f"{place}The constraint overruled the model at {where}, so that may be wrong.")
+        if self.flags.show:
+            from rich.console import Console
+
+            Console(stderr=True).print(result)
+
+    def _record(self, result: Result[Any]) -> dict[str, Any]:
+        """A result as JSON. It has a "value" only if that is valid, so that a failure is never a null."""
+        record: dict[str, Any]
+        if result.error:
+            record = {"error": explain(result.error), "text": result.text}
+        elif self.output is None or result.tool_calls:
+            record = {"text": result.text}
+        else:
+            record = {"value": self._plain(result.value)}
+        if odds := result.probabilities:
+            record["probabilities"] = [{"value": self._plain(v), "probability": odds[v]} for v in odds]
+        if result.source or self.options.get("logprobs") or _has_remarks(result):
+            record["fields"] = {pointer: _facts(field) for pointer, field in result.fields.items()}
+        if result.reasoning:
+            record["reasoning"] = result.reasoning
+        if "tools" in self.options:
+            calls = result.tool_calls
+            record["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in calls]
+        record |= {"finish_reason": result.finish_reason, "usage": asdict(result.usage)}
+        if self.flags.show_prompt:
+            record["prompt_text"] = result.prompt_text
+        if self.flags.trace:
+            record["trace"] = [self._step(step) for step in result.steps]
+        return record
+
+    def _plain(self, value: Any) -> Any:
+        return json.loads(self.output.write(value)) if self.output and self.is_typed else value
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        def token(id: int) -> dict[str, Any]:
+            return {"id": id, "text": self.model.vocab[id].decode(errors="backslashreplace")}
+
+        refused = None if step.refused is None else token(step.refused)
+        return token(step.token) | {"source": step.source, "refused": refused} | given(logprob=step.logprob)
+
+    def _trace(self, steps: list[Step]) -> None:
+        for step in steps:
+            line = f"{step.source:<8}{step.token:>7}  {spell(self.model.vocab[step.token])}"
+            if step.refused is None:
+                say(line, fg=_COLOURS.get(step.source))
+            else:
+                say(f"{line:<38}  refused {spell(self.model.vocab[step.refused])}", fg="yellow")
+
+
+def _facts(field: Field) -> dict[str, Any]:
+    marks = given(overruled=field.overruled or None, repaired=field.repaired or None)
+    return given(span=field.span, confidence=field.confidence) | marks
+
+
+def _has_remarks(result: Result[Any]) -> bool:
+    """Whether a field was overruled or repaired. The steps tell sooner than the fields, which are lazy."""
+    has_any = any(step.overruled or step.source == "repaired" for step in result.steps)
+    return has_any and bool(result.fields)
+
+
+def _tally(steps: list[Step]) -> str:
+    sources = ", ".join(f"{number} {source}" for source, number in Counter(s.source for s in steps).items())
+    refused = count(sum(step.refused is not None for step in steps), "time")
+    return f"{count(len(steps), 'token')}: {sources}. The model's first choice was refused {refused}."
+
+
+def _with_bar(
+    results: Iterator[Result[Any]], earlier: int, total: int | None, wanted: bool
+) -> Generator[Result[Any]]:
+    """The results, under a bar that steps aside while each is written, as stdout may be the same screen."""
+    if not wanted:
+        yield from results
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()]
+    columns += [progress.TimeRemainingColumn()] if total else []
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("", total=total, completed=earlier)
+        for result in results:
+            bar.advance(task)
+            if sys.stdout.isatty():
+                bar.stop()
+            yield result
+            bar.start()

@@ -1,159 +1,230 @@
-"""The options that `generate` and `evaluate` share, in groups, and what each group means to the library."""
+"""Every argument and option of the command, each written once.
 
-import inspect
+A subcommand is a dataclass that inherits its groups of options, and whose docstring is its help.
+"""
+
+# ruff: noqa: RUF009 - Typer takes a field's default for its description, and passes a value for each.
+
 import os
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal
 
 from typer import Argument, Option
 
 import bytegate
-from bytegate.cli import constraints
-from bytegate.cli.constraints import Choice, ExtraKeys, Regex, Stock, at_most_one
-from bytegate.cli.files import read_text
-from bytegate.cli.terminal import Status, say
-from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
 
 if TYPE_CHECKING:
     from bytegate.model import Model
 
 
-def option(metavar: str, text: str, **more: Any) -> Any:
-    return Option(metavar=metavar, help=text, show_default=False, **more)
+def argument(metavar: str, text: str, default: Any = ...) -> Any:
+    return Argument(default, metavar=metavar, help=text)
 
 
-ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A GGUF file, org/repo:file.gguf, or a transformers folder or id.")
-]
-Fields = Annotated[list[str] | None, option("KEY", "The key with each row's prompt; repeatable.")]
-Encoding = Annotated[str | None, option("NAME", "Of prompts, examples and the source: cp1252, say.")]
-Quoted = Annotated[
-    bool | None, Option("--quoted/--unquoted", help="Whether quotes enclose the cells of a table.")
-]
-NoProgress = Annotated[bool, Option("--no-progress", help="Show no progress bar.")]
+def option(metavar: str, text: str, default: Any = None, **more: Any) -> Any:
+    return Option(default, metavar=metavar, help=text, **more)
+
+
+def flag(name: str, text: str, **more: Any) -> Any:
+    return Option(False, name, help=text, **more)
 
 
 @dataclass
-class ConstraintOptions:
-    schema: Annotated[str | None, option("FILE", "A JSON Schema in JSON or YAML, or models.py:Type.")] = None
-    regex: Regex = None
-    grammar: Annotated[str | None, option("FILE", "A Lark or GBNF grammar.")] = None
-    choice: Choice = None
-    stock: Stock = None
-    whitespace: Annotated[
-        Literal["spaced", "compact", "flexible"], option("STYLE", "Of JSON: spaced, compact or flexible.")
-    ] = "spaced"
-    extra_keys: ExtraKeys = False
+class InlineFlags:
+    """The constraint's options that name no file. `check` has them too."""
 
-    def __post_init__(self) -> None:
-        choice = self.choice or None
-        at_most_one(
-            schema=self.schema, regex=self.regex, grammar=self.grammar, choice=choice, stock=self.stock
-        )
-        needs("--whitespace", self.whitespace != "spaced", "--schema", self.schema)
-        needs("--extra-keys", self.extra_keys, "--schema", self.schema)
-
-    def read(self) -> tuple[Any, Constraint[Any] | None]:
-        """The Python type, if it is one, and the constraint."""
-        manner: dict[str, Any] = {"whitespace": self.whitespace, "extra_keys": self.extra_keys}
-        if self.grammar is not None:
-            return None, constraints.grammar(self.grammar, read_text(self.grammar))
-        if self.schema is None:
-            return None, constraints.inline(self.regex, self.choice, self.stock)
-        if constraints.is_python(self.schema):
-            return constraints.python_type(self.schema, **manner)
-        constraint = constraints.schema(self.schema, read_text(self.schema), **manner)
-        if slips := [line for line in constraints.unknown_keys(constraint) if line.endswith("?")]:
-            say("\n".join([f"These keys of {self.schema} are not keywords, and are ignored:", *slips]))
-        return None, constraint
+    regex: str | None = option("PATTERN", "A regular expression, in Python's syntax.")
+    choice: list[str] | None = option("TEXT", "One possible answer; repeat it for each.")
+    stock: str | None = option("NAME", "A built-in grammar: arithmetic, csv, json, jsonl or sqlite.")
+    extra_keys: bool = flag("--extra-keys", "Allow keys that the schema does not list.")
 
 
 @dataclass
-class CallOptions:
-    system: Annotated[str | None, option("TEXT", "A system message, for every prompt.")] = None
-    examples: Annotated[
-        str | None, option("FILE", 'Labelled rows: a "prompt", and its "value" or a column for each field.')
-    ] = None
-    nearest: Annotated[int | None, option("K", "Give each prompt its K most similar examples.", min=1)] = None
-    no_describe: Annotated[bool, Option("--no-describe", help="Add no words to the prompt.")] = False
-    no_repair: Annotated[
-        bool, Option("--no-repair", help="Only mask: do not respell what the model meant.")
-    ] = False
-    thinking: Annotated[int | None, option("N", "The most tokens of reasoning; 0 for none.", min=0)] = None
-    max_tokens: Annotated[int | None, option("N", "By default, the room in the context.", min=1)] = None
-    on_limit: Annotated[
-        Literal["raise", "close"] | None, option("raise|close", "Out of tokens: fail, or end validly.")
-    ] = None
-    allow_repeats: Annotated[
-        bool, Option("--allow-repeats", help="Do not stop a model that is in a loop.")
-    ] = False
-    temperature: Annotated[float | None, option("X", "By default 0, which takes the likeliest token.")] = None
-    top_k: Annotated[int | None, option("N", "Draw from the N likeliest allowed tokens.")] = None
-    top_p: Annotated[float | None, option("X", "Draw from the likeliest, up to this probability.")] = None
-    min_p: Annotated[float | None, option("X", "Drop tokens below this share of the best one's odds.")] = None
-    repeat_penalty: Annotated[float | None, option("X", "Above 1, discourages recent tokens.")] = None
-    seed: Annotated[int | None, option("N", "Makes sampling repeatable.", min=0)] = None
+class ConstraintFlags(InlineFlags):
+    schema: str | None = option("FILE", "A JSON Schema in JSON or YAML, or models.py:Type.")
+    whitespace: Literal["spaced", "compact", "flexible"] = option(
+        "STYLE", "Of JSON: spaced, compact or flexible.", "spaced", show_default=False
+    )
+    grammar: str | None = option("FILE", "A Lark or GBNF grammar.")
 
-    def read(self) -> dict[str, Any]:
-        """As the library takes them, but for the examples. They are checked before the model loads."""
+
+@dataclass
+class SamplingFlags:
+    temperature: float | None = option("X", "By default 0, which takes the likeliest token.")
+    top_k: int | None = option("N", "Draw from the N likeliest allowed tokens.")
+    top_p: float | None = option("X", "Draw from the likeliest, up to this probability.")
+    min_p: float | None = option("X", "Drop tokens below this share of the best one's odds.")
+    repeat_penalty: float | None = option("X", "Above 1, discourages recent tokens.")
+
+
+@dataclass
+class CallFlags(SamplingFlags):
+    seed: int | None = option("N", "Makes sampling repeatable.", min=0)
+    system: str | None = option("TEXT", "A system message, for every prompt.")
+    no_describe: bool = flag("--no-describe", "Add no words to the prompt.")
+    no_repair: bool = flag("--no-repair", "Only mask: do not repair what the model meant.")
+    thinking: int | None = option("N", "The most tokens of reasoning; 0 for none.", min=0)
+    max_tokens: int | None = option("N", "By default, the room in the context.", min=1)
+
+    def call_options(self) -> dict[str, Any]:
+        """These flags as the library's options, checked before the model loads."""
         from bytegate.matching.sampling import Sampling
 
         refuse_file_name("--system", self.system, 'give its text, as in --system "$(cat FILE)"')
-        options = given(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)
-        options |= given(repeat_penalty=self.repeat_penalty)
-        Sampling(**options)
-        return options | given(
+        sampling = given(**{each.name: getattr(self, each.name) for each in fields(SamplingFlags)})
+        Sampling(**sampling)
+        return sampling | given(
+            seed=self.seed,
             system=self.system,
             describe=False if self.no_describe else None,
             repair=False if self.no_repair else None,
             thinking=False if self.thinking == 0 else self.thinking,
             max_tokens=self.max_tokens,
-            on_limit=self.on_limit,
-            allow_repeats=self.allow_repeats or None,
-            seed=self.seed,
         )
 
-    def as_examples(self, rows: list[tuple[str, Any]]) -> Any:
+
+@dataclass
+class ModelFlags:
+    model: str = argument("MODEL", "A GGUF file, org/repo:file.gguf, or a transformers folder or id.")
+    n_ctx: int | None = option("N", "Tokens of context, which all prompts share.", min=1)
+    parallel: int | None = option("N", "Prompts to run at once.", min=1)
+    n_threads: int | None = option("N", "CPU threads.", min=1)
+    n_gpu_layers: int | None = option("N", "Layers of a GGUF on the GPU; -1 for all.")
+
+    def load(self, **more: Any) -> "Model":
+        options = given(**{each.name: getattr(self, each.name) for each in fields(ModelFlags)}, **more)
+        return bytegate.load(options.pop("model"), **options)
+
+
+@dataclass
+class JobFlags(ModelFlags, CallFlags, ConstraintFlags):
+    """What `generate` and `evaluate` share. Help lists the last base's options first."""
+
+    on_limit: Literal["raise", "close"] | None = option("raise|close", "Out of tokens: fail, or end validly.")
+    allow_repeats: bool = flag("--allow-repeats", "Do not stop a model that is in a loop.")
+    examples: str | None = option(
+        "FILE", 'Labelled rows: a "prompt", and its "value" or a column for each field.'
+    )
+    nearest: int | None = option("K", "Give each prompt its K most similar examples.", min=1)
+    field: list[str] | None = option("KEY", "The key with each row's prompt; repeatable.")
+    encoding: str | None = option("NAME", "Of prompts, examples and the source: cp1252, say.")
+    quoted: bool | None = Option(
+        None, "--quoted/--unquoted", help="Whether quotes enclose the cells of a table."
+    )
+    no_progress: bool = flag("--no-progress", "Show no progress bar.")
+
+    def call_options(self) -> dict[str, Any]:
+        ending = given(on_limit=self.on_limit, allow_repeats=self.allow_repeats or None)
+        return super().call_options() | ending
+
+    def as_examples(self, rows: list[tuple[Any, Any]]) -> Any:
         return bytegate.nearest(rows, self.nearest) if self.nearest else rows
 
 
 @dataclass
-class LoadOptions:
-    n_ctx: Annotated[int | None, option("N", "Tokens of context, which a batch shares.", min=1)] = None
-    parallel: Annotated[int | None, option("N", "Prompts of a batch to run at once.", min=1)] = None
-    n_threads: Annotated[int | None, option("N", "CPU threads.", min=1)] = None
-    n_gpu_layers: Annotated[int | None, option("N", "Layers of a GGUF on the GPU; -1 for all.")] = None
+class Generate(JobFlags):
+    """Write an output that satisfies a constraint.
 
-    def load(self, model: str) -> "Model":
-        return bytegate.load(model, **given(**asdict(self)))
+    \b
+      bytegate generate model.gguf "Ana is 31." --schema person.json
+      bytegate generate model.gguf --choice spam --choice ham < mail.txt
+      bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
+    """
+
+    prompt: str | None = argument("PROMPT", "The user's message. Piped text is added to it.", None)
+    input: str | None = option("FILE", "Run each row of JSON Lines, a list, a table or a folder.")
+    keep: list[str] | None = option("KEY", "Copy this key of each row to its result; repeatable.")
+    output: str | None = option("FILE", "A new .jsonl, .csv or .tsv for the results of --input.")
+    resume: bool = flag("--resume", "Go on after the results that --output holds.")
+    tools: str | None = option("FILE", "A list of OpenAI or MCP tools. Implies --json.")
+    tool_choice: str | None = option("NAME", "auto, required, none, or a tool's name.")
+    source: str | None = option("FILE", "What quotes come from. By default, the prompt.")
+    raw: bool = flag("--raw", "Continue the prompt, without the chat template.")
+    json: bool = flag("--json", "Write the whole result as one line of JSON.")
+    logprobs: bool = flag("--logprobs", "Add each field's confidence. Implies --json.")
+    show: bool = flag("--show", "Show the quotes in their source, and each field's confidence.")
+    show_prompt: bool = flag("--show-prompt", "Show all that the model read.")
+    trace: bool = flag("--trace", "Show each token: sampled, forced or refused.")
 
 
-def with_groups(command: Callable[..., Status]) -> Callable[..., Status]:
-    """Typer sees the fields of each parameter that is a dataclass, and the command gets an instance."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
-    }
-    members = {name: inspect.signature(groups[name]).parameters if name in groups else {} for name in own}
+@dataclass
+class Evaluate(JobFlags):
+    """Measure how often each field is right.
 
-    @wraps(command)
-    def run(**values: Any) -> Status:
-        for name, group in groups.items():
-            values[name] = group(**{member: values.pop(member) for member in members[name]})
-        return command(**values)
+    \b
+      bytegate evaluate model.gguf labels.csv --schema person.json
+      bytegate evaluate model.gguf labels.csv --choice spam --choice ham --nearest 4
+    """
 
-    flat = [each for name in own for each in members[name].values() or [own[name]]]
-    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
-    run.__signature__ = signature  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in flat}
-    return run
+    labels: str = argument("LABELS", "Labelled rows, as for --examples.")
+    precision: float = option("X", "The share right that a threshold must give.", 0.95)
+    ignore_case: bool = flag("--ignore-case", "Text in another letter case is right.")
+    json: bool = flag("--json", "Write the report, with every mistake, as JSON.")
+
+
+@dataclass
+class Serve(CallFlags, ModelFlags):
+    """Serve OpenAI's and Anthropic's APIs.
+
+    The options from --temperature to --max-tokens are defaults, for requests that set none.
+
+    \b
+      bytegate serve model.gguf
+      BYTEGATE_API_KEY=secret bytegate serve model.gguf --host 0.0.0.0
+    """
+
+    host: str = option("ADDRESS", "Where to listen. Beyond loopback, it needs an API key.", "127.0.0.1")
+    port: int = option("N", "0 takes a free one.", 8000, min=0, max=65535)
+    api_key: str | None = option("KEY", "What clients must send.", envvar="BYTEGATE_API_KEY")
+    allow_host: list[str] | None = option("NAME", "Another name of this server; repeat it for each.")
+    allow_origin: list[str] | None = option("URL", "Let pages from there call it; repeat it for each.")
+    max_requests: int | None = option("N", "In flight at once; 256.", min=1)
+    chat_template: str | None = option("FILE", "In place of the model's.")
+
+
+@dataclass
+class Check(InlineFlags):
+    """Check a schema, grammar or tool list, without a model.
+
+    \b
+      bytegate check person.json
+      bytegate check query.lark --sample query.txt
+      bytegate check --regex '\\d{4}-\\d{2}' --text 2024-1x
+    """
+
+    file: str | None = argument("FILE", "A JSON Schema, models.py:Type, a grammar, or a list of tools.", None)
+    sample: str | None = option("FILE", "An output to match; - is stdin.")
+    text: str | None = Option(None, "--text", metavar="TEXT", help="A sample, given as it is.")
+    vocab: str | None = option("SOURCE", "Compile for this model's vocabulary, too.")
+    print_grammar: bool = flag("--print-grammar", "Write only the grammar, as llguidance takes it.")
+
+
+@dataclass
+class Vocab:
+    """Describe a vocabulary, or compare two.
+
+    \b
+      bytegate vocab model.gguf
+      bytegate vocab model.gguf tokenizer.json
+      bytegate vocab model.gguf --encode 'Hello, world'
+    """
+
+    source: str = argument("SOURCE", "A GGUF or tokenizer file, a folder, a URL or a hub id.")
+    other: str | None = argument("OTHER", "A second one, to compare it with.", None)
+    encode: str | None = option("TEXT", "Show the tokens that spell this text.")
+    all: bool = flag("--all", "List every token, not the first 20.")
+    json: bool = flag("--json", "Write it all as one line of JSON.")
 
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def at_most_one(**options: object) -> None:
+    names = [name if name.isupper() else f"--{name.replace('_', '-')}" for name in given(**options)]
+    if len(names) > 1:
+        raise UsageError(f"{' and '.join(names)} do not go together: give one of them.")
 
 
 def needs(name: str, value: object, other: str, other_value: object) -> None:

@@ -1,24 +1,25 @@
-"""Prompts and examples, from JSON Lines, a list in JSON or YAML, a table, a folder or a batch file."""
+"""Prompts and labelled rows come from JSON Lines, a list, a table, a folder or OpenAI's batch file."""
 
 import hashlib
 import json
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from bytegate.cli import batch_file, files
-from bytegate.cli.cells import Part
-from bytegate.cli.csv_input import read_table
+from bytegate.cli import files
 from bytegate.cli.files import STDIN, name_of
+from bytegate.cli.tables import Part, read_table
 from bytegate.cli.terminal import say
 from bytegate.labelled.rows import written
 from bytegate_grammars.constraint import Constraint
-from bytegate_grammars.errors import UsageError
-from bytegate_grammars.json_text import dump_json, load_json, load_json_at
+from bytegate_grammars.errors import BytegateError, UsageError
+from bytegate_grammars.json_text import dump_json, load_json
+from bytegate_grammars.schema import JsonConstraint
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROMPT_KEYS = ("prompt", "messages")
@@ -26,18 +27,20 @@ _RESULT_KEYS = {"line", "digest", "value", "error", "text", "probabilities", "fi
 _RESULT_KEYS |= {"tool_calls", "finish_reason", "usage", "trace", "prompt_text"}
 
 
+class Settings(NamedTuple):
+    """What a line of OpenAI's batch file asks for, besides its prompt."""
+
+    output: Constraint[Any] | None
+    options: dict[str, Any]
+    comparable: dict[str, Any]  # Both, as plain data.
+
+
 class Row(NamedTuple):
     """One prompt of a file. `labels` go into its result, to tell the two belong together."""
 
     prompt: str | list[Any] | None  # None if it is null or blank, as an export leaves a missing value.
     labels: dict[str, Any]
-    request: batch_file.Request | None = None  # If the row is one of OpenAI's.
-
-
-class _Record(NamedTuple):
-    number: int
-    value: Any
-    unit: str = "line"
+    settings: Settings | None = None
 
 
 @dataclass
@@ -51,28 +54,29 @@ class Reader:
 
     @property
     def labels(self) -> list[str]:
-        """All that a row may have."""
+        """The names of all the labels that a row may have."""
         return list(dict.fromkeys(["line", "id", *map(_label, self.keep), "digest"]))
 
     def rows(self, path: str, note: Callable[[str], None] = say) -> Iterator[Row]:
-        """As they are asked for. `note` hears of lines that are left out."""
-        first = None
-        for number, given, unit in self._records(path, self.fields or _PROMPT_KEYS, note):
-            where, request = f"{name_of(path)}, {unit} {number}", None
-            if not self.fields and batch_file.is_request(given):
-                request = batch_file.read_request(given, where, first)
-                first = first or request
-                given = given | {"id": given["custom_id"], "prompt": request.prompt}
-            elif first:
+        """Reads each row when it is asked for. `note` hears of lines that are left out."""
+        settings = None
+        for number, given, where in self._records(path, self.fields or _PROMPT_KEYS, note):
+            is_request = (
+                isinstance(given, dict) and "custom_id" in given and isinstance(given.get("body"), dict)
+            )
+            if is_request and not self.fields:
+                messages, settings = _read_request(given, where, settings)
+                given = given | {"id": given["custom_id"], "prompt": messages}
+            elif settings:
                 raise UsageError(f"{where} is no request, as those before it are: give it a file of its own.")
             prompt = _prompt(given, self.fields, where)
             kept = {_label(name): given[key] for name in ("id", *self.keep) if (key := _key(given, name))}
             # The NaN of a missing number is null in a result, which is JSON.
             kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)
-            yield Row(prompt, {"line": number, **kept, "digest": digest_of(prompt)}, request)
+            yield Row(prompt, {"line": number, **kept, "digest": digest_of(prompt)}, settings)
 
     def count(self, path: str) -> int | None:
-        """Also checks the rows, so that a bad one stops a job before it starts. None for a pipe."""
+        """Counts and checks the rows, so that a bad one stops a job before it starts. None for a pipe."""
         if path == STDIN or (os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))):
             return None
         total, absent = 0, list(self.keep)
@@ -88,45 +92,51 @@ class Reader:
     def labelled(self, path: str, output: Constraint[Any] | None) -> list[tuple[int, tuple[str, Any]]]:
         """Each row's line, with its text and a value that the output allows."""
         rows, root = [], Part(output)
-        for number, given, unit in self._records(path, [*self.fields, "prompt"], say):
-            where = f"{name_of(path)}, {unit} {number}"
+        for number, given, where in self._records(path, [*self.fields, "prompt"], say):
             fields = self.fields if all(_key(given, name) for name in self.fields) else ()
-            prompt = _prompt(given, fields, where) if fields or _key(given, "prompt") else None
-            if not isinstance(prompt, str):
-                readings = []
-            elif files.separator_of(path):
-                asked = [_key(given, name) for name in fields or ["prompt"]]
+            asked = [_key(given, name) for name in fields or ["prompt"]]
+            prompt = _prompt(given, fields, where) if all(asked) else None
+            is_table, value = files.separator_of(path), _key(given, "value")
+            if not (isinstance(prompt, str) and (is_table or value)):
+                raise UsageError(f'{where} is no example: give it a "prompt" with some text, and a "value".')
+            if is_table:
                 readings = _readings({name: given[name] for name in given if name not in asked}, root, where)
             else:
-                readings = [given[key]] if (key := _key(given, "value")) else []
-            if not (readings and isinstance(prompt, str)):
-                raise UsageError(f'{where} is no example: give it a "prompt" with some text, and a "value".')
+                readings = [given[value]]
             rows.append((number, (prompt, _first_allowed(readings, output, where))))
         if not rows:
             raise UsageError(f"{name_of(path)} has no examples: add some rows.")
         return rows
 
-    def _records(self, path: str, columns: Sequence[str], note: Callable[[str], None]) -> Iterator[_Record]:
-        """A list that is all of its file holds the records, unless it is plainly one conversation."""
+    def _records(
+        self, path: str, columns: Sequence[str], note: Callable[[str], None]
+    ) -> Iterator[tuple[int, Any, str]]:
+        """Each record's number, the record, and its place for a message."""
+        records: Iterator[tuple[int, Any]]
         if os.path.isdir(path):
-            return (_Record(n, self._document(path, name), "file") for n, name in enumerate(_walk(path), 1))
-        if files.separator_of(path):
-            return (_Record(*row) for row in read_table(path, columns, self.encoding, self.quoted, note))
-        if path.lower().endswith(files.YAML):
-            text = files.read_text(path, encoding=self.encoding)
-            records = iter([_Record(1, files.parse_document(text, path))])
+            unit, records = "file", enumerate((self._document(path, name) for name in _walk(path)), 1)
+        elif files.separator_of(path):
+            unit, records = "line", read_table(path, columns, self.encoding, self.quoted, note)
         else:
-            records = _values(path, self.encoding)
-        firsts = [*islice(records, 1)]
-        items = firsts[0].value if firsts else None
+            unit, records = self._values(path)
+        return ((number, given, f"{name_of(path)}, {unit} {number}") for number, given in records)
+
+    def _values(self, path: str) -> tuple[str, Iterator[tuple[int, Any]]]:
+        """A list that is all of its file holds the records, unless it is plainly one conversation."""
+        if path.lower().endswith(files.YAML):
+            values = iter([(1, files.parse_document(files.read_text(path, self.encoding), path))])
+        else:
+            values = files.read_values(path, self.encoding)
+        firsts = [*islice(values, 1)]
+        items = firsts[0][1] if firsts else None
         if isinstance(items, list) and (self.fields or not _is_conversation(items)):
-            firsts += islice(records, 1)
-            if not firsts[1:]:
-                firsts = [_Record(number, item, "item") for number, item in enumerate(items, 1)]
-        return chain(firsts, records)
+            firsts += islice(values, 1)
+            if len(firsts) == 1:
+                return "item", enumerate(items, 1)
+        return "line", chain(firsts, values)
 
     def _document(self, folder: str, name: str) -> dict[str, str]:
-        text = files.read_text(os.path.join(folder, name), encoding=self.encoding)
+        text = files.read_text(os.path.join(folder, name), self.encoding)
         return {"id": name, "prompt": text.removesuffix("\n")}
 
 
@@ -148,11 +158,8 @@ def _key(record: Any, name: str) -> str | None:
 
 def _readings(row: dict[str, str | None], root: Part, where: str) -> list[Any]:
     """What a table's row may mean. It has a column for each field, or all its JSON under `value`."""
-    columns = {}
-    for part in root.walk():
-        name = ".".join(part.keys) or "value"
-        if key := _key(row, f"value.{name}") or _key(row, name):
-            columns[part.keys] = key
+    names = {part.keys: ".".join(part.keys) or "value" for part in root.walk()}
+    columns = {keys: key for keys, n in names.items() if (key := _key(row, f"value.{n}") or _key(row, n))}
     if short := [key for key in columns.values() if row[key] is None]:
         raise UsageError(f"{where} is no example: it ends before its {short[0]!r}. Give it every cell.")
     cells = {keys: row[key] or "" for keys, key in columns.items()}
@@ -164,12 +171,10 @@ def _readings(row: dict[str, str | None], root: Part, where: str) -> list[Any]:
     if () in columns and columns[()] == columns.get(("value",)):  # It is a field's own name.
         del cells[()]
     if not (lacking := root.lacking(cells)):
-        return [*readings, root.label(cells), *([cells[()]] if () in cells else [])]
+        return [*readings, root.read(cells), *([cells[()]] if () in cells else [])]
     if not readings:
-        names = reprlib.repr([".".join(keys) or "value" for keys in lacking])
-        raise UsageError(
-            f"{where} is no example: it has no column for {names}. Add one, even if it is empty."
-        )
+        fault = f"it has no column for {reprlib.repr([names[keys] for keys in lacking])}"
+        raise UsageError(f"{where} is no example: {fault}. Add one, even if it is empty.")
     return readings
 
 
@@ -195,61 +200,67 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _is_conversation(items: list[Any]) -> bool:
-    are_messages = all(
-        isinstance(i, dict) and i.keys().isdisjoint(("id", "prompt", "messages")) for i in items
-    )
-    roles = [item.get("role") for item in items] if are_messages else []
+    if not all(isinstance(item, dict) and item.keys().isdisjoint(("id", *_PROMPT_KEYS)) for item in items):
+        return False
+    roles = [item.get("role") for item in items]
     return bool(roles) and all(role in _ROLES for role in roles) and ("user", "user") not in pairwise(roles)
 
 
-def _values(path: str, encoding: str | None) -> Iterator[_Record]:
-    """One JSON value after another. They may span lines only if the first does."""
-    lines, line, may_span = files.read_lines(path, encoding), 1, None
-    for text in lines:
-        while rest := text.lstrip():
-            first = line + text.count("\n", 0, -len(rest))
-            try:
-                value, end = load_json_at(text, len(text) - len(rest), finite=False)
-            except json.JSONDecodeError as error:
-                is_cut = may_span is not False and not text[error.pos :].strip()
-                if is_cut and (more := "".join(islice(lines, text.count("\n")))):
-                    text, may_span = text + more, True
-                    continue
-                before = text[: error.pos].rstrip("\n" * (error.pos == len(text))).split("\n")
-                where = f"line {line + len(before) - 1}, column {len(before[-1]) + 1}"
-                reason, fix = error.msg.removesuffix(" at"), "Give JSON Lines, a JSON list, or a .csv file"
-                files.refuse_json(path, where, reason, text[error.pos :], fix)
-            except ValueError as error:
-                raise UsageError(f"{name_of(path)}, from line {first}: {error}. Correct it.") from None
-            yield _Record(first, value)
-            text, line, may_span = text[end:], line + text.count("\n", 0, end), bool(may_span)
-        line += text.count("\n")
+def _read_request(record: dict[str, Any], where: str, earlier: Settings | None) -> tuple[Any, Settings]:
+    """Reads a line of a batch file as the server would. A job has one set of settings: the `earlier` ones."""
+    from bytegate.serving.formats.responses import read_request
+    from bytegate.serving.handler import check_messages
+    from bytegate.serving.parameters import by_our_names, read_parameters
+
+    url, body = str(record.get("url", "/v1/chat/completions")), record["body"]
+    try:
+        if url.endswith("/responses"):
+            messages, body = read_request(body)
+        elif url.endswith("/chat/completions"):
+            messages, body = check_messages(body.get("messages")), body | {"messages": None}
+        else:
+            raise UsageError(f"its url is {url!r}: give requests for /v1/chat/completions or /v1/responses.")
+        parameters = read_parameters(body, sys.maxsize)  # The model checks a bias's ids, once it is loaded.
+        if parameters.n > 1:
+            raise UsageError(f"n={parameters.n} asks for several results: repeat the line instead.")
+    except BytegateError as error:
+        raise UsageError(f"{where}: {error}") from None
+    output = parameters.output
+    form = output.schema if isinstance(output, JsonConstraint) else output and by_our_names(body)["output"]
+    own = parameters.options | {"format": form}
+    first = earlier.comparable if earlier else own
+    if key := next((key for key in own | first if own.get(key) != first.get(key)), None):
+        raise UsageError(f"{where} has another {key} than the first request: give each kind its own file.")
+    return messages, earlier or Settings(output, parameters.options, own)
 
 
 def _prompt(given: Any, fields: Sequence[str], where: str) -> str | list[Any] | None:
-    """Several fields make one text, in which each stands after its name."""
-    if isinstance(given, dict):
-        keys = {name: key for name in fields or _PROMPT_KEYS if (key := _key(given, name))}
-        filled = {name: given[key] for name, key in keys.items() if not _is_missing(given[key])}
-        absent = [name for name in fields or _PROMPT_KEYS if name not in keys]
-        if absent if fields else (not keys or len(filled) > 1):
-            fault = f"no {' or '.join(map(repr, absent))}" if absent else "both 'prompt' and 'messages'"
-            fix = f"name one of its keys {reprlib.repr(list(given))} with --field"
-            other = ', or write one conversation as {"messages": [...]}' * ("role" in given)
-            raise UsageError(f"{where} has {fault}: {fix}{other}.")
-        if len(fields) > 1:
-            given = "\n".join(f"{n}: {v if isinstance(v, str) else dump_json(v)}" for n, v in filled.items())
-        else:
-            given = next(iter(filled.values()), None)
-    if _is_missing(given):
+    prompt = _prompt_in(given, fields, where) if isinstance(given, dict) else given
+    if _is_missing(prompt):
         return None
-    is_messages = isinstance(given, list) and all(isinstance(m, dict) and "role" in m for m in given)
-    if not isinstance(given, str) and not (given and is_messages):
-        raise UsageError(
-            f"{where} has the prompt {reprlib.repr(given)}: "
-            "give a string or a list of messages, one prompt on each line."
-        )
-    return given
+    is_messages = isinstance(prompt, list) and all(isinstance(m, dict) and "role" in m for m in prompt)
+    if isinstance(prompt, str) or (prompt and is_messages):
+        return prompt
+    fix = "give a string or a list of messages, one prompt on each line"
+    raise UsageError(f"{where} has the prompt {reprlib.repr(prompt)}: {fix}.")
+
+
+def _prompt_in(record: dict[str, Any], fields: Sequence[str], where: str) -> Any:
+    """Several fields make one text, in which each stands after its name."""
+    names = fields or _PROMPT_KEYS
+    found = {name: record[key] for name in names if (key := _key(record, name))}
+    filled = {name: value for name, value in found.items() if not _is_missing(value)}
+    absent = [repr(name) for name in names if name not in found]
+    is_unclear = absent if fields else not found or len(filled) > 1
+    if is_unclear:
+        fault = f"no {' or '.join(absent)}" if absent else "both 'prompt' and 'messages'"
+        fix = f"name one of its keys {reprlib.repr(list(record))} with --field"
+        if "role" in record:
+            fix += ', or write one conversation as {"messages": [...]}'
+        raise UsageError(f"{where} has {fault}: {fix}.")
+    if len(fields) > 1:
+        return "\n".join(f"{name}: {v if isinstance(v, str) else dump_json(v)}" for name, v in filled.items())
+    return next(iter(filled.values()), None)
 
 
 def _is_missing(value: Any) -> bool:

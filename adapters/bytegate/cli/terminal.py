@@ -1,4 +1,4 @@
-"""Data to stdout, messages to stderr, and nothing from a file or a model that a terminal would obey."""
+"""Data goes to stdout and messages to stderr, with nothing in them that a terminal would obey."""
 
 import io
 import json
@@ -14,7 +14,7 @@ import typer
 
 from bytegate_grammars.errors import BytegateError, Option, UsageError
 
-_MOST_LINES = 51  # A heading, and the problems under it.
+_MOST_LINES = 51  # A heading and 50 problems. A wrong file can have thousands.
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -104,8 +104,9 @@ def spell(piece: bytes) -> str:
 
 
 def ranges(values: list[int]) -> list[list[int]]:
-    """Runs of consecutive numbers."""
-    return [[value for _, value in run] for _, run in groupby(enumerate(values), lambda at: at[1] - at[0])]
+    """The values in groups of consecutive numbers."""
+    groups = groupby(enumerate(values), lambda pair: pair[1] - pair[0])
+    return [[value for _, value in group] for _, group in groups]
 
 
 def count(number: int, noun: str) -> str:

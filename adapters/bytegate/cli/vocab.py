@@ -1,74 +1,49 @@
-"""`bytegate vocab`: what a vocabulary holds, and how two differ."""
+"""`bytegate vocab` shows what a vocabulary holds, or how two differ.
+
+Each of its reports is a pair: the facts for `--json`, and lines for people.
+"""
 
 from collections import Counter
-from collections.abc import Iterable
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
-
-import bytegate
+from bytegate.cli.options import Vocab
 from bytegate.cli.terminal import Status, count, ranges, report, spell, write_json
+from bytegate.matching.vocabulary import Vocabulary
+from bytegate.vocab.spelling import UTF8_BYTES
+from bytegate.vocab.table import TokenKind
 
-if TYPE_CHECKING:
-    from bytegate.matching.vocabulary import Vocabulary
+Facts = dict[str, Any]
 
-_SHOWN = 20
+_SHOWN = 20  # Tokens of a list, so that a report fits a screen.
 
 
-def vocab(
-    source: Annotated[
-        str, Argument(metavar="SOURCE", help="A GGUF or tokenizer file, a folder, a URL or a hub id.")
-    ],
-    other: Annotated[str | None, Argument(metavar="OTHER", help="A second one, to compare it with.")] = None,
-    encode: Annotated[
-        str | None, Option(metavar="TEXT", help="Show the tokens that spell this text.")
-    ] = None,
-    all: Annotated[bool, Option("--all", help=f"List every token, not the first {_SHOWN}.")] = False,
-    json: Annotated[bool, Option("--json", help="Write it all as one line of JSON.")] = False,
-) -> Status:
-    """Describe a vocabulary, or compare two.
-
-    \b
-      bytegate vocab model.gguf
-      bytegate vocab model.gguf tokenizer.json
-      bytegate vocab model.gguf --encode 'Hello, world'
-    """
-    sources = [source] if other is None else [source, other]
-    loaded = [bytegate.Vocabulary.load(each) for each in sources]
-    limit = None if all else _SHOWN
-    if encode is not None:
-        splits = [[_token(each, token) for token in each.encode(encode)] for each in loaded]
-        facts, differ = {"tokens": splits[0] if other is None else splits}, splits[0] != splits[-1]
-        lines = [
-            line
-            for name, split in zip(sources, splits, strict=True)
-            for line in [f"{name}: {count(len(split), 'token')}", *map(_row, split)]
-        ]
-    elif other is None:
-        facts, differ = _summary(loaded[0]), False
-        lines = _summary_lines(loaded[0].table.name, facts, limit)
+def run(flags: Vocab) -> Status:
+    names = [name for name in (flags.source, flags.other) if name is not None]
+    vocabs = [Vocabulary.load(name) for name in names]
+    facts: Facts
+    if flags.encode is not None:
+        splits = [[_token(vocab, token) for token in vocab.encode(flags.encode)] for vocab in vocabs]
+        facts, lines = {"tokens": splits[0] if flags.other is None else splits}, []
+        for name, split in zip(names, splits, strict=True):
+            lines += [f"{name}: {count(len(split), 'token')}", *map(_row, split)]
+        is_same = splits[0] == splits[-1]
     else:
-        facts = _difference(*loaded)
-        differ, lines = not facts["same"], _difference_lines(sources, facts, limit)
-    write_json(facts) if json else report(*lines)
-    return Status.FAILED if differ else Status.OK
+        facts, lines = _difference(vocabs, names, flags.all) if names[1:] else _summary(vocabs[0], flags.all)
+        is_same = facts.get("same", True)
+    if flags.json:
+        write_json(facts)
+    else:
+        report(*lines)
+    return Status.OK if is_same else Status.FAILED
 
 
-def _token(vocab: "Vocabulary", token: int) -> dict[str, Any]:
-    piece = vocab[token]
-    text = piece.decode(errors="backslashreplace")
-    return {"id": token, "kind": vocab.kind(token).name.lower(), "text": text, "hex": piece.hex()}
-
-
-def _summary(vocab: "Vocabulary") -> dict[str, Any]:
-    from bytegate.vocab.spelling import UTF8_BYTES
-
-    kinds = Counter(vocab.table.kinds)
-    markers = [token for token in vocab.table.non_text_ids if vocab.kind(token) != bytegate.TokenKind.UNUSED]
-    return {
+def _summary(vocab: Vocabulary, is_whole: bool) -> tuple[Facts, list[str]]:
+    counts = Counter(vocab.table.kinds)
+    markers = [token for token in vocab.table.non_text_ids if vocab.kind(token) != TokenKind.UNUSED]
+    facts: Facts = {
         "size": len(vocab),
-        "kinds": {kind.name.lower(): kinds[kind] for kind in bytegate.TokenKind},
+        "kinds": {kind.name.lower(): counts[kind] for kind in TokenKind},
         "stop": [_token(vocab, token) for token in sorted(vocab.eos_ids)],
         "bos": None if vocab.bos_id is None else _token(vocab, vocab.bos_id),
         "adds_bos": vocab.adds_bos,
@@ -76,78 +51,67 @@ def _summary(vocab: "Vocabulary") -> dict[str, Any]:
         "missing_bytes": sorted(vocab.table.missing_bytes.intersection(UTF8_BYTES)),
         "markers": [_token(vocab, token) for token in markers],
     }
-
-
-def _summary_lines(name: str, facts: dict[str, Any], limit: int | None) -> list[str]:
-    kinds = ", ".join(
-        f"{number:,} {kind.replace('_', '-')}" for kind, number in facts["kinds"].items() if number
-    )
-    bos = facts["bos"] and _brief([facts["bos"]]) + (", added to prompts" if facts["adds_bos"] else "")
-    runs = ranges(facts["missing_bytes"])
-    missing = " ".join(f"{run[0]:02x}-{run[-1]:02x}" if run[1:] else f"{run[0]:02x}" for run in runs)
-    return [
-        name,
-        f"Tokens         {facts['size']:,}: {kinds}",
+    kinds = [f"{number:,} {kind.replace('_', '-')}" for kind, number in facts["kinds"].items() if number]
+    bos = facts["bos"] and _brief([facts["bos"]]) + (", added to prompts" if vocab.adds_bos else "")
+    spans = ranges(facts["missing_bytes"])
+    missing = " ".join(f"{span[0]:02x}-{span[-1]:02x}" if span[1:] else f"{span[0]:02x}" for span in spans)
+    if missing:
+        missing += f"\n{'':15}With no token of its own, a byte can be written only inside a longer token."
+    return facts, [
+        vocab.table.name,
+        f"Tokens         {len(vocab):,}: {', '.join(kinds)}",
         f"Stop tokens    {_brief(facts['stop'])}",
         f"Start token    {bos or 'none'}",
         f"Chat template  {'yes' if facts['chat_template'] else 'no'}",
         f"Missing bytes  {missing or 'none: it can spell any text'}",
-        *(
-            ["               With no token of its own, a byte can be written only inside a longer token."]
-            * bool(missing)
-        ),
-        *_listing("Control and user-defined tokens", map(_row, facts["markers"]), limit),
+        *_listing("Control and user-defined tokens", [*map(_row, facts["markers"])], is_whole),
     ]
 
 
-def _difference(first: "Vocabulary", second: "Vocabulary") -> dict[str, Any]:
-    pair = first, second
-    entries = [zip(each.table.pieces, each.table.kinds, strict=True) for each in pair]
-    changed = [token for token, (one, two) in enumerate(zip_longest(*entries)) if one != two]
-    texts = [{piece for piece, kind in zip(each, each.table.kinds, strict=True) if not kind} for each in pair]
-    return {
-        "same": not changed and first.eos_ids == second.eos_ids,
+def _difference(pair: list[Vocabulary], names: list[str], is_whole: bool) -> tuple[Facts, list[str]]:
+    entries = [list(zip(each.table.pieces, each.table.kinds, strict=True)) for each in pair]
+    changed = [token for token, (a, b) in enumerate(zip_longest(*entries)) if a != b]
+    first, second = ({piece for piece, kind in each if kind == TokenKind.TEXT} for each in entries)
+    facts: Facts = {
+        "same": not changed and pair[0].eos_ids == pair[1].eos_ids,
         "sizes": [len(each) for each in pair],
         "stop": [[_token(each, token) for token in sorted(each.eos_ids)] for each in pair],
-        "shared_text": len(texts[0] & texts[1]),
-        "own_text": [len(texts[0] - texts[1]), len(texts[1] - texts[0])],
-        "changed": [
-            [_token(each, token) if token < len(each) else None for each in pair] for token in changed
-        ],
+        "shared_text": len(first & second),
+        "own_text": [len(first - second), len(second - first)],
+        "changed": [[_token(each, at) if at < len(each) else None for each in pair] for at in changed],
     }
-
-
-def _difference_lines(names: list[str], facts: dict[str, Any], limit: int | None) -> list[str]:
     if facts["same"]:
-        return [f"The same: {facts['sizes'][0]:,} ids with equal bytes and kinds, and equal stop tokens."]
-    own, changed = facts["own_text"], facts["changed"]
-    rows = (f"{(one or two)['id']:>9}  A {_cell(one):<34}  B {_cell(two)}" for one, two in changed)
-    return [
-        *(
-            f"{letter}: {name} has {count(size, 'token')}, and stops at {_brief(stop)}"
-            for letter, name, size, stop in zip("AB", names, facts["sizes"], facts["stop"], strict=True)
-        ),
-        f"Text tokens, whatever their ids: {facts['shared_text']:,} in both, "
-        f"{own[0]:,} only in A, {own[1]:,} only in B",
-        *(_listing(f"Ids that differ: {len(changed):,}", rows, limit) or ["Only the stop tokens differ."]),
+        return facts, [f"The same: {len(pair[0]):,} ids with equal bytes and kinds, and equal stop tokens."]
+    lines = [
+        f"{letter}: {name} has {count(size, 'token')}, and stops at {_brief(stop)}"
+        for letter, name, size, stop in zip("AB", names, facts["sizes"], facts["stop"], strict=True)
     ]
+    texts = "Text tokens, whatever their ids: {:,} in both, {:,} only in A, {:,} only in B"
+    rows = [f"{(a or b)['id']:>9}  A {_cell(a):<34}  B {_cell(b)}" for a, b in facts["changed"]]
+    listing = _listing(f"Ids that differ: {len(rows):,}", rows, is_whole) or ["Only the stop tokens differ."]
+    return facts, [*lines, texts.format(facts["shared_text"], *facts["own_text"]), *listing]
 
 
-def _listing(title: str, rows: Iterable[str], limit: int | None) -> list[str]:
-    lines = list(rows)
-    more = [f"      ... and {len(lines) - limit:,} more; --all lists them"] if limit and lines[limit:] else []
-    return [title, *lines[:limit], *more] if lines else []
+def _token(vocab: Vocabulary, token: int) -> Facts:
+    text = vocab[token].decode(errors="backslashreplace")
+    return {"id": token, "kind": vocab.kind(token).name.lower(), "text": text, "hex": vocab[token].hex()}
 
 
-def _row(token: dict[str, Any]) -> str:
+def _listing(title: str, rows: list[str], is_whole: bool) -> list[str]:
+    if len(rows) > _SHOWN and not is_whole:
+        rows = [*rows[:_SHOWN], f"      ... and {len(rows) - _SHOWN:,} more; --all lists them"]
+    return rows and [title, *rows]
+
+
+def _row(token: Facts) -> str:
     return f"{token['id']:>9}  {_cell(token)}"
 
 
-def _cell(token: dict[str, Any] | None) -> str:
+def _cell(token: Facts | None) -> str:
     if token is None:
         return "has no such id"
     return f"{token['kind'].replace('_', '-'):<13}{spell(bytes.fromhex(token['hex']))}"
 
 
-def _brief(tokens: list[dict[str, Any]]) -> str:
+def _brief(tokens: list[Facts]) -> str:
     return ", ".join(f"{token['id']} {spell(bytes.fromhex(token['hex']))}" for token in tokens) or "none"
