@@ -1,6 +1,7 @@
 import csv
 import io
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,8 @@ def test_the_user_settles_what_quotes_mean_where_the_file_cannot(generate_with):
     [
         'id,prompt\n1,"Best TV ever\n2,Too dim\n3,I got the 55"',
         'id,prompt\n1,"Best TV ever\n\n2,  He said stop"',
+        'id,prompt\n1,"Best TV ever\n2, Too dim\n3,I got the 55"',
+        'id\tprompt\n1\t"Best TV ever\n2\n3\tI got the 55"',
         'id, prompt\n1, "Best TV ever\n2, I got the 55"',
         'prompt;note\n"Best TV ever;\nI got the 55";',
         'id,prompt,note\n1,"Best TV ever,x\n2,Too dim,the 55"',
@@ -127,15 +130,12 @@ def test_a_cell_with_several_lines_needs_no_option(names, text):
     assert prompts("a.csv", file.getvalue()) == [text]
 
 
-@settings(max_examples=300, derandomize=True)
-@given(st.lists(st.sampled_from(['"a', 'b"', "c", "", "  d", '"e,f"']), min_size=6), st.integers(2, 3))
-def test_a_table_with_stray_quotes_gives_every_row_or_an_error(cells, width):
-    rows = [",".join(cells[at : at + width]) for at in range(0, len(cells) - width + 1, width)]
-    is_row = [bool(row.strip(",")) for row in rows]
-    with suppress(UsageError):
-        assert len(prompts("a.csv", "\n".join([",".join(["prompt", "b", "c"][:width]), *rows]))) == sum(
-            is_row
-        )
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_table_with_stray_quotes_gives_every_row_or_an_error(separator):
+    rows = [separator.join(pair) for pair in product(['"a', 'b"', "c", "", '"e,f"'], repeat=2) if any(pair)]
+    for first, last in product(rows, repeat=2):
+        with suppress(UsageError):
+            assert len(prompts("a.csv", f"prompt{separator}b\n{first}\n{last}")) == 2, (first, last)
 
 
 def test_lines_that_are_left_out_are_named_once(generate_with):

@@ -98,6 +98,15 @@ def test_the_prompt_options_reach_the_model(generate_with):
     assert prompt("--raw") in ("G", "Go")  # The last token may be held back, to be healed.
 
 
+def test_a_later_run_starts_from_the_cache_folder(generate):
+    job = "Is water wet?", "--regex", "yes|no", "--system", "Answer with care. " * 20, "--json"
+    first, second = (generate(*job, "--cache", "states").records[0] for _ in range(2))
+    assert first["usage"]["cached_tokens"] == 0 and second["usage"]["cached_tokens"] > 80
+    assert first["value"] == second["value"]
+    status, _, err = generate(*job, "--cache", "person.json")
+    assert status == 2 and "--cache person.json is no folder" in err
+
+
 def test_a_seed_repeats_a_sample(generate_with):
     def sample(seed):
         return generate_with(

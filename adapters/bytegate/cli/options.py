@@ -91,6 +91,7 @@ class ModelFlags:
     parallel: int | None = option("N", "Prompts to run at once.", min=1)
     n_threads: int | None = option("N", "CPU threads.", min=1)
     n_gpu_layers: int | None = option("N", "Layers of a GGUF on the GPU; -1 for all.")
+    cache: str | None = option("FOLDER", "Keep the state after a system prompt or examples, for later runs.")
 
     def load(self, **more: Any) -> "Model":
         options = given(**{each.name: getattr(self, each.name) for each in fields(ModelFlags)}, **more)

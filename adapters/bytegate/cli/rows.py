@@ -61,10 +61,7 @@ class Reader:
         """Reads each row when it is asked for. `note` hears of lines that are left out."""
         settings = None
         for number, given, where in self._records(path, self.fields or _PROMPT_KEYS, note):
-            is_request = (
-                isinstance(given, dict) and "custom_id" in given and isinstance(given.get("body"), dict)
-            )
-            if is_request and not self.fields:
+            if not self.fields and _is_request(given):
                 messages, settings = _read_request(given, where, settings)
                 given = given | {"id": given["custom_id"], "prompt": messages}
             elif settings:
@@ -204,6 +201,10 @@ def _is_conversation(items: list[Any]) -> bool:
         return False
     roles = [item.get("role") for item in items]
     return bool(roles) and all(role in _ROLES for role in roles) and ("user", "user") not in pairwise(roles)
+
+
+def _is_request(record: Any) -> bool:
+    return isinstance(record, dict) and "custom_id" in record and isinstance(record.get("body"), dict)
 
 
 def _read_request(record: dict[str, Any], where: str, earlier: Settings | None) -> tuple[Any, Settings]:

@@ -157,13 +157,16 @@ def _are_cells_quoted(lines: list[str], width: int) -> bool | None:
 
 def _could_be_rows(cells: list[str], separator: str, width: int, is_padded: bool) -> bool:
     """Whether a row that spans lines could be several rows, which two stray quotes have joined."""
-    if (
-        len(cells) == 1
-    ):  # Any line is a row then. A CSV file's quotes are trusted, unless one is an inch mark.
-        return separator not in cells[0] and (separator == "\t" or cells[0][-1].isdigit())
-    # A comma before a space is prose, unless the table pads its own.
-    bare = re.escape(separator) + ("" if is_padded or separator == "\t" else r"(?! \S)")
-    first, *middle, last = separator.join(cells).split("\n")
+    text = separator.join(cells)
+    if separator == "\t":  # Text seldom has a tab, but as an indent.
+        if len(cells) == 1 or any("\n" in cell and re.search(r"[^\n\t]\t", cell) for cell in cells):
+            return True
+    elif width == 1 or separator not in text:  # Any line is a row, so only an inch mark raises a doubt.
+        return separator not in text and text[-1].isdigit()
+    bare = re.escape(separator)
+    if separator != "\t" and not is_padded:
+        bare = rf"{bare}(?! \S)|(?<=\d){bare}"  # Between a word and a space, a comma is prose.
+    first, *middle, last = text.split("\n")
     counts = [len(re.findall(bare, line)) for line in (first, *filter(str.strip, middle), last)]
     return all(counts) and counts[-1] >= min(len(cells), width) - 1
 
