@@ -33,7 +33,7 @@ def run(flags: Serve) -> Status:
             hosts=[host, *(flags.allow_host or ())],
             origins=flags.allow_origin or (),
             defaults=defaults,
-            **given(max_requests=flags.max_requests),
+            **given(max_requests=flags.max_requests, max_body_bytes=flags.max_body_bytes),
         )
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         logging.getLogger("bytegate").setLevel(logging.INFO)
