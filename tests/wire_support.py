@@ -109,6 +109,25 @@ def endless(step=lambda ids: None, **options):
     return scripted_model(lambda ids: step(ids) or logits, chat_vocab(), TEMPLATE, **options)
 
 
+def failing(error):
+    """Writes "aa", and then raises `error`. `failures` has it for each time."""
+
+    def step(ids):
+        if bytes(ids[-2:]) == b"aa":
+            model.failures.append(error)
+            raise error
+
+    model = endless(step)
+    model.failures = []
+    return model
+
+
+def poster(model):
+    """A function that posts a body to a path, in this process, and gives the HTTP response."""
+    client = bytegate.openai_client(model)._client
+    return lambda path, body: client.post(f"http://bytegate.invalid/v1/{path}", content=json.dumps(body))
+
+
 def sent(url, body=CHAT, path="/v1/chat/completions", method="POST", **headers):
     """A connection whose request is on its way. Without a body, that is a GET."""
     connection = HTTPConnection(url.removeprefix("http://"), timeout=30)

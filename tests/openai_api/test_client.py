@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -65,10 +66,6 @@ def test_the_real_model_runs_a_tool_loop_and_reuses_its_cache(model):
     assert second.usage.prompt_tokens_details.cached_tokens > second.usage.prompt_tokens / 3
 
 
-def test_the_json_schema_envelope_is_enforced():
-    assert both(speaker("Sure!"), response_format=BOOLEAN)[0] in ("true", "false")
-
-
 def test_json_object_is_any_object_and_leaves_the_prompt_alone():
     model = speaker('{"x": [1, {"y": null}]}')
     assert json.loads(both(model, response_format={"type": "json_object"})[0]) == {"x": [1, {"y": None}]}
@@ -77,9 +74,8 @@ def test_json_object_is_any_object_and_leaves_the_prompt_alone():
     assert both(speaker("[1]"), **request) == ("{", "", [], "length")
 
 
-def test_text_is_free_and_a_grammar_is_gbnf():
+def test_text_is_free():
     assert both(speaker("Sure 🌧"), response_format={"type": "text"}) == ("Sure 🌧", "", [], "stop")
-    assert both(speaker("Sure"), extra_body={"grammar": 'root ::= "no"', "thinking": False})[0] == "no"
 
 
 def test_a_sentence_and_a_call_stream_as_text_then_name_then_arguments():
@@ -244,11 +240,6 @@ def test_a_system_message_examples_and_a_source_reach_the_model():
     assert prompt_of(here) == prompt_of(there) and "plum" in prompt_of(here)
 
 
-def test_parameters_that_ask_for_nothing_are_accepted():
-    idle = {"user": "u", "metadata": {"a": "b"}, "store": False, "logprobs": False, "n": 1, "seed": None}
-    assert both(speaker("ok"), **idle, modalities=["text"], tools=[], stop=None)[0] == "ok"
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_timeout_is_honoured(stream):
     with pytest.raises(openai.APITimeoutError):
@@ -302,20 +293,19 @@ def test_async_requests_share_passes():
 
 
 def test_waiting_requests_leave_the_applications_threads_alone():
-    import anyio.to_thread
-
-    model = endless(lambda ids: time.sleep(0.002))
+    running, release = threading.Event(), threading.Event()
+    model = endless(lambda ids: running.set() or (release.wait(30) and None))
 
     async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         create = bytegate.async_openai_client(model).chat.completions.create
-        task = asyncio.create_task(create(model="local", messages=ASK))
-        while not model.runtime.passes:
+        task = asyncio.create_task(create(model="local", messages=ASK, max_tokens=1))
+        while not running.is_set():
             await asyncio.sleep(0.002)
-        borrowed = anyio.to_thread.current_default_thread_limiter().borrowed_tokens
-        task.cancel()
-        return borrowed
+        await asyncio.wait_for(asyncio.to_thread(release.set), 10)  # The only thread is free for it.
+        return await task
 
-    assert asyncio.run(main()) == 0
+    assert asyncio.run(main()).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

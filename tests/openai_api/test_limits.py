@@ -8,17 +8,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-import bytegate
 from bytegate_grammars import limits
-from wire_support import CHAT, endless, eventually, sent, serving, speaker, status
+from wire_support import CHAT, endless, eventually, poster, sent, serving, speaker, status
 
 pytest.importorskip("uvicorn")
 pytest.importorskip("openai")
-
-
-def posted(path, body):
-    client = bytegate.openai_client(speaker(""))._client
-    return client.post(f"http://bytegate.invalid/v1/{path}", json=body)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +30,9 @@ def posted(path, body):
     ],
 )
 def test_a_size_at_its_limit_passes_and_one_more_is_refused(path, limit, body):
-    assert posted(path, body(limit)).status_code == 200
-    over = posted(path, body(limit + 1))
+    post = poster(speaker(""))
+    assert post(path, body(limit)).status_code == 200
+    over = post(path, body(limit + 1))
     assert over.status_code == 400 and f"{limit:,}" in over.text
 
 

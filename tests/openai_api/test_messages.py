@@ -5,8 +5,7 @@ from contextlib import contextmanager
 import pytest
 from pydantic import BaseModel
 
-import bytegate
-from wire_support import ADD, ASK, CALL_ADD, CALL_NOW, NOW, create, endless, prompt_of, serving, speaker
+from wire_support import ADD, ASK, CALL_ADD, CALL_NOW, NOW, create, failing, prompt_of, serving, speaker
 
 anthropic = pytest.importorskip("anthropic")
 pytest.importorskip("uvicorn")
@@ -179,35 +178,10 @@ def test_count_tokens_is_what_a_request_then_reads():
 
 
 def test_the_key_the_models_and_errors_reach_the_sdk():
-    def step(ids):
-        if bytes(ids[-2:]) == b"aa":
-            raise RuntimeError("out of memory")
-
     with client_of(speaker("ok"), "wrong") as client, pytest.raises(anthropic.AuthenticationError):
         client.messages.create(**REQUEST)
-    with client_of(endless(step)) as client:
+    with client_of(failing(RuntimeError("out of memory"))) as client:
         assert [card.max_input_tokens for card in client.models.list()] == [4096]
         for stream in (False, True):
             with pytest.raises(anthropic.APIStatusError, match="out of memory"):
                 list(client.messages.create(**REQUEST, stream=stream))
-        image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-        with pytest.raises(anthropic.BadRequestError, match="only text"):
-            client.messages.create(**REQUEST | {"messages": [{"role": "user", "content": [image]}]})
-
-
-def test_no_json_in_any_parameter_is_a_server_error():
-    inner = [None, True, -1, "", "a", [], [[]], [{}], {}]
-    kinds = ["text", "thinking", "tool_use", "tool_result", "tool", "any", "enabled", "json_schema"]
-    keys = ["name", "id", "input", "tool_use_id", "content", "is_error", "thinking", "input_schema", "format"]
-    objects = [{"type": kind} | dict.fromkeys(keys, value) for kind in kinds for value in inner]
-    values = [*inner, *objects, *([each] for each in objects)]
-    bodies = [{name: value} for name in ("system", "tools", "tool_choice", "thinking") for value in values]
-    bodies += [
-        {"messages": [{"role": role, "content": value}]}
-        for role in ("user", "assistant", [])
-        for value in values
-    ]
-    client = bytegate.openai_client(speaker(""))._client
-    for body in bodies:
-        response = client.post("http://bytegate.invalid/v1/messages", json=REQUEST | {"max_tokens": 1} | body)
-        assert response.status_code in (200, 400), (body, response.text)

@@ -6,8 +6,20 @@ import re
 import pytest
 
 import bytegate
-from bytegate.serving.names import KNOWN, _warn_once, meant
-from wire_support import ADD, ASK, BOOLEAN, CALL_ADD, both, create, endless, prompt_of, schema_format, speaker
+from bytegate.serving.parameters import KNOWN, _warn_once, meant
+from wire_support import (
+    ADD,
+    ASK,
+    BOOLEAN,
+    CALL_ADD,
+    both,
+    create,
+    endless,
+    poster,
+    prompt_of,
+    schema_format,
+    speaker,
+)
 
 openai = pytest.importorskip("openai")
 
@@ -20,6 +32,7 @@ THINKER = "<think>Let me see.</think>Yes."
     [
         *({name: SEVEN} for name in ("json_schema", "guided_json", "format")),
         {"guided_json": json.dumps(SEVEN)},
+        {"response_format": schema_format(SEVEN)},
         *({"response_format": {"type": kind, "schema": SEVEN}} for kind in ("json_schema", "json_object")),
         {"response_format": {"type": "text"}, "json_schema": SEVEN, "grammar": ""},
         *({name: 'root ::= "7"'} for name in ("grammar", "guided_grammar", "ebnf")),
@@ -91,7 +104,17 @@ def test_other_parameters_are_ignored_and_logged_once(caplog):
     _warn_once.cache_clear()
     unknown = {"cache_prompt": True, "keep_alive": "5m", "n_keep": 8, "timings_per_token": True}
     idle = {"mirostat": 0, "typ_p": 1.0, "stop_token_ids": [], "store": True, "service_tier": "flex"}
-    body = unknown | idle | {"stream_options": {"continuous_usage_stats": True}}
+    idle |= {
+        "user": "u",
+        "metadata": {"a": "b"},
+        "logprobs": False,
+        "n": 1,
+        "modalities": ["text"],
+        "tools": [],
+    }
+    body = (
+        unknown | idle | {"seed": None, "stop": None} | {"stream_options": {"continuous_usage_stats": True}}
+    )
     assert both(speaker("ok"), extra_body=body)[0] == "ok"
     assert len(caplog.records) == 5
     assert all(name in caplog.text for name in unknown)
@@ -102,6 +125,8 @@ def test_other_parameters_are_ignored_and_logged_once(caplog):
     [
         *(({name: 2}, "lacks") for name in ("mirostat", "min_tokens", "best_of", "dry_multiplier", "lora")),
         ({"ignore_eos": True}, "lacks"),
+        ({"audio": {"voice": "alloy"}}, "lacks"),
+        ({"temprature": 1}, "use temperature"),
         ({"add_generation_prompt": False}, "lacks"),
         ({"structural_tag": {}}, "lacks"),
         ({"previous_response_id": "resp_1"}, "lacks"),
@@ -155,8 +180,7 @@ def test_a_constraint_in_the_wrong_place_is_refused(body):
 
 @pytest.mark.parametrize(("path", "body"), [("responses", {"input": "Hi"}), ("messages", {"messages": ASK})])
 def test_tools_in_extra_body_reach_the_model(path, body):
-    client = bytegate.openai_client(speaker(CALL_ADD))._client
-    reply = client.post(f"http://bytegate.invalid/v1/{path}", json=body | {"extra_body": {"tools": [ADD]}})
+    reply = poster(speaker(CALL_ADD))(path, body | {"extra_body": {"tools": [ADD]}})
     assert '"name": "add"' in reply.text
 
 
@@ -187,9 +211,8 @@ def test_explain_adds_the_prompt_and_what_happened_to_each_field():
     assert last.choices[0].explanation == whole
     assert "explanation" not in create(speaker("ok")).to_dict()["choices"][0]
 
-    client = bytegate.openai_client(speaker("ok"))._client
     for path, body in {"responses": {"input": "Hi"}, "messages": {"messages": ASK}}.items():
-        reply = client.post(f"http://bytegate.invalid/v1/{path}", json=body | {"explain": True}).json()
+        reply = poster(speaker("ok"))(path, body | {"explain": True}).json()
         assert reply["explanation"]["prompt_text"].startswith("<|turn|>user")
 
 
@@ -234,8 +257,9 @@ def test_truncation_drops_only_the_oldest_turns_and_leaves_room_for_the_reply():
     assert kept(messages, 130) == ["s", "6"]
     with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         kept(messages, 100)
-    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
         create(speaker("ok", n_ctx=560), messages)
+    assert caught.value.code == "context_length_exceeded"
     responses = bytegate.openai_client(speaker("ok", n_ctx=560)).responses
     assert responses.create(input=messages, truncation="auto").output_text == "ok"
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
-from bytegate.serving.names import _warn_once
+from bytegate.serving.parameters import _warn_once
 from scripted import scripted_model
 from wire_support import (
     ADD,
@@ -15,7 +15,7 @@ from wire_support import (
     TEMPLATE,
     chat_vocab,
     create,
-    endless,
+    failing,
     prompt_of,
     speaker,
     strict_client,
@@ -177,7 +177,6 @@ def test_a_real_model_calls_a_custom_tool_and_takes_its_output(model):
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "stores nothing"),
         ({"input": [{"type": "web_search_call", "id": "a"}]}, "input[0]", "a whole message"),
         ({"input": []}, "input", "one or more"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "only text"),
         ({"input": [{"type": "function_call_output", "call_id": "x", "output": ""}]}, "input", "call 'x'"),
         ({"messages": [{}]}, "messages", "another endpoint"),
         ({"n": 2}, "n", "use 1"),
@@ -210,36 +209,10 @@ def test_a_stored_response_cannot_be_fetched():
         strict_client(speaker("ok")).responses.retrieve("resp_1")
 
 
-def test_no_json_in_any_parameter_is_a_server_error():
-    inner = [None, True, -1, "", "a", [], [[]], [{}], {}]
-    kinds = [
-        "function",
-        "custom",
-        "allowed_tools",
-        "function_call",
-        "custom_tool_call",
-        "reasoning",
-        "namespace",
-    ]
-    keys = ["name", "tools", "format", "effort", "content", "call_id", "input", "description", "namespace"]
-    objects = [{"type": kind} | dict.fromkeys(keys, value) for kind in kinds for value in inner]
-    objects += [{key: value} for key in ("format", "effort", "role") for value in inner]
-    client = strict_client(speaker(""))._client
-    for name in ["input", "instructions", "tools", "tool_choice", "text", "reasoning", "include"]:
-        for value in [*inner, *objects, *([each] for each in objects)]:
-            body = {"input": "Hi", "max_output_tokens": 1, name: value}
-            response = client.post("http://bytegate.invalid/v1/responses", json=body)
-            assert response.status_code in (200, 400), (name, value, response.text)
-
-
 def test_a_failure_in_a_stream_raises():
-    def step(ids):
-        if bytes(ids[-2:]) == b"aa":
-            raise RuntimeError("out of memory")
-
     events = []
     with pytest.raises(openai.APIError, match="out of memory"):
-        for event in respond(endless(step), stream=True):
+        for event in respond(failing(RuntimeError("out of memory")), stream=True):
             events.append(event)
     assert (events[-1].type, events[-1].response.status) == ("response.failed", "failed")
     assert events[-1].sequence_number == len(events) - 1

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -17,7 +18,19 @@ import pytest
 
 import bytegate
 from bytegate.cli import main
-from wire_support import ASK, CHAT, create, endless, eventually, prompt_of, sent, serving, speaker, status
+from wire_support import (
+    ASK,
+    CHAT,
+    create,
+    endless,
+    eventually,
+    poster,
+    prompt_of,
+    sent,
+    serving,
+    speaker,
+    status,
+)
 
 pytest.importorskip("uvicorn")
 openai = pytest.importorskip("openai")
@@ -223,6 +236,18 @@ def test_defaults_apply_where_a_request_sets_nothing():
     for defaults in ({"temprature": 1}, {"temperature": -1}):
         with pytest.raises(bytegate.UsageError, match="temperature"):
             bytegate.asgi_app(speaker(""), defaults=defaults)
+
+
+def test_the_example_of_a_new_format_works_on_a_port_and_in_the_process(url, monkeypatch):
+    from bytegate.serving import formats, handler
+
+    example = {"Handler": handler.Handler}
+    exec(textwrap.dedent(formats.__doc__[formats.__doc__.index("    class ") :]), example)
+    monkeypatch.setitem(formats.ENDPOINTS, *example["ENDPOINTS"].popitem())
+    with closing(sent(url, {"question": "Is it?"}, "/v1/ask")) as connection:
+        assert json.load(connection.getresponse()) == {"answer": "Yes."}
+    stream = poster(speaker("Y"))("ask", {"question": "Is it?", "stream": True})
+    assert stream.text.startswith('data: {"text": "Y"}\n\n')
 
 
 def test_each_request_is_one_line_of_the_log_without_its_text_or_key(caplog):

@@ -1,4 +1,4 @@
-"""Errors as clients get them. One body suits both OpenAI's SDKs and Anthropic's."""
+"""This file turns errors into what clients get. One body suits both OpenAI's SDKs and Anthropic's."""
 
 import reprlib
 from collections.abc import Callable
@@ -60,7 +60,7 @@ class HttpError(Exception):
 
 
 def as_http_error(error: Exception, wire_name: Callable[[str], str]) -> HttpError:
-    """`wire_name` gives the name under which the client sent one of `Model`'s arguments."""
+    """Any error, with its status. `wire_name` gives the client's name for one of `Model`'s arguments."""
     if isinstance(error, HttpError):
         return error
     if not isinstance(error, BytegateError):

@@ -1,4 +1,4 @@
-"""The APIs without a socket: a method, a path and a body in, a status and bytes out."""
+"""This file answers a request without a socket: a method, a path and a body in, a status and bytes out."""
 
 import json
 import re
@@ -6,12 +6,11 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from bytegate.decoding.streams import Polls, Stream, Wait
+from bytegate.decoding.streams import Polls, Wait
 from bytegate.serving.errors import HttpError, Json, as_http_error
 from bytegate.serving.formats import ENDPOINTS
-from bytegate.serving.handler import Handler
-from bytegate.serving.names import wire_name
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Handler, Service
+from bytegate.serving.parameters import wire_name
 from bytegate_grammars.json_text import load_json
 
 
@@ -21,19 +20,16 @@ class Head(NamedTuple):
 
     @property
     def headers(self) -> dict[str, str]:
-        if self.is_stream:  # Proxies must pass each event on as it comes.
-            return {
-                "content-type": "text/event-stream",
-                "cache-control": "no-cache",
-                "x-accel-buffering": "no",
-            }
+        if self.is_stream:
+            unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # For proxies.
+            return {"content-type": "text/event-stream", **unbuffered}
         # Unless the server is busy, the same request would fail again, whatever `max_retries` says.
         retry = {"retry-after": "1"} if self.status in (408, 429) else {"x-should-retry": "false"}
         return {"content-type": "application/json", **retry}
 
 
-class Exchange(Stream[Head | bytes]):
-    """One request. Making it does the checks and never raises. It streams a `Head`, and then the body."""
+class Exchange:
+    """One request. Making it does the checks and never raises. `polls` gives a `Head`, and then the body."""
 
     def __init__(self, service: Service, method: str, path: str, data: bytes) -> None:
         self.handler: Handler | None = None
@@ -69,19 +65,15 @@ class Exchange(Stream[Head | bytes]):
             self.handler.cancel()
 
     def _whole(self) -> Polls[Head | bytes]:
-        reply = self._reply
-        if self.handler:
-            try:
+        try:
+            if self.handler:
                 with closing(self.handler.polls()) as polls:
-                    for event in polls:
-                        if isinstance(event, Wait):
-                            yield event
-                        else:
-                            reply = event
-            except Exception as error:
-                reply = self._fail(error)
+                    yield from (event for event in polls if isinstance(event, Wait))
+                self._reply = self.handler.whole()
+        except Exception as error:
+            self._reply = self._fail(error)
         yield Head(self.error.status if self.error else 200)
-        yield json.dumps(reply).encode()
+        yield json.dumps(self._reply).encode()
 
     def _streamed(self, handler: Handler) -> Polls[Head | bytes]:
         yield Head(200, is_stream=True)

@@ -1,4 +1,4 @@
-"""The socket and the process of `bytegate serve`: uvicorn, with what it leaves to a proxy or a supervisor."""
+"""This runs `bytegate serve` in uvicorn, and adds what uvicorn leaves to a proxy or a supervisor."""
 
 import faulthandler
 import socket

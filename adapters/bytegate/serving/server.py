@@ -1,11 +1,15 @@
-"""The APIs behind a port. Here is only what a socket adds: bounds, the log, and clients that stall or leave.
+"""This is the ASGI app. It has only what a socket adds: access, bounds, the log, and clients that leave.
 
 The event loop only moves bytes. All other work on a request runs in a thread, and holds up no other.
 """
 
 import asyncio
+import ipaddress
 import json
+import re
+import secrets
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -17,19 +21,67 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from bytegate.checks import out_of_range
 from bytegate.decoding.streams import Polls, Wait, until_it_ran
-from bytegate.serving.access import Access
-from bytegate.serving.access import is_loopback as is_loopback
 from bytegate.serving.errors import HttpError, Json
 from bytegate.serving.exchange import Exchange, Head, server_sent
-from bytegate.serving.names import log
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Service
+from bytegate.serving.parameters import log
 from bytegate_grammars import limits
-from bytegate_grammars.errors import BytegateError
+from bytegate_grammars.errors import BytegateError, UsageError
 
+_ORIGIN = re.compile(r"\*|[\w+.-]+://[^/*\s]+/?")
 _KEEP_ALIVE_SECONDS = 2  # httpx gives up after 5 s of silence, unless it is told otherwise.
 _MOST_PARTS = 64  # Of a reply, in one write. A model that is never waited for must stream too.
 _GONE = 499  # As nginx logs a client that left.
+
+
+class Access:
+    """Who may call the server. A page in the user's browser can reach a port on loopback too."""
+
+    def __init__(self, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
+        if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+            raise UsageError("The API key fits in no header: use one or more ASCII letters and digits.")
+        if isinstance(hosts, str):
+            raise out_of_range("hosts", hosts, "a list of names")
+        if isinstance(origins, str) or not all(map(_ORIGIN.fullmatch, origins)):
+            raise out_of_range("origins", origins, "a list, with each as in http://localhost:3000, or *")
+        self.api_key = api_key
+        self.hosts = {host.lower() for host in hosts}
+        self.origins = {origin.lower().rstrip("/") for origin in origins}
+
+    def check_address(self, request: Request) -> None:
+        """Refuses a page of another origin, and one that has pointed its own name at this address."""
+        local, port = request.scope.get("server") or ("", None)
+        if port and not (self.api_key or is_loopback(local)):
+            raise HttpError(403, "key_required", "This server has no API key, so it serves only on loopback.")
+        host = request.headers.get("host", "").lower()
+        name = (host if host.endswith("]") else host.rpartition(":")[0] or host).strip("[]")
+        if not (is_loopback(name) or name in self.hosts or name == local):
+            fix = "use its address, or allow that name with --allow-host or hosts="
+            raise HttpError(403, "foreign_host", f"This server is not {name[:100]!r}: {fix}.")
+        origin = request.headers.get("origin", f"http://{host}").lower()
+        if not (origin.partition("://")[2] == host or origin in self.origins or "*" in self.origins):
+            fix = "allow that origin with --allow-origin or origins="
+            message = f"Pages of {origin[:100]!r} may not call this server: {fix}."
+            raise HttpError(403, "foreign_origin", message)
+
+    def check_key(self, request: Request) -> None:
+        if not self.api_key:
+            return
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in keys):
+            fix = "send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            raise HttpError(401, "invalid_api_key", f"The API key is wrong: {fix}.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Server:
@@ -104,20 +156,19 @@ class Server:
                 async for part in request.stream():
                     body += part
                     if len(body) > self._max_body_bytes:
-                        raise HttpError(
-                            413, "body_too_large", f"A body may have {self._max_body_bytes:,} bytes."
-                        )
+                        fix = "send less, or raise the server's --max-body-bytes or max_body_bytes="
+                        message = f"A body may have {self._max_body_bytes:,} bytes: {fix}."
+                        raise HttpError(413, "body_too_large", message)
         except TimeoutError:
-            raise HttpError(
-                408, "body_too_slow", "The request's body came too slowly: send it again."
-            ) from None
+            message = "The request's body came too slowly: send it again."
+            raise HttpError(408, "body_too_slow", message) from None
         finally:
             self._uploads.pop(deadline, None)
         return bytes(body)
 
     async def _answer(self, exchange: Exchange, receive: Receive, reply: "_Reply") -> None:
         async def watch() -> None:
-            """Starlette's own responses notice that the client has gone only once they have a status."""
+            """Ends when the client leaves. Starlette's responses notice that only once they have a status."""
             while (await receive())["type"] != "http.disconnect":
                 pass
             exchange.cancel()

@@ -1,4 +1,4 @@
-"""The far end of the `openai` SDK's HTTP client: it answers each request with a function call."""
+"""This is the far end of the `openai` SDK's HTTP client. It answers each request with a function call."""
 
 import math
 import time
@@ -7,23 +7,27 @@ from contextlib import closing
 from typing import Any
 
 import httpx2
+import openai
 
 from bytegate.decoding.streams import Polls, Wait, awaiting, blocking, in_thread
+from bytegate.model import Model
 from bytegate.serving.exchange import Exchange, Head
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Service, service_for
 
 # No name under .invalid exists, so a copy of these settings cannot send a conversation anywhere.
-SETTINGS: dict[str, Any] = {
-    "base_url": "http://bytegate.invalid/v1",
-    "api_key": "unused",
-    "timeout": None,
-    "max_retries": 0,
-}
+_URL = "http://bytegate.invalid/v1"
+_SETTINGS: dict[str, Any] = {"base_url": _URL, "api_key": "unused", "timeout": None, "max_retries": 0}
 
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, model: Model) -> None:
+        self._service = service_for(model)
+
+    def client(self) -> openai.OpenAI:
+        return openai.OpenAI(http_client=httpx2.Client(transport=self), **_SETTINGS)
+
+    def async_client(self) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=self), **_SETTINGS)
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.read()
@@ -60,17 +64,14 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self.close()
 
     def _polls(self) -> Polls[Head | bytes]:
-        patience, asked = (
-            self._request.extensions.get("timeout", {}).get("read") or math.inf,
-            time.monotonic(),
-        )
+        limit = self._request.extensions.get("timeout", {}).get("read") or math.inf
+        deadline = time.monotonic() + limit
         with closing(self._exchange.polls()) as polls:
             for event in polls:
                 if self._closed:  # By another thread. What was cut short must not pass for finished.
                     return
-                if time.monotonic() > asked + patience:
-                    raise httpx2.ReadTimeout(
-                        f"The model took more than {patience:g} s.", request=self._request
-                    )
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout(f"The model took more than {limit:g} s.", request=self._request)
                 yield event
-                asked = asked if isinstance(event, Wait) else time.monotonic()
+                if not isinstance(event, Wait):
+                    deadline = time.monotonic() + limit

@@ -1,23 +1,28 @@
-"""The wire formats. To add one, subclass `Handler` in a new file here, and give it a line in `ENDPOINTS`."""
+"""This folder has a file for each wire format. To add one, write its file and put its name in `_FORMATS`.
 
-from collections.abc import Callable
+A file's `ENDPOINTS` maps a method and a path, without "/v1", to what answers there: a subclass of `Handler`,
+or a function that gives the whole reply. Either gets the `Service` and the request's JSON body.
 
-from bytegate.serving.errors import Json
-from bytegate.serving.formats import chat, completions, messages, model_info
-from bytegate.serving.formats.responses.events import ResponsesHandler
-from bytegate.serving.handler import Handler
-from bytegate.serving.parameters import Service
+    class AskHandler(Handler):
+        def __init__(self, service, body):
+            messages = [{"role": "user", "content": body.get("question")}]
+            super().__init__(service, body | {"question": None}, [messages])
 
-# By method and path, without "/v1". Each takes a request's body, and gives a handler or else the whole reply.
-ENDPOINTS: dict[str, Callable[[Service, Json], Handler | Json]] = {
-    "POST /chat/completions": chat.ChatHandler,
-    "POST /completions": completions.CompletionsHandler,
-    "POST /responses": ResponsesHandler,
-    "POST /messages": messages.MessagesHandler,
-    "POST /messages/count_tokens": messages.count_tokens,
-    "GET /models": model_info.models,
-    "GET /models/NAME": model_info.model_card,
-    "GET /tokenizer_info": model_info.tokenizer_info,
-    "POST /tokenize": model_info.tokenize,
-    "POST /detokenize": model_info.detokenize,
+        def events(self, choice):
+            yield from self.run(choice, lambda update: [{"text": update.text}])
+
+        def whole(self):
+            return {"answer": self.choices[0].result.text}
+
+    ENDPOINTS = {"POST /ask": AskHandler}
+"""
+
+from importlib import import_module
+
+_FORMATS = ["chat", "completions", "responses", "messages", "model_info"]
+
+ENDPOINTS = {
+    route: endpoint
+    for name in _FORMATS
+    for route, endpoint in import_module(f"{__name__}.{name}").ENDPOINTS.items()
 }

@@ -1,18 +1,14 @@
-"""OpenAI's Chat Completions, `/v1/chat/completions`."""
+"""This is OpenAI's Chat Completions API, `/v1/chat/completions`."""
 
 import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from bytegate.chat import Delta
 from bytegate.decoding.prompt_logprobs import Logprob
 from bytegate.decoding.streams import Polls
-from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json
-from bytegate.serving.handler import Choice, Handler, check_messages
-from bytegate.serving.logprobs import as_entries
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Choice, Handler, Service, Update, check_messages, logprob_entries
 
 
 class ChoicesHandler(Handler):
@@ -61,7 +57,6 @@ class ChatHandler(ChoicesHandler):
     def whole(self) -> Json:
         choices = []
         for choice in self.choices:
-            assert choice.result
             message = choice.result.message
             if not self.parameters.include_reasoning:
                 message.pop("reasoning_content", None)
@@ -69,15 +64,15 @@ class ChatHandler(ChoicesHandler):
             choices.append(self._choice(choice, "message", message, logprobs) | self._ending(choice))
         return self.with_usage(*choices) | {"object": "chat.completion"}
 
-    def _chunks(self, choice: Choice, chunk: Chunk[Any], logprobs: list[Logprob]) -> Iterator[Json]:
-        for delta in deltas(chunk, has_content=bool(logprobs)) if self.parameters.stream else ():
+    def _chunks(self, choice: Choice, update: Update) -> Iterator[Json]:
+        for delta in deltas(update) if self.parameters.stream else ():
             has_logprobs = self.has_logprobs and "content" in delta
-            yield self.chunk(self._choice(choice, "delta", delta, logprobs if has_logprobs else None))
+            yield self.chunk(self._choice(choice, "delta", delta, update.logprobs if has_logprobs else None))
 
     def _choice(self, choice: Choice, key: str, said: Json, logprobs: list[Logprob] | None = None) -> Json:
         if self._is_old_form and "tool_calls" in said:
             said["function_call"] = said.pop("tool_calls")[0]["function"]
-        entries = {"content": as_entries(self.model.vocab, logprobs or []), "refusal": None}
+        entries = {"content": logprob_entries(self.model.vocab, logprobs or []), "refusal": None}
         odds = None if logprobs is None else entries
         return {"index": choice.index, key: said, "logprobs": odds, "finish_reason": None}
 
@@ -85,22 +80,23 @@ class ChatHandler(ChoicesHandler):
         reason = "stop"
         if choice.is_cut:
             reason = "length"
-        elif choice.result and choice.result.tool_calls:
+        elif choice.result.tool_calls:
             reason = "function_call" if self._is_old_form else "tool_calls"
         return {"finish_reason": reason, **self.explanation(choice)}
 
 
-def deltas(said: Delta | Chunk[Any], has_content: bool = False) -> Iterator[Json]:
-    """With `has_content`, one has `content` even if there is no text."""
-    if said.reasoning:
-        yield {"reasoning_content": said.reasoning}
-    if said.text or has_content:
-        yield {"content": said.text}
-    for call in said.tool_calls:
+ENDPOINTS = {"POST /chat/completions": ChatHandler}
+
+
+def deltas(update: Update) -> Iterator[Json]:
+    if update.reasoning:
+        yield {"reasoning_content": update.reasoning}
+    if update.text or update.logprobs:
+        yield {"content": update.text}
+    for call in update.tool_calls:
         if call.name is not None:
             function = {"name": call.name, "arguments": ""}
-            yield {
-                "tool_calls": [{"index": call.index, "id": call.id, "type": "function", "function": function}]
-            }
+            opening = {"index": call.index, "id": call.id, "type": "function", "function": function}
+            yield {"tool_calls": [opening]}
         if call.arguments:
             yield {"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]}

@@ -1,18 +1,15 @@
-"""OpenAI's Completions, `/v1/completions`: prompts that go through no template."""
+"""This is OpenAI's Completions API, `/v1/completions`. Its prompts go through no template."""
 
 import codecs
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 from bytegate.decoding.prompt_logprobs import Logprob, PromptLogprobs
 from bytegate.decoding.streams import Polls, Wait
 from bytegate.matching.vocabulary import Vocabulary
-from bytegate.requests.results import Chunk
 from bytegate.serving.errors import Json, invalid
 from bytegate.serving.formats.chat import ChoicesHandler
-from bytegate.serving.handler import Choice
-from bytegate.serving.logprobs import finite
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Choice, Service, Update, finite
 from bytegate_grammars import limits
 
 _ECHO_ALTERNATIVES = 20  # As in vLLM. A prompt is read so fast that more would fill the memory.
@@ -51,9 +48,8 @@ class CompletionsHandler(ChoicesHandler):
             self._parts[choice.index].append(said)
             return self.chunk(said)
 
-        def write(chunk: Chunk[Any], logprobs: list[Logprob]) -> Iterator[Json]:
-            if chunk.text or logprobs:
-                yield part(chunk.text, logprobs)
+        def write(update: Update) -> list[Json]:
+            return [part(update.text, update.logprobs)] if update.text or update.logprobs else []
 
         scored = (yield from self._score(ids)) if self._echo and self.has_logprobs else None
         if self._echo:
@@ -61,7 +57,7 @@ class CompletionsHandler(ChoicesHandler):
         if not self._only_echoes:
             yield from self.run(choice, write)
         # Evaluation harnesses ask for one token and cut one entry off, so a stop at once must have one.
-        stop = [scored.stop] if scored and choice.result and not choice.result.steps else []
+        stop = [scored.stop] if scored and not (self._only_echoes or choice.result.steps) else []
         yield part("", stop, finish_reason="length" if choice.is_cut else "stop", **self.explanation(choice))
 
     def whole(self) -> Json:
@@ -89,6 +85,9 @@ class CompletionsHandler(ChoicesHandler):
         return task
 
 
+ENDPOINTS = {"POST /completions": CompletionsHandler}
+
+
 class _LogprobTable:
     """One choice's logprobs as this API has them: a list for each of their parts."""
 
@@ -97,7 +96,7 @@ class _LogprobTable:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def columns(self, logprobs: list[Logprob]) -> Json:
-        """For the next tokens of the text."""
+        """The lists for the next tokens of the text."""
         offsets = []
         for each in logprobs:
             offsets.append(max(self._offset, 0))
@@ -110,7 +109,7 @@ class _LogprobTable:
         }
 
     def _top(self, entry: Logprob) -> Json:
-        """With the token itself. Of two that are spelled alike, the likelier counts."""
+        """The likeliest tokens and the one that came. Of two that are spelled alike, the likelier counts."""
         top: Json = {}
         for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
             top.setdefault(self._spelled(token), finite(logprob))
@@ -130,10 +129,6 @@ def _prompts(given: Any) -> list[Any]:
         return isinstance(value, str) or (isinstance(value, list) and {*map(type, value)} == {int})
 
     prompts = [given] if is_prompt(given) else given
-    if not (
-        isinstance(prompts, list) and 0 < len(prompts) <= limits.CHOICES and all(map(is_prompt, prompts))
-    ):
-        raise invalid(
-            "prompt", given, f"pass a string, token ids, or a list of 1 to {limits.CHOICES} of those"
-        )
-    return prompts
+    if isinstance(prompts, list) and 0 < len(prompts) <= limits.CHOICES and all(map(is_prompt, prompts)):
+        return prompts
+    raise invalid("prompt", given, f"pass a string, token ids, or a list of 1 to {limits.CHOICES} of those")

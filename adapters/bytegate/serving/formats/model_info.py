@@ -1,16 +1,15 @@
-"""What clients ask before they generate: the model's card, and its tokenizer as vLLM offers it."""
+"""These endpoints tell clients about the model: its card, and its tokenizer as vLLM offers it."""
 
 from typing import Any
 
 from bytegate.serving.errors import Json, invalid
-from bytegate.serving.handler import name_of
-from bytegate.serving.parameters import Service
+from bytegate.serving.handler import Service
 from bytegate_grammars import limits
 
 
 def model_card(service: Service, body: Json) -> Json:
-    """With the keys of both OpenAI and Anthropic. The model answers to any name."""
-    name = body.get("model") or name_of(service.model)
+    """The model's card, with the keys of both OpenAI and Anthropic. The model answers to any name."""
+    name = body.get("model") or service.name
     openai = {"object": "model", "created": 0, "owned_by": "bytegate"}
     anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     # As vLLM, OpenRouter and Anthropic call it.
@@ -43,9 +42,16 @@ def detokenize(service: Service, body: Json) -> Json:
 
 
 def _input(body: Json, name: str, kind: type[str] | type[list[Any]]) -> Any:
-    value = body.get(name)
-    if not isinstance(value, kind) or len(value) > limits.TOKENIZER_INPUT:
-        raise invalid(
-            name, value, f"pass a {kind.__name__} whose length is at most {limits.TOKENIZER_INPUT:,}"
-        )
+    value, most = body.get(name), limits.TOKENIZER_INPUT
+    if not isinstance(value, kind) or len(value) > most:
+        raise invalid(name, value, f"pass a {kind.__name__} whose length is at most {most:,}")
     return value
+
+
+ENDPOINTS = {
+    "GET /models": models,
+    "GET /models/NAME": model_card,
+    "GET /tokenizer_info": tokenizer_info,
+    "POST /tokenize": tokenize,
+    "POST /detokenize": detokenize,
+}

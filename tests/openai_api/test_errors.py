@@ -1,21 +1,13 @@
+"""Requests that cannot be served get an error that says why, and never a 500 for their own fault."""
+
 import pytest
 
 import bytegate
-from wire_support import (
-    ASK,
-    BOOLEAN,
-    NAMED_ADD,
-    NOW,
-    create,
-    endless,
-    schema_format,
-    speaker,
-)
+from bytegate.serving.parameters import KNOWN
+from wire_support import ASK, BOOLEAN, NAMED_ADD, NOW, create, failing, poster, schema_format, speaker
 
 openai = pytest.importorskip("openai")
 
-
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD_PATTERN = {"type": "string", "pattern": "("}
 BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"p": BAD_PATTERN}}}}
 
@@ -25,8 +17,6 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
     ("body", "param", "words"),
     [
         ({"top_logprobs": -1}, "top_logprobs", "from 0"),
-        ({"audio": {"voice": "alloy"}}, "audio", "lacks"),
-        ({"temprature": 1}, "temprature", "use temperature"),
         ({"temperature": -1}, "temperature", "from 0"),
         ({"temperature": "hot"}, "temperature", "a number"),
         ({"max_completion_tokens": 0}, "max_completion_tokens", "max_completion_tokens=0"),
@@ -52,7 +42,6 @@ BAD_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"proper
         ({"on_limit": "close", "tools": [NOW]}, "on_limit", "shorten a tool call"),
         ({"messages": []}, "messages", "one or more"),
         ({"messages": [1, 2]}, "messages", "role"),
-        ({"messages": IMAGE}, "messages", "only text"),
     ],
 )
 def test_a_bad_request_is_a_400_before_any_token(body, param, words, stream):
@@ -63,33 +52,58 @@ def test_a_bad_request_is_a_400_before_any_token(body, param, words, stream):
     assert not model.runtime.passes
 
 
-def test_a_long_prompt_has_the_code_that_frameworks_look_for():
-    with pytest.raises(openai.BadRequestError) as caught:
-        create(speaker("ok", n_ctx=16))
-    assert caught.value.code == "context_length_exceeded"
+VALUES = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
 
 
-def test_no_json_in_any_parameter_is_a_server_error():
-    from bytegate.serving.names import KNOWN
-
-    inner = [None, True, -1, 10**30, 0.5, "", "auto", [], [[]], [{}], {}, {"a": []}]
-    shapes = [
-        *inner,
-        *(
-            {"type": kind, kind: value}
-            for kind in ("json_schema", "function", "allowed_tools")
-            for value in inner
-        ),
-        *({"type": "allowed_tools", "allowed_tools": {"mode": value, "tools": value}} for value in inner),
-        *([{"role": "assistant", "function_call": value}] for value in inner),
+def objects(kinds, keys):
+    """An object of each type with each value under all `keys`, alone and in a list."""
+    found = [
+        {"type": kind} | dict.fromkeys(keys.split(), value) for kind in kinds.split() for value in VALUES
     ]
-    client = bytegate.openai_client(speaker(""))._client
-    for name in sorted(KNOWN):
-        nested = name in ("messages", "tools", "tool_choice", "response_format", "function_call", "grammar")
-        for value in shapes if nested else inner:
-            body = {"messages": ASK, "max_tokens": 1, name: value}
-            response = client.post("http://bytegate.invalid/v1/chat/completions", json=body)
-            assert response.status_code in (200, 400), (name, value, response.text)
+    return [*VALUES, *found, *([each] for each in found)]
+
+
+def chat_faults():
+    yield from ({name: value} for name in sorted(KNOWN) for value in VALUES)
+    shapes = objects("json_schema function allowed_tools", "json_schema function allowed_tools")
+    shapes += [{"type": "allowed_tools", "allowed_tools": {"mode": each, "tools": each}} for each in VALUES]
+    shapes += [[{"role": "assistant", "function_call": value}] for value in VALUES]
+    for name in ("messages", "tools", "tool_choice", "response_format", "function_call", "grammar"):
+        yield from ({name: value} for value in shapes)
+
+
+def responses_faults():
+    kinds = "function custom allowed_tools function_call custom_tool_call reasoning namespace"
+    shapes = objects(kinds, "name tools format effort content call_id input description namespace")
+    bare = [{key: value} for key in ("format", "effort", "role") for value in VALUES]
+    for name in ("input", "instructions", "tools", "tool_choice", "text", "reasoning", "include"):
+        yield from ({name: value} for value in [*shapes, *bare, *([each] for each in bare)])
+
+
+def messages_faults():
+    kinds = "text thinking tool_use tool_result tool any enabled json_schema image"
+    for value in objects(
+        kinds, "name id input tool_use_id content is_error thinking input_schema format source"
+    ):
+        yield from ({name: value} for name in ("system", "tools", "tool_choice", "thinking"))
+        yield from ({"messages": [{"role": role, "content": value}]} for role in ("user", "assistant", []))
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt", "faults"),
+    [
+        ("chat/completions", "messages", chat_faults),
+        ("responses", "input", responses_faults),
+        ("messages", "messages", messages_faults),
+    ],
+)
+def test_no_json_in_any_parameter_is_a_server_error(path, prompt, faults):
+    post, statuses = poster(speaker("")), set()
+    for fault in faults():
+        response = post(path, {prompt: ASK, "max_tokens": 1} | fault)
+        assert response.status_code in (200, 400), (fault, response.text)
+        statuses.add(response.status_code)
+    assert statuses == {200, 400}
 
 
 def test_other_endpoints_are_a_404_that_names_the_one_to_use():
@@ -103,20 +117,14 @@ def test_other_endpoints_are_a_404_that_names_the_one_to_use():
 
 @pytest.mark.parametrize("error", [RuntimeError("out of memory"), bytegate.GenerationError("out of memory")])
 def test_a_failure_at_the_third_token_reaches_the_caller_and_is_not_retried(error):
-    failures = []
-
-    def step(ids):
-        if bytes(ids[-2:]) == b"aa":
-            failures.append(error)
-            raise error
-
-    client = bytegate.openai_client(endless(step)).with_options(max_retries=3)
+    model = failing(error)
+    client = bytegate.openai_client(model).with_options(max_retries=3)
     with pytest.raises(openai.InternalServerError, match="out of memory"):
         client.chat.completions.create(model="local", messages=ASK)
-    assert len(failures) == 1
+    assert len(model.failures) == 1
     text = ""
     with pytest.raises(openai.APIError, match="out of memory"):
-        for chunk in create(endless(step), stream=True):
+        for chunk in create(model, stream=True):
             assert chunk.choices[0].finish_reason is None
             text += chunk.choices[0].delta.content or ""
     assert text == "aa"

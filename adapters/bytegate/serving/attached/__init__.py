@@ -1,1 +1,0 @@
-"""`attach`: the methods of a `llama_cpp.Llama`, served by bytegate."""
