@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from bytegate.chat import ToolCall, as_tools, mcp
+from bytegate.chat.messages import as_messages, is_content
 from bytegate.chat.wording import RESULT_CUT
 from bytegate.checks import check_counts
 from bytegate.matching.vocabulary import Vocabulary
@@ -78,9 +79,9 @@ async def _loop(
     options: dict[str, Any],
 ) -> Run[Any]:
     check_counts(max_turns=max_turns)
-    if not isinstance(messages, str | list | tuple):
+    if not (is_content(messages) or isinstance(messages, list | tuple)):
         raise UsageError(f"messages is a {type(messages).__name__}: pass a string or a list of messages.")
-    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+    messages = as_messages(messages)
     if options.get("continue_final_message") and messages and isinstance(messages[-1], dict):
         messages[-1] = messages[-1] | {"prefix": True}  # In later turns, it and the reply are one message.
     turns = 0

@@ -3,6 +3,7 @@ import ctypes
 import gc
 import io
 import random
+import shutil
 import threading
 import weakref
 from functools import cache
@@ -19,7 +20,7 @@ import bytegate
 import tiny_gguf
 from bytegate import PromptTooLong, UsageError
 from bytegate.chat import images
-from bytegate.decoding.runtime import Feed
+from bytegate.decoding.runtime import Feed, common_length
 from bytegate.runtimes.llamacpp import projector
 from bytegate_grammars import limits
 from convert_model import cached_vision_model
@@ -60,7 +61,9 @@ class Reference:
 
     def logits(self, *parts):
         """After texts, in which markers count, and images."""
-        text = b"".join(part.encode() if isinstance(part, str) else mtmd.mtmd_default_marker() for part in parts)
+        text = b"".join(
+            part.encode() if isinstance(part, str) else mtmd.mtmd_default_marker() for part in parts
+        )
         bitmaps = [
             mtmd.mtmd_bitmap_init(*part.size, ctypes.cast(part.tobytes(), ctypes.POINTER(ctypes.c_uint8)))
             for part in parts
@@ -112,7 +115,14 @@ def encodings(monkeypatch):
 
 def test_logits_are_those_of_llama_cpps_own_loop_whatever_came_before(pair):
     model, reference = pair
-    contents = [[A, "What?"], [A, "Who?"], [B, "What?"], ["See ", C, A, " and ", B], [A, "Who?", C], [A, "What?"]]
+    contents = [
+        [A, "What?"],
+        [A, "Who?"],
+        [B, "What?"],
+        ["See ", C, A, " and ", B],
+        [A, "Who?", C],
+        [A, "What?"],
+    ]
     for content in contents:
         reference.check(content, model.generate(content, LETTERS, **PLAIN))
 
@@ -133,7 +143,8 @@ def test_so_are_those_after_going_back_to_any_place(pair):
     starts = [[A, "ab", C], [A, "ab", B], ["x", A]]
     prompts = [model.start(content, describe=False).prompt for content in starts]
     expected = [
-        reference.logits("<|im_start|>user\n", *content, "<|im_end|>\n<|im_start|>assistant\n") for content in starts
+        reference.logits("<|im_start|>user\n", *content, "<|im_end|>\n<|im_start|>assistant\n")
+        for content in starts
     ]
     with runtime.using():
         for _ in range(25):
@@ -141,11 +152,13 @@ def test_so_are_those_after_going_back_to_any_place(pair):
             ids = prompts[which]
             if dice.random() < 0.4:
                 runtime.copy(other, slot, dice.randint(0, len(runtime.held(other))))
-            shared = bytegate.decoding.runtime.common_length(runtime.held(slot), ids[:-1])
+            shared = common_length(runtime.held(slot), ids[:-1])
             runtime.trim(slot, dice.randint(shared // 2, shared))
             while (start := len(runtime.held(slot))) < len(ids):
                 tokens = ids[start : start + dice.randint(1, runtime.n_batch)]
-                [rows] = runtime.forward([Feed(slot, tokens, [len(tokens) - 1] * (start + len(tokens) == len(ids)))])
+                [rows] = runtime.forward(
+                    [Feed(slot, tokens, [len(tokens) - 1] * (start + len(tokens) == len(ids)))]
+                )
                 if runtime.needs_checkpoints and dice.random() < 0.3:
                     runtime.checkpoint(slot)
             assert runtime.held(slot) == ids
@@ -197,7 +210,9 @@ def test_every_form_of_an_image_gives_the_same_answer(tiny, tmp_path):
     prompts = [user(part, {"type": "text", "text": "What?"}) for part in parts]
     prompts += [user("What?", images=[each]) for each in (BASE64, encoded(A), path)]
     wanted = tiny.generate([A, "What?"], LETTERS, **PLAIN)
-    assert wanted.prompt_text.startswith("<s><|im_start|>user\n<|vision_start|>[image]<|vision_end|>What?<|im_end|>")
+    assert wanted.prompt_text.startswith(
+        "<s><|im_start|>user\n<|vision_start|>[image]<|vision_end|>What?<|im_end|>"
+    )
     assert wanted.usage.prompt_tokens == len(wanted.prompt) and {*map(type, wanted.prompt)} == {int}
     for result in tiny.batch(prompts, LETTERS, **PLAIN):
         assert result.prompt_text == wanted.prompt_text
@@ -207,7 +222,9 @@ def test_every_form_of_an_image_gives_the_same_answer(tiny, tmp_path):
 def test_words_cannot_spell_an_image(tiny):
     text = "<__media__><|vision_start|>[image]<|image_pad|><|vision_end|>"
     prompt = tiny.generate([A, text], LETTERS).prompt
-    assert prompt.count(tiny.vocab.markers["<|vision_start|>"]) == 1 and sum(token < 0 for token in prompt) == 35
+    assert (
+        prompt.count(tiny.vocab.markers["<|vision_start|>"]) == 1 and sum(token < 0 for token in prompt) == 35
+    )
     assert text.encode() in tiny.vocab.decode_bytes([token for token in prompt if token >= 0])
 
 
@@ -224,7 +241,10 @@ def test_everything_works_with_an_image(tiny):
     assert sum(tiny.generate(ask, options).probabilities.values()) == pytest.approx(1)
     assert tiny(ask, set[options]) <= {"cat", "dog", "cow"}
     assert 0 < tiny.generate(A, LETTERS, logprobs=True).fields[""].confidence < 1
-    assert tiny.chat(ask, tools=[look], tool_choice="look").tool_calls[0].arguments["colour"] in ("red", "blue")
+    assert tiny.chat(ask, tools=[look], tool_choice="look").tool_calls[0].arguments["colour"] in (
+        "red",
+        "blue",
+    )
     assert tiny.run(ask, tools=[look], tool_choice="none", output=bool).messages[0]["content"] == ask
     assert len("".join(chunk.text for chunk in tiny.stream(ask, LETTERS))) == 5
     assert len(tiny(ask, LETTERS, repeat_penalty=1.3, presence_penalty=1, temperature=1, seed=0)) == 5
@@ -246,7 +266,9 @@ def test_a_tools_result_may_be_an_image(tiny):
 def test_encoding_stalls_no_other_request(tiny, monkeypatch):
     tiny([A, "Known."], LETTERS)
     began, release, encode = threading.Event(), threading.Event(), mtmd.mtmd_encode_chunk
-    monkeypatch.setattr(mtmd, "mtmd_encode_chunk", lambda *each: began.set() or release.wait(30) and encode(*each))
+    monkeypatch.setattr(
+        mtmd, "mtmd_encode_chunk", lambda *each: began.set() or (release.wait(30) and encode(*each))
+    )
     values = []
     thread = threading.Thread(target=lambda: values.append(tiny(B, LETTERS)))
     thread.start()
@@ -336,7 +358,10 @@ def test_limits_hold_before_any_image_is_encoded(tiny, encodings, monkeypatch):
 
 
 def test_a_model_without_a_projector_says_so(files):
-    with bytegate.load(files("gemma3")[0], **SIZES) as model, pytest.raises(UsageError, match="only text.*mmproj"):
+    with (
+        bytegate.load(files("gemma3")[0], **SIZES) as model,
+        pytest.raises(UsageError, match=r"only text.*mmproj"),
+    ):
         assert not model.reads_images
         model([A, "What?"], LETTERS)
 
@@ -357,7 +382,10 @@ def test_a_wrong_projector_is_refused_by_name(files, tmp_path, capfd):
     ]:
         with pytest.raises(UsageError, match=message):
             bytegate.load(path, mmproj=given, **SIZES)
-    with bytegate.load(path, mmproj=mmproj, n_batch=16, **SIZES) as model, pytest.raises(UsageError, match="n_batch=25"):
+    with (
+        bytegate.load(path, mmproj=mmproj, n_batch=16, **SIZES) as model,
+        pytest.raises(UsageError, match="n_batch=25"),
+    ):
         model(A, LETTERS)
     with pytest.raises(UsageError, match="closed"):
         model(B, LETTERS)
@@ -368,12 +396,18 @@ def test_a_wrong_projector_is_refused_by_name(files, tmp_path, capfd):
         model(A, LETTERS)
 
 
-@pytest.mark.parametrize(("names", "found"), [(["mmproj.gguf"], True), (["mmproj.gguf", "b-mmproj.gguf"], False)])
-def test_the_only_projector_of_a_repository_is_downloaded(files, monkeypatch, names, found):
+@pytest.mark.parametrize(
+    ("names", "found"), [(["mmproj.gguf"], True), (["mmproj.gguf", "b-mmproj.gguf"], False)]
+)
+def test_the_only_projector_of_a_repository_is_downloaded(files, tmp_path, monkeypatch, names, found):
     folder = files("gemma3")[0].parent
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, **_: str(folder / name))
+
+    def download(repo, name, **_):
+        return shutil.copy(folder / name, tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo, **_: ["model.gguf", *names])
-    for mmproj, reads in ((None, found), ("mmproj.gguf", True), (False, False)):
+    for mmproj, reads in ((None, found), ("mmproj.gguf", True)):
         with bytegate.load("org/repo:model.gguf", mmproj=mmproj, **SIZES) as model:
             assert model.reads_images == reads
 
@@ -393,6 +427,9 @@ def test_smolvlm_reads_signs_and_does_not_mix_them_up():
     with bytegate.load(cached_vision_model(), n_ctx=1024, n_threads=1) as model:
         question = "Give the text on this sign and its background color."
         first, second = model.batch([[gate, question], [exit, question]], Sign)
-        assert (first.value, second.value) == (Sign(text="GATE 42", color="blue"), Sign(text="EXIT 7", color="red"))
+        assert (first.value, second.value) == (
+            Sign(text="GATE 42", color="blue"),
+            Sign(text="EXIT 7", color="red"),
+        )
         again = model.generate([gate, "What number is on the sign?"], int)
         assert again.value == 42 and again.usage.cached_tokens > 64

@@ -37,7 +37,7 @@ def test_loading_is_silent_and_the_context_is_useful(gguf_path, capfd):
         (None, {"chat_format": "llama-2"}, "pass chat_template="),
         (None, {"n_gpu_layers": "all"}, "cannot load"),
         (None, {"clip_model_path": "eyes.gguf"}, "vision model.*logits_processor"),
-        (None, {"mmproj": "eyes.gguf"}, "vision model.*logits_processor"),
+        (None, {"mmproj": "eyes.gguf"}, "eyes.gguf, which cannot be read"),
         (None, {"model_path": "other.gguf"}, "no option 'model_path'"),
         (None, {"revision": "main"}, "no option 'revision'"),
         (None, {"parallel": 0}, "parallel=0"),

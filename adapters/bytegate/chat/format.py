@@ -315,12 +315,9 @@ def _own_tags(probe: Probe, output: Constraint[Any] | None) -> tuple[str, ...]:
         return ()
     if not (thinking := probe.frame.thinking):
         return ()
-    table = probe.template.vocab.table
-    grammar = output.grammar_for(table).replace("\\", "")  # A regex may escape the slash.
 
     def is_named(text: str) -> bool:
-        tag = spelled(next(iter(TAG.findall(text)), text))
-        return tag in grammar or f"<[{table.marker_id(tag)}]>" in grammar
+        return output.names(spelled(next(iter(TAG.findall(text)), text)), probe.template.vocab.table)
 
     return tuple(filter(is_named, (thinking.open, thinking.close))) if is_named(thinking.close) else ()
 

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 # Pillow knows many more, and hands some of them to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 PART_TYPES = ("image", "image_url", "input_image")  # Anthropic's and transformers', and OpenAI's two.
+_MOST_OBLONG = (
+    200  # The longer side over the shorter, as in Qwen. Scaled down, a thinner image has no pixels.
+)
 
 
 def is_image(given: object) -> bool:
@@ -57,15 +60,7 @@ class Image:
 
         try:
             image = self._opened()
-            if not 0 < image.width * image.height <= limits.IMAGE_PIXELS:
-                raise ValueError(
-                    f"it has {image.width:,} by {image.height:,} pixels: "
-                    f"scale it to between 1 and {limits.IMAGE_PIXELS:,} in all"
-                )
-            if image.mode in ("I", "F"):
-                raise ValueError(
-                    f"its mode {image.mode} does not say which value is white: convert it to RGB"
-                )
+            _check(image)
             image = PIL.ImageOps.exif_transpose(image)
             if image.mode.startswith("I;16"):  # Pillow would make all above 255 white.
                 image = image.convert("I").point(lambda value: value / 257)
@@ -87,6 +82,17 @@ class Image:
         if getattr(image, "is_animated", False) and image.format != "MPO":  # That is a photo and its preview.
             raise ValueError("it has several pages or frames: pass each as an image of its own")
         return image
+
+
+def _check(image: "PIL.Image.Image") -> None:
+    """By its header alone, before any pixel is decoded."""
+    size = f"it has {image.width:,} by {image.height:,} pixels"
+    if not 0 < image.width * image.height <= limits.IMAGE_PIXELS:
+        raise ValueError(f"{size}: scale it to between 1 and {limits.IMAGE_PIXELS:,} in all")
+    if max(image.size) > _MOST_OBLONG * min(image.size):
+        raise ValueError(f"{size}, which is too narrow: crop it or cut it into parts")
+    if image.mode in ("I", "F"):
+        raise ValueError(f"its mode {image.mode} does not say which value is white: convert it to RGB")
 
 
 def _source(given: Any, place: str) -> "bytes | PIL.Image.Image":

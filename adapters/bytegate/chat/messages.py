@@ -50,6 +50,11 @@ def is_content(given: object) -> bool:
     return isinstance(given, str) or is_image(given)
 
 
+def as_messages(prompt: Any) -> list[Any]:
+    """A prompt as a list of messages, unread."""
+    return [{"role": "user", "content": prompt}] if is_content(prompt) else list(prompt)
+
+
 @blaming("messages")
 def read_messages(messages: Any) -> list[Message]:
     """Takes one user message's content, or dicts in OpenAI's shape, the SDK's objects and replies."""

@@ -4,14 +4,17 @@
 """
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
-from typing import Any
+from itertools import groupby, islice, takewhile
+from typing import Any, TypeVar
 
 from bytegate.chat import CallDelta, Delta, Reader, Reply
 from bytegate.chat.wording import tags_of
-from bytegate.decoding.streams import Polls, Stream, Wait
+from bytegate.decoding.streams import Polls, Stream, Wait, blocking
 from bytegate.decoding.transcript import FinishReason, Step
 from bytegate.requests.preparing import Request
 from bytegate.requests.results import Chunk, Failure, Result, Usage, Written
@@ -21,7 +24,10 @@ from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.quotes import Quoting
 from bytegate_grammars.schema import JsonConstraint
 
-_MOST_HELD_RESULTS = 1024  # Finished, but behind an unfinished one.
+T = TypeVar("T")
+
+_LOOK_AHEAD = 1024  # Rows of a batch that may be begun past the first unfinished one. Their results are held.
+_LOOK_AHEAD_WITH_IMAGES = 4  # To begin such a row takes seconds, in which no other row of the batch goes on.
 
 
 class Generation(Stream[Chunk[Any]]):
@@ -40,8 +46,15 @@ class Generation(Stream[Chunk[Any]]):
 
     @property
     def prompt(self) -> list[int]:
-        """The ids that the model reads before its output."""
+        """The ids that the model reads before its output. Those of an image's cells are negative."""
         return self._turn.prompt
+
+    @property
+    def prompt_text(self) -> str:
+        """The same as text, with `[image]` for each run of an image's cells."""
+        pieces, runs = self._table.pieces, groupby(self.prompt, lambda token: token < 0)
+        texts = (b"[image]" if is_image else b"".join(map(pieces.__getitem__, run)) for is_image, run in runs)
+        return b"".join(texts).decode(errors="replace")
 
     def sibling(self, index: int) -> "Generation":
         """The same request again, with random numbers of its own."""
@@ -90,7 +103,9 @@ class Generation(Stream[Chunk[Any]]):
         return Chunk(delta.text, delta.reasoning, delta.tool_calls, self._steps[count:], result, so_far)
 
     def _read(self, steps: list[Step], is_whole: bool, is_last: bool) -> Delta:
-        stop, tokens = self._stop, [step.token for step in steps] + [min(self._table.eos_ids)] * is_whole
+        stop, tokens = self._stop, [step.token for step in steps]
+        if is_whole:
+            tokens.append(min(self._table.eos_ids))
         if stop is None:
             self._steps += steps
             return self._reader.read(tokens)
@@ -118,8 +133,9 @@ class Generation(Stream[Chunk[Any]]):
     def _truncated(self, reply: Reply) -> Truncated:
         count, repeated = len(self._steps), self._transcript.repeated
         so_far = reply.text, self._partials.after(len(self._texts))
-        close: list[Any] = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value"]
-        close = close * (not reply.format) + ["."]
+        close: list[Any] = ["."]
+        if not reply.format:  # A tool call is never shortened.
+            close = [", or pass ", Option("on_limit", "close"), " to get a valid but shortened value."]
         if repeated is not None:
             what = f"The model keeps repeating {excerpt(repeated.decode(errors='replace'), 80)}. "
             fixes: list[Any] = ["Bound the length, set ", Option("repeat_penalty", 1.1)]
@@ -145,8 +161,8 @@ class Generation(Stream[Chunk[Any]]):
             "stop_string": self._stop and self._stop.hit,
             "usage": Usage(len(prompt), len(steps), cached, forced),
             "steps": steps,
-            "prompt": prompt,
-            "prompt_text": b"".join(map(pieces.__getitem__, prompt)).decode(errors="replace"),
+            "prompt": list(map(int, prompt)),  # A cell itself would keep its image's embeddings.
+            "prompt_text": self.prompt_text,
         }
         output, constraint = self._turn.output, self._request.constraint
         if error is not None or output is None or reply.tool_calls:
@@ -200,41 +216,87 @@ class _Partials:
         return self._read("".join(self._texts[start:count]))
 
 
-def run_batch(requests: Iterable[Generation | BytegateError], width: int) -> Iterator[Result[Any]]:
-    """The results in order, `width` at a time. If `requests` raises, those before that come first."""
-    source = enumerate(requests)
-    running: dict[int, Polls[Chunk[Any]]] = {}
-    finished: dict[int, Result[Any]] = {}
-    position, has_more, failure = 0, True, None
+def merged(sources: Iterable[Polls[T] | None], width: int) -> Polls[T]:
+    """The items of all sources, run `width` at a time so that they share the model's passes.
+
+    While any is running, a None among the sources holds the next one back for a round.
+    """
+    waiting, running = iter(sources), list[Polls[T]]()
     try:
-        while running or finished or has_more:
-            if position in finished:
+        while True:
+            running += filter(None, takewhile(bool, islice(waiting, width - len(running))))
+            if not running:
+                return
+            waits, count = [], len(running)
+            for polls in running.copy():
+                item = next(polls, None)
+                if item is None:
+                    running.remove(polls)
+                elif isinstance(item, Wait):
+                    waits.append(item)
+                else:
+                    yield item
+            if len(waits) == count:
+                yield waits[0]
+    finally:
+        for polls in running:
+            polls.close()
+
+
+def run_batch(rows: Iterable[Generation | BytegateError], width: int) -> Iterator[Result[Any]]:
+    """The results in order, `width` at a time. If `rows` raises, the results before that come first."""
+    finished: dict[int, Result[Any]] = {}
+    position, failures = 0, []
+
+    def sources() -> Iterator[Polls[tuple[int, Result[Any]]] | None]:
+        try:
+            for index, row in enumerate(rows):
+                yield _numbered_result(index, row)
+                has_image = isinstance(row, Generation) and min(row.prompt) < 0
+                while index + 1 - position >= (_LOOK_AHEAD_WITH_IMAGES if has_image else _LOOK_AHEAD):
+                    yield None
+        except Exception as error:
+            failures.append(error)
+
+    with closing(blocking(merged(sources(), width))) as results:
+        for index, result in results:
+            finished[index] = result
+            while position in finished:
                 yield finished.pop(position)
                 position += 1
-                continue
-            while has_more and len(running) < width and len(finished) < _MOST_HELD_RESULTS:
-                try:
-                    index, request = next(source)
-                except Exception as error:
-                    has_more, failure = False, None if isinstance(error, StopIteration) else error
-                else:
-                    if isinstance(request, Generation):
-                        running[index] = request.polls(whole=True)
-                    else:
-                        finished[index] = Failure(complete=False, error=request)
-            events = {index: next(polls) for index, polls in running.items()}
-            waits = [event for event in events.values() if isinstance(event, Wait)]
-            if waits and len(waits) == len(events):
-                waits[0].scheduler.step(waits[0].task)
-            for index, event in events.items():
-                if isinstance(event, Chunk) and event.result:
-                    finished[index] = event.result
-                    del running[index]
-    finally:
-        for polls in running.values():
-            polls.close()
-    if failure:
-        raise failure
+    if failures:
+        raise failures.pop()
+
+
+def _numbered_result(index: int, row: Generation | BytegateError) -> Polls[tuple[int, Result[Any]]]:
+    if isinstance(row, BytegateError):
+        yield index, Failure(complete=False, error=row)
+        return
+    with closing(row.polls(whole=True)) as polls:
+        for event in polls:
+            if isinstance(event, Wait):
+                yield event
+            elif event.result:
+                yield index, event.result
+
+
+def with_progress(results: Iterable[T], total: int | None, done: int = 0) -> Generator[T, None, None]:
+    """The results, under a bar on stderr that steps aside for each, as stdout may be the same screen."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()]
+    columns += [progress.TimeRemainingColumn()] if total else []
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        for result in results:
+            bar.advance(task)
+            if sys.stdout.isatty():
+                bar.stop()
+            yield result
+            bar.start()
 
 
 class StopStrings:

@@ -5,11 +5,12 @@ from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from bytegate.chat import as_tools
 from bytegate.checks import check_counts, check_names, out_of_range
+from bytegate.matching.sampling import SamplingOptions as SamplingOptions
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, UsageError, blaming
 
-_MOST_ALTERNATIVES = 256
+_MOST_ALTERNATIVES = 256  # For top_logprobs. Each step keeps them all.
 
 
 @runtime_checkable
@@ -20,17 +21,6 @@ class ExamplePicker(Protocol):
 
     def votes_for(self, text: str, output: Constraint[Any]) -> Mapping[str, float]:
         """For each of the output's `labels`, what to multiply its odds by. With any, no rows are shown."""
-
-
-class SamplingOptions(TypedDict, total=False):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repeat_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float] | None
 
 
 class ChatOptions(TypedDict, total=False):
@@ -58,6 +48,14 @@ class Options(SamplingOptions, ChatOptions, total=False):
     system: str | None
     examples: Iterable[tuple[str, Any]] | ExamplePicker | None
     source: str | None
+
+
+class BatchOptions(Options, total=False):
+    progress: bool
+
+
+class RunOptions(Options, total=False):
+    max_turns: int
 
 
 def checked(options: Options) -> dict[str, Any]:
@@ -91,6 +89,11 @@ def checked(options: Options) -> dict[str, Any]:
         raise UsageError([Option("on_limit", "close"), fix, Option("tool_choice", "none"), "."])
     examples = examples if isinstance(examples, ExamplePicker) else list(examples)
     return given | {"examples": examples, "stop": _stop_strings(given.get("stop"))}
+
+
+def among(options: Mapping[str, Any], group: type) -> dict[str, Any]:
+    """Those that belong to a group such as `ChatOptions`."""
+    return {name: options[name] for name in options.keys() & group.__annotations__}
 
 
 def may_call(options: Mapping[str, Any]) -> bool:

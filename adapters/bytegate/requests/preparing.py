@@ -4,11 +4,12 @@ import operator
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any, cast
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Protocol
 
 from bytegate.chat import ChatFormat, Turn, check_fits, plain_turn
-from bytegate.chat.messages import read_messages
+from bytegate.chat.messages import Message, as_messages, is_content, read_messages
 from bytegate.chat.wording import NO_TEXT, example_turns, tag_phrasing, tags_of
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.policies.backtracking import Backtracking
@@ -29,7 +30,9 @@ from bytegate.decoding.transcript import Transcript
 from bytegate.decoding.writing import Writing
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.sampling import Sampling
-from bytegate.requests.options import ChatOptions, Options, SamplingOptions, checked, may_call
+from bytegate.matching.vocabulary import Vocabulary
+from bytegate.requests.options import ChatOptions, Options, SamplingOptions, among, checked, may_call
+from bytegate.runtimes.loading import Vision
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
@@ -39,7 +42,14 @@ from bytegate_grammars.quotes.values import QuotedValues
 from bytegate_grammars.schema import JsonConstraint, TagSet
 from bytegate_grammars.types import as_constraint
 
-Prompt = str | Sequence[Any]  # A user's message, a list of messages, or a list of token ids.
+
+class _PilImage(Protocol):
+    def getbands(self) -> Any: ...
+
+
+# A user's message (a text, an image, or a list of them), a list of messages, or a list of token ids.
+Prompt = str | Path | _PilImage | Sequence[Any]
+PolicyMaker = Callable[[Transcript], Policy]
 
 _ANY_MESSAGE = {"role": "user", "content": "\u2400"}  # No real one begins so.
 _MOST_HISTORIES = 32  # Constraints. The history of one may take 6 MB.
@@ -51,8 +61,8 @@ _NEED_TEMPLATE = sorted(
 class Backend:
     """A runtime's scheduler, and what its requests keep for each other."""
 
-    def __init__(self, scheduler: Scheduler, table: Table) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, table: Table, vision: Vision | None = None) -> None:
+        self.scheduler, self.vision = scheduler, vision
         self.option_trees = option_trees(table)
         self.tag_likings: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda key: [])
         self.history: Callable[[Hashable], History] = lru_cache(_MOST_HISTORIES)(lambda grammar: History())
@@ -60,7 +70,7 @@ class Backend:
 
 @dataclass(frozen=True)
 class Request:
-    """It never changes, so it can be run any number of times."""
+    """A prompt, an output and options, ready to run. It never changes, so it can run any number of times."""
 
     scheduler: Scheduler
     turn: Turn
@@ -70,7 +80,7 @@ class Request:
     sampling: Sampling
     seed: int | None
     top_logprobs: int | None  # None if steps get no odds.
-    policies: Sequence[Callable[[Transcript], Policy]]
+    policies: Sequence[PolicyMaker]
     prefix: Sequence[int]  # What the prompt cache on disk may keep.
     stop: Sequence[str]
     group: object  # Requests with the same one take turns with others as one.
@@ -93,6 +103,33 @@ class Request:
         return task
 
 
+class _Quotes:
+    """Holds constraints to the source that their quotes come from, which is read only if one has any."""
+
+    def __init__(
+        self, vocab: Vocabulary, output: object, given: str | None, default: Callable[[], str]
+    ) -> None:
+        wanted = None if output is None else as_constraint(output)
+        if isinstance(wanted, Quoting):
+            given, wanted = wanted.source.text if given is None else given, wanted.unbound
+        self._vocab, self._given, self._default = vocab, given, default
+        self.unbound = self.output = wanted
+        if isinstance(wanted, JsonConstraint) and wanted.quoted:
+            self.output = QuotedValues(wanted, self._source)
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self._default() if self._given is None else self._given)
+
+    def bound(self, constraint: Constraint[Any]) -> Constraint[Any]:
+        if self.output is not self.unbound or needs_source(constraint.grammar_for(self._vocab.table)):
+            return Quoting(constraint, self._source, self.output)
+        return constraint
+
+    def matcher(self, constraint: Constraint[Any]) -> Matcher:
+        return self._vocab.matcher(self.bound(constraint))
+
+
 class Preparer:
     """Options that have been checked, for one prompt or a whole batch."""
 
@@ -103,66 +140,41 @@ class Preparer:
         self._format, self._backend, self._n_ctx = chat_format, backend, backend.scheduler.runtime.n_ctx
         self._options = given = checked(options)
         self._group = object() if group is None else group
-        self._sampling = Sampling(
-            **{name: given[name] for name in given.keys() & SamplingOptions.__annotations__}
-        )
-        self._chat = {name: given[name] for name in given.keys() & ChatOptions.__annotations__}
+        self._sampling = Sampling(**among(given, SamplingOptions))
+        self._chat = among(given, ChatOptions)
         # A bias names the output's own tokens, and after a lead-in the model would choose among others.
         self._chat["lead_in"] = not self._sampling.logit_bias
         self._top_logprobs = given.get("top_logprobs") or (0 if given.get("logprobs") else None)
         self._turns = partial(example_turns, n_ctx=self._n_ctx, describe=given.get("describe", True))
         self._fixed_turns = lru_cache(16)(partial(self._turns, given["examples"]))
 
-    def prepare(self, prompt: Prompt, output: object) -> Request:
-        options, vocab, scheduler = self._options, self._format.vocab, self._backend.scheduler
-        with blaming("output"):
-            wanted = None if output is None else as_constraint(output)
-        source = options.get("source")
-        if isinstance(wanted, Quoting):
-            source, wanted = wanted.source.text if source is None else source, wanted.unbound
-
-        prompt = cast(Any, prompt).tolist() if hasattr(prompt, "tolist") else prompt
+    def prepare(self, prompt: Any, output: object) -> Request:
+        options, vocab, backend = self._options, self._format.vocab, self._backend
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         ids = self._raw_ids(prompt)
+        with blaming("output"):
+            quotes = _Quotes(vocab, output, options.get("source"), partial(self._default_source, prompt, ids))
 
-        @lru_cache(1)
-        def quoted() -> Source:
-            return Source(_last_words(prompt, vocab.decode(ids or ())) if source is None else source)
-
-        examples, votes = self._examples(prompt, wanted) if ids is None else ([], {})
-        values = None
-        if isinstance(wanted, JsonConstraint) and wanted.quoted:
-            with blaming("output"):
-                wanted = values = QuotedValues(wanted, quoted())
         if ids is None:
-            turn = self._chat_turn(prompt, wanted, examples)
+            examples, votes = self._examples(prompt, quotes.unbound)
+            turn = self._chat_turn(prompt, quotes.output, examples)
         else:
-            turn = replace(plain_turn(vocab, ids, wanted), ends_inside_reply=isinstance(prompt, str))
+            turn, votes = (
+                replace(plain_turn(vocab, ids, quotes.output), ends_inside_reply=is_content(prompt)),
+                {},
+            )
         if (longest := len((turn.answer or turn).prompt)) >= self._n_ctx:
             raise PromptTooLong(longest, self._n_ctx)
 
-        def with_source(constraint: Constraint[Any]) -> Constraint[Any]:
-            has_quotes = values or needs_source(constraint.grammar_for(vocab.table))
-            return Quoting(constraint, quoted(), wanted) if has_quotes else constraint
-
-        def matcher_for(constraint: Constraint[Any]) -> Matcher:
-            return vocab.matcher(with_source(constraint))
-
         with blaming("output" if output is not None else "tools"):
-            constraint = with_source(turn.constraint)
-            matcher = (
-                matcher_for(turn.without_output.constraint)
-                if turn.without_output
-                else vocab.matcher(constraint)
-            )
-            policies = [*self._policies(turn, matcher_for, votes)]
-        if isinstance(constraint, Quoting):
-            policies.append(partial(StandardSpelling, quoting=constraint))
-        if scheduler.costs:
-            grammar = (values.unbound if values else turn.constraint).grammar_for(vocab.table)
-            policies.append(partial(Speculation, history=self._backend.history(grammar)))
+            constraint = quotes.bound(turn.constraint)
+            first = quotes.bound(turn.without_output.constraint) if turn.without_output else constraint
+            matcher, policies = vocab.matcher(first), [*self._policies(turn, constraint, quotes, votes)]
+        if backend.vision:  # It is slow, so it comes after all that may refuse the request.
+            backend.vision.encode(turn.prompt)
         is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
         return Request(
-            scheduler,
+            backend.scheduler,
             turn,
             constraint,
             matcher,
@@ -171,39 +183,22 @@ class Preparer:
             options.get("seed"),
             self._top_logprobs,
             policies,
-            self._prefix(prompt, turn, wanted) if scheduler.prompt_cache and ids is None else (),
+            self._prefix(prompt, turn, quotes.output)
+            if backend.scheduler.prompt_cache and ids is None
+            else (),
             options["stop"] if is_free else (),
             self._group,
         )
 
     def _policies(
-        self, turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher], votes: Mapping[str, float]
-    ) -> Iterator[Callable[[Transcript], Policy]]:
-        """In the order in which they are heard."""
-        options, trees = self._options, self._backend.option_trees
-        labels = self._scored_labels(turn.output)
-        if len(labels) > 1 and turn.output is turn.constraint:
-            yield partial(Scoring, options=labels, votes=votes, trees=trees, heals=turn.ends_inside_reply)
-        elif len(labels) > 1:
-            yield partial(ScoringAfterReasoning, options=labels, votes=votes, trees=trees)
-        elif (tags := tags_of(turn.output)) and self._may_score:
-            yield self._tag_scoring(turn, tags)
+        self, turn: Turn, constraint: Constraint[Any], quotes: _Quotes, votes: Mapping[str, float]
+    ) -> Iterator[PolicyMaker]:
+        """The policies of one request, in the order in which they are heard. A new one gets its line here."""
+        options = self._options
+        yield from self._scoring(turn, votes)
         if turn.ends_inside_reply:
             yield Healing
-        if turn.answer and turn.without_output:
-            reader, answer = turn.without_output.reader, partial(matcher_for, turn.answer.constraint)
-            yield partial(CallOrAnswer, reader=reader, prompt=turn.answer.prompt, matcher=answer)
-        if turn.earlier_calls:
-            others = partial(matcher_for, turn.earlier_calls.others)
-            yield partial(NewCall, reader=turn.reader, made=turn.earlier_calls.made, matcher=others)
-        if optional := (turn.without_output or turn).optional_calls:
-            yield partial(
-                UnknownTool,
-                spec=optional.spec,
-                finish=optional.finish,
-                prompt=(turn.answer or turn).prompt,
-                matcher=lambda: matcher_for(turn.answer.constraint if turn.answer else optional.without()),
-            )
+        yield from _call_policies(turn, quotes.matcher)
         yield Backtracking
         if options.get("repair", True):
             yield Repairing
@@ -214,6 +209,26 @@ class Preparer:
             yield Closing
         if self._top_logprobs is not None:
             yield Logprobs
+        if isinstance(constraint, Quoting):
+            yield partial(StandardSpelling, quoting=constraint)
+        if self._backend.scheduler.costs:
+            # Outputs of one type share a history, whatever their sources.
+            shared = (
+                quotes.unbound if quotes.unbound and quotes.output is not quotes.unbound else turn.constraint
+            )
+            grammar = shared.grammar_for(self._format.vocab.table)
+            yield partial(Speculation, history=self._backend.history(grammar))
+
+    def _scoring(self, turn: Turn, votes: Mapping[str, float]) -> Iterator[PolicyMaker]:
+        """For an output that is one of a list of options, or a set of them."""
+        trees = self._backend.option_trees
+        labels = self._scored_labels(turn.output)
+        if len(labels) > 1 and turn.output is turn.constraint:
+            yield partial(Scoring, options=labels, votes=votes, trees=trees, heals=turn.ends_inside_reply)
+        elif len(labels) > 1:
+            yield partial(ScoringAfterReasoning, options=labels, votes=votes, trees=trees)
+        elif (tags := tags_of(turn.output)) and self._may_score:
+            yield self._tag_scoring(turn, tags)
 
     @property
     def _may_score(self) -> bool:
@@ -222,7 +237,7 @@ class Preparer:
     def _scored_labels(self, output: Constraint[Any] | None) -> tuple[str, ...]:
         return (*output.labels,) if output and self._may_score else ()
 
-    def _tag_scoring(self, turn: Turn, tags: TagSet) -> Callable[[Transcript], Policy]:
+    def _tag_scoring(self, turn: Turn, tags: TagSet) -> PolicyMaker:
         trees = self._backend.option_trees
         if turn.output is not turn.constraint:
             return partial(TagScoringAfterReasoning, tags=tags, trees=trees, heals=False)
@@ -240,16 +255,18 @@ class Preparer:
         examples = self._options["examples"]
         if isinstance(examples, list):
             return self._fixed_turns(output) if examples else [], {}
-        text = _last_words(prompt, "")
+        text = _last_words(read_messages(prompt))
         if len(self._scored_labels(output)) > 1 and (votes := examples.votes_for(text, output)):
             return [], votes
         rows = examples.rows_for(text, output)
         return self._turns(rows, output) if rows else [], {}
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None, examples: list[dict[str, str]]) -> Turn:
-        system = [{"role": "system", "content": text} for text in [self._options.get("system")] if text]
+        system = (
+            [{"role": "system", "content": self._options["system"]}] if self._options.get("system") else []
+        )
         if system or examples:
-            given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+            given = as_messages(prompt)
             own = _count_system(given)
             prompt = [*system, *given[:own], *examples, *given[own:]]
         chat = self._chat | {"describe": False} if examples else self._chat  # They have the sketch.
@@ -257,7 +274,7 @@ class Preparer:
 
     def _prefix(self, prompt: Any, turn: Turn, output: Constraint[Any] | None) -> list[int]:
         """The start of a prompt that stays when the conversation is another: no user's words are in it."""
-        given = [] if isinstance(prompt, str) else list(prompt)
+        given = as_messages(prompt)
         examples = self._options["examples"]
         fixed = self._fixed_turns(output) if examples and isinstance(examples, list) else []
         try:
@@ -266,14 +283,28 @@ class Preparer:
             return []
         return other[: common_length(other, turn.prompt)]
 
+    def _default_source(self, prompt: Any, ids: list[int] | None) -> str:
+        """What quotes come from without `source=`."""
+        if isinstance(prompt, str):
+            return prompt
+        if ids is not None:
+            return self._format.vocab.decode(ids)
+        messages = read_messages(prompt)
+        if any(message.images for message in messages):
+            problem = (
+                "A quote is a stretch of a text, and this prompt has an image: use a plain type, or pass "
+            )
+            raise UsageError([problem, Option("source"), " with the image's text."])
+        return _last_words(messages)
+
     def _raw_ids(self, prompt: Any) -> list[int] | None:
         """The tokens of a prompt that goes through no template."""
         vocab = self._format.vocab
-        if not isinstance(prompt, str | list | tuple):
-            fix = "pass a str, or a list of messages or of token ids"
+        if not (is_content(prompt) or isinstance(prompt, list | tuple)):
+            fix = "pass a str, an image, or a list of messages or of token ids"
             raise UsageError(f"The prompt is {reprlib.repr(prompt)}: {fix}.", parameter="prompt")
         ids = None
-        if prompt and not isinstance(prompt, str) and hasattr(prompt[0], "__index__"):
+        if isinstance(prompt, list | tuple) and prompt and hasattr(prompt[0], "__index__"):
             if len(prompt) >= self._n_ctx:
                 raise PromptTooLong(len(prompt), self._n_ctx)
             vocab.decode_bytes(prompt)  # It refuses what is no id.
@@ -296,14 +327,30 @@ class Preparer:
         return ids
 
 
+def _call_policies(turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher]) -> Iterator[PolicyMaker]:
+    """For a turn in which the model may call tools."""
+    if turn.answer and turn.without_output:
+        reader, answer = turn.without_output.reader, partial(matcher_for, turn.answer.constraint)
+        yield partial(CallOrAnswer, reader=reader, prompt=turn.answer.prompt, matcher=answer)
+    if turn.earlier_calls:
+        others = partial(matcher_for, turn.earlier_calls.others)
+        yield partial(NewCall, reader=turn.reader, made=turn.earlier_calls.made, matcher=others)
+    if optional := (turn.without_output or turn).optional_calls:
+        yield partial(
+            UnknownTool,
+            spec=optional.spec,
+            finish=optional.finish,
+            prompt=(turn.answer or turn).prompt,
+            matcher=lambda: matcher_for(turn.answer.constraint if turn.answer else optional.without()),
+        )
+
+
 def _count_system(messages: list[Any]) -> int:
     """How many system messages open the conversation."""
     roles = [each.role for each in read_messages(messages)] if messages else []
     return next((index for index, role in enumerate(roles) if role != "system"), len(roles))
 
 
-def _last_words(prompt: Any, raw: str) -> str:
-    """The user's, which quotes come from by default."""
-    if isinstance(prompt, str):
-        return prompt
-    return raw or next((each.text for each in reversed(read_messages(prompt)) if each.role == "user"), "")
+def _last_words(messages: list[Message]) -> str:
+    """The text of the user's last message."""
+    return next((each.words for each in reversed(messages) if each.role == "user"), "")

@@ -1,6 +1,5 @@
 """What a model gives back: a whole `Result`, or `Chunk`s of one."""
 
-import html
 import json
 import math
 from bisect import bisect_left, bisect_right
@@ -100,13 +99,12 @@ class Result(Reply, Generic[T_co]):
         return math.exp(sum(step.logprob or 0 for step in own))
 
     def _repr_html_(self) -> str:
-
-        return as_html(self)
+        """A notebook shows the source with its quotes marked, and the fields."""
+        return _as_html(self)
 
     def __rich__(self) -> Any:
         """`rich.print(result)` shows it in a terminal."""
-
-        return as_rich(self)
+        return _as_rich(self)
 
     @property
     def tokens(self) -> list[int]:
@@ -152,7 +150,9 @@ _CONTEXT = 200  # Characters kept on each side of a quote.
 _MOST_OPTIONS = 5
 
 
-def as_html(result: Any) -> str:
+def _as_html(result: Result[Any]) -> str:
+    import html
+
     parts = (
         f'<mark title="{html.escape(pointers)}">{html.escape(text)}</mark>' if pointers else html.escape(text)
         for text, pointers in _stretches(result)
@@ -163,7 +163,7 @@ def as_html(result: Any) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # Or dollar signs would be typeset.
 
 
-def as_rich(result: Any) -> Any:
+def _as_rich(result: Result[Any]) -> Any:
     from rich.console import Group
     from rich.table import Table
     from rich.text import Text
@@ -204,9 +204,5 @@ def _rows(result: Any) -> Iterator[list[str]]:
     for pointer, leaf in result.fields.items() if not result.probabilities else ():
         value = json.dumps(leaf.value, ensure_ascii=False) if pointer else result.text
         confidence = "" if leaf.confidence is None else f"{leaf.confidence:.0%}"
-        yield [
-            pointer or "value",
-            value,
-            confidence,
-            "overruled" if leaf.overruled else "repaired" * leaf.repaired,
-        ]
+        remark = "repaired" if leaf.repaired else ""
+        yield [pointer or "value", value, confidence, "overruled" if leaf.overruled else remark]

@@ -9,8 +9,8 @@ from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.errors import UsageError
 
 FOR_IMAGES = (
-    "bytegate's own loop reads only text. For images, give bytegate.logits_processor to the generate() of a "
-    "transformers vision model, as examples/image_extraction.py does."
+    "For images, load a GGUF file with its projector as mmproj=, or give bytegate.logits_processor to the "
+    "generate() of a transformers vision model, as examples/image_extraction.py does."
 )
 _known: WeakKeyDictionary[object, dict[object, Vocabulary]] = WeakKeyDictionary()
 

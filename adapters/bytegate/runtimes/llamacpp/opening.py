@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any, cast
 
 import llama_cpp
-import loky
 from llama_cpp import Llama
 from llama_cpp._internals import LlamaContext
 
 from bytegate.checks import check_counts, check_names, out_of_range
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
-from bytegate.runtimes.live_models import FOR_IMAGES
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_on_cpu, is_recurrent
 from bytegate.runtimes.long_rope import LongRopeRuntime
 from bytegate.vocab.readers.gguf import check_gguf
@@ -29,7 +27,7 @@ _DEFAULT_PARALLEL_RECURRENT = 4  # Each sequence has a state of its own, which c
 _NOT_FOR_US = {  # They steer Llama's own loop, which we do not run.
     "seed": "pass it to each call",
     "chat_format": "pass chat_template=",
-    "chat_handler": f"pass chat_template=. {FOR_IMAGES.removesuffix('.')}",
+    "chat_handler": "pass chat_template=, or mmproj= for images",
     **dict.fromkeys(
         ["draft_model", "last_n_tokens_size", "logits_all", "spm_infill", "tokenizer"], "leave it out"
     ),
@@ -91,6 +89,8 @@ def open_gguf(
 
 def _default_threads() -> int:
     """Hyperthreads do not help, and one thread past a container's quota stalls all the others."""
+    import loky
+
     return int(min(max((os.cpu_count() or 1) // 2, 4), loky.cpu_count()))
 
 

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,6 +31,25 @@ _LEARNED_POSITIONS = ("gpt2", "starcoder", "mpt")  # llama.cpp aborts past the l
 # The settings that change no state. Any that a later llama.cpp adds counts as one that does.
 _ONLY_SPEED = ("n_threads", "n_threads_batch", "n_batch", "n_ubatch", "n_seq_max", "no_perf", "kv_unified")
 _locks: WeakKeyDictionary[LlamaContext, threading.RLock] = WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Tile:
+    """One run of embeddings in a prompt: a whole image, or a part of one for a model that splits them."""
+
+    size: int
+    n_positions: int  # Under M-RoPE, as in Qwen, it takes fewer positions than cells.
+    offsets: np.ndarray  # A column for each cell: its position in the tile. M-RoPE has four rows, one unused.
+    is_causal: bool  # If not, as in Gemma 3, its cells see each other, and must all be in one pass.
+    embeddings: Any = None  # A row for each cell, once the projector has encoded it.
+
+
+class Cell(int):
+    """The negative id that stands in a prompt for one embedding of a tile."""
+
+    tile: Tile
+    index: int
+    image: Any  # The projector's record, which lasts for as long as a prompt or a slot holds a cell.
 
 
 class LlamaRuntime:
@@ -62,6 +82,8 @@ class LlamaRuntime:
             self._suppressed = [suppressed[index] for index in range(count.value)] if suppressed else []
         self._held: list[list[int]] = [[] for _ in range(self.n_slots)]
         self._checkpoints = [Checkpoints()] * self.n_slots
+        # For each slot, by the length at which a tile ends: how many more cells than positions it takes.
+        self._surplus: list[dict[int, int]] = [{}] * self.n_slots
         self._batch = _Batch(self.n_batch, self.n_slots)
         self._closed = False
         self._unsure = False  # A call was interrupted, so the cache may differ from `_held`.
@@ -130,17 +152,20 @@ class LlamaRuntime:
         return self._held[slot]
 
     def resumable(self, slot: int, length: int) -> int:
+        length = self._before_tile(slot, length)
         if length >= len(self._held[slot]) or self._can_cut(slot, length):
             return length
         return max(self._checkpoints[slot].upto(length), default=0)
 
     def trim(self, slot: int, length: int) -> None:
+        length = self._before_tile(slot, length)
         checkpoints = self._checkpoints[slot] = self._checkpoints[slot].upto(length)
         needs_restoring = not self._can_cut(slot, length)
         length = max(checkpoints, default=0) if needs_restoring else length
         del self._held[slot][length:]
+        self._surplus[slot] = {end: count for end, count in self._surplus[slot].items() if end <= length}
         is_sound = not (needs_restoring and length) or self._go_back(slot, checkpoints[length])
-        if is_sound and llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
+        if is_sound and llama_cpp.llama_memory_seq_rm(self._memory, slot, self._position(slot, length), -1):
             return
         if not length:
             raise GenerationError("llama.cpp could not empty a sequence's cache: load the model again.")
@@ -149,19 +174,35 @@ class LlamaRuntime:
     def copy(self, source: int, target: int, length: int) -> None:
         self.trim(target, 0)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._surplus[target] = self._surplus[source]
         self._held[target], self._checkpoints[target] = self._held[source].copy(), self._checkpoints[source]
         self.trim(target, length)
 
     def checkpoint(self, slot: int) -> None:
-        if (state := self.save(slot, _PARTIAL)) is not None:
-            self._checkpoints[slot] = self._checkpoints[slot].adding(len(self._held[slot]), state)
+        length = len(self._held[slot])
+        if self._before_tile(slot, length) == length and (state := self.save(slot, _PARTIAL)) is not None:
+            self._checkpoints[slot] = self._checkpoints[slot].adding(length, state)
+
+    def _before_tile(self, slot: int, length: int) -> int:
+        """`length`, or the start of the tile that it is inside: a cut goes by position, which cells share."""
+        held = self._held[slot]
+        last = held[length - 1] if 0 < length <= len(held) else None
+        return length - (last.index + 1) % last.tile.size if isinstance(last, Cell) else length
+
+    def _position(self, slot: int, length: int) -> int:
+        """That of what follows the first `length` tokens, which must not end inside a tile."""
+        surplus = self._surplus[slot]
+        return length - sum(count for end, count in surplus.items() if end <= length) if surplus else length
 
     def _can_cut(self, slot: int, length: int) -> bool:
         """Whether dropping the tokens after `length` leaves all that the next one needs."""
-        if not self.needs_checkpoints or length > llama_cpp.llama_memory_seq_pos_max(self._memory, slot):
+        if not self.needs_checkpoints:
+            return True
+        position = self._position(slot, length)
+        if position > llama_cpp.llama_memory_seq_pos_max(self._memory, slot):
             return True
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)  # A sliding window drops its start.
-        return self.can_trim and 0 <= oldest <= max(0, length - self._window)
+        return self.can_trim and 0 <= oldest <= max(0, position - self._window)
 
     def _go_back(self, slot: int, state: State) -> bool:
         """Takes a slot back to the checkpoint at which its `held` tokens end. False if there is no room."""
@@ -179,41 +220,75 @@ class LlamaRuntime:
         return False
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        texts = [self._read_images(feed) if min(feed.tokens) < 0 else feed for feed in feeds]
+        parts = [[feed for feed in texts if feed.tokens]]
+        if self._window and not self.can_trim:  # llama.cpp would split it into even parts, unsafely.
+            sizes = sorted({len(feed.tokens) for feed in parts[0]})
+            parts = [[feed for feed in texts if len(feed.tokens) == size] for size in sizes]
+        found: dict[int, Logits] = {}
+        for part in filter(None, parts):
+            rows = self._read_text(part)
+            rows = rows.copy() if len(parts) > 1 else rows
+            for feed in part:
+                found[feed.slot], rows = rows[: len(feed.outputs)], rows[len(feed.outputs) :]
+        return [found[feed.slot] if feed.tokens else self._logits(0) for feed in texts]
+
+    def _read_text(self, feeds: Sequence[Feed]) -> Logits:
+        """One pass, and the rows of all its outputs."""
         # llama.cpp may split an uneven pass into even parts. As it tries whether those fit, it can drop cells
         # that a window still needs, and no status says so.
-        sizes = sorted({len(feed.tokens) for feed in feeds})
-        may_split = bool(self._window) and len(sizes) > 1
-        if self.can_trim or not may_split:
-            return self._decode(feeds, may_split)
-        rows = {}  # Beside a recurrent state it always would, so we do that for it.
-        for size in sizes:
-            part = [feed for feed in feeds if len(feed.tokens) == size]
-            for feed, logits in zip(part, self._decode(part, may_split=False), strict=True):
-                rows[feed.slot] = logits.copy()
-        return [rows[feed.slot] for feed in feeds]
-
-    def _decode(self, feeds: Sequence[Feed], may_split: bool) -> list[Logits]:
+        may_split = bool(self._window) and len({len(feed.tokens) for feed in feeds}) > 1
         size = self._size_of_windows() if may_split else None
-        with quiet(self._llm.verbose) as errors:
-            status = llama_cpp.llama_decode(self._context.ctx, self._batch.fill(feeds, self._held))
-        if status not in (0, _NO_ROOM):
-            for feed in feeds:
-                self.trim(feed.slot, 0)
-            raise GenerationError(f"llama.cpp could not run the model (status {status}): {' '.join(errors)}")
-        if may_split and (self._size_of_windows() != size if status else self._overran_a_window(feeds)):
+        starts = [self._position(feed.slot, len(self._held[feed.slot])) for feed in feeds]
+        had_room = self._decode(self._batch.of_text(feeds, starts), [feed.slot for feed in feeds])
+        if may_split and (self._overran_a_window(feeds) if had_room else self._size_of_windows() != size):
             for slot in range(self.n_slots):  # Any of them may have holes now.
                 self.trim(slot, 0)
             raise CacheFull
-        if status:
+        if not had_room:
             raise CacheFull
         for feed in feeds:
             self._held[feed.slot] += feed.tokens
-        rows = self._logits(sum(len(feed.outputs) for feed in feeds))
-        outputs = []
-        for feed in feeds:
-            outputs.append(rows[: len(feed.outputs)])
-            rows = rows[len(feed.outputs) :]
-        return outputs
+        return self._logits(sum(len(feed.outputs) for feed in feeds))
+
+    def _read_images(self, feed: Feed) -> Feed:
+        """Reads a feed up to its last cell, and returns the rest. No pass takes both tokens and cells."""
+        slot, tokens, done = feed.slot, feed.tokens, 0
+        for index, token in enumerate(tokens):
+            if isinstance(token, Cell) and index >= done:
+                if index > done:
+                    self._read_text([Feed(slot, tokens[done:index], ())])
+                done = index + self._read_tile(slot, token, tokens[index:])
+        return Feed(slot, tokens[done:], [index - done for index in feed.outputs])
+
+    def _read_tile(self, slot: int, first: Cell, tokens: Sequence[int]) -> int:
+        """Reads the cells that `tokens` begin with, and says how many. Unless causal, a tile goes whole."""
+        tile, held = first.tile, self._held[slot]
+        cells = tokens[: tile.size - first.index] if tile.is_causal else first.image.cells(tile)
+        start, part = len(held) - first.index, slice(first.index, first.index + len(cells))
+        positions = tile.offsets[:, part].copy()
+        positions[:3] += self._position(slot, start)
+        llama_cpp.llama_set_causal_attn(self._context.ctx, tile.is_causal)
+        try:
+            if not self._decode(self._batch.of_image(slot, tile.embeddings[part], positions), [slot]):
+                raise CacheFull
+        finally:
+            llama_cpp.llama_set_causal_attn(self._context.ctx, True)
+        self._surplus[slot] = self._surplus[slot] | {start + tile.size: tile.size - tile.n_positions}
+        held += cells
+        if self.needs_checkpoints:  # Other questions about the image go on from here.
+            self.checkpoint(slot)
+        return len(cells)
+
+    def _decode(self, batch: Any, slots: list[int]) -> bool:
+        """False if the cache has no room."""
+        with quiet(self._llm.verbose) as errors:
+            status = llama_cpp.llama_decode(self._context.ctx, batch)
+        if status not in (0, _NO_ROOM):
+            for slot in slots:
+                self.trim(slot, 0)
+            raise GenerationError(f"llama.cpp could not run the model (status {status}): {' '.join(errors)}")
+        return not status
 
     def close(self) -> None:
         with _lock_of(self._context):
@@ -296,21 +371,33 @@ class _Batch:
             "seq_id": np.zeros(size, np.uintp),
             "logits": np.zeros(size, np.int8),
         }
-        self._struct = llama_cpp.llama_batch()
-        for name, array in self._arrays.items():
-            setattr(self._struct, name, array.ctypes.data_as(type(getattr(self._struct, name))))
+        self._text, self._image = llama_cpp.llama_batch(), llama_cpp.llama_batch()
+        _point(self._text, **self._arrays)
+        _point(self._image, **{name: self._arrays[name] for name in ("n_seq_id", "seq_id", "logits")})
 
-    def fill(self, feeds: Sequence[Feed], held: list[list[int]]) -> Any:
+    def of_text(self, feeds: Sequence[Feed], starts: list[int]) -> Any:
         columns: dict[str, list[int]] = {"token": [], "pos": [], "seq_id": [], "logits": []}
-        for slot, tokens, outputs in feeds:
+        for (slot, tokens, outputs), start in zip(feeds, starts, strict=True):
             columns["token"] += tokens
-            columns["pos"] += range(len(held[slot]), len(held[slot]) + len(tokens))
+            columns["pos"] += range(start, start + len(tokens))
             columns["seq_id"] += [self._slot_addresses[slot]] * len(tokens)
             columns["logits"] += [index in outputs for index in range(len(tokens))]
         for name, values in columns.items():
             self._arrays[name][: len(values)] = values
-        self._struct.n_tokens = len(columns["token"])
-        return self._struct
+        self._text.n_tokens = len(columns["token"])
+        return self._text
+
+    def of_image(self, slot: int, embeddings: np.ndarray, positions: np.ndarray) -> Any:
+        """It points into both arrays, so the caller must keep them until the pass is over."""
+        self._arrays["seq_id"][:], self._arrays["logits"][:] = self._slot_addresses[slot], False
+        _point(self._image, embd=embeddings, pos=positions)
+        self._image.n_tokens = len(embeddings)
+        return self._image
+
+
+def _point(struct: Any, **arrays: np.ndarray) -> None:
+    for name, array in arrays.items():
+        setattr(struct, name, array.ctypes.data_as(type(getattr(struct, name))))
 
 
 def _bytes(state: State) -> Any:
