@@ -65,7 +65,7 @@ class Reference:
             part.encode() if isinstance(part, str) else mtmd.mtmd_default_marker() for part in parts
         )
         bitmaps = [
-            mtmd.mtmd_bitmap_init(*part.size, ctypes.cast(part.tobytes(), ctypes.POINTER(ctypes.c_uint8)))
+            mtmd.mtmd_bitmap_init(*part.size, np.ctypeslib.as_ctypes(np.array(part).ravel()))
             for part in parts
             if not isinstance(part, str)
         ]
@@ -83,7 +83,7 @@ class Reference:
         assert len(result.steps) == 5
         for index in (0, 4):
             logits, step = self.logits(*prompt, result.text[:index]), result.steps[index]
-            assert step.logprob == pytest.approx(logits[step.token] - np.logaddexp.reduce(logits), abs=0.02)
+            assert step.logprob == pytest.approx(logits[step.token] - np.logaddexp.reduce(logits), abs=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ def test_so_are_those_after_going_back_to_any_place(pair):
                 if runtime.needs_checkpoints and dice.random() < 0.3:
                     runtime.checkpoint(slot)
             assert runtime.held(slot) == ids
-            np.testing.assert_allclose(rows[0], expected[which], atol=0.03)
+            np.testing.assert_allclose(rows[0], expected[which], atol=0.01)
 
 
 def test_the_reference_tells_images_and_their_order_apart(pair):
@@ -216,7 +216,7 @@ def test_every_form_of_an_image_gives_the_same_answer(tiny, tmp_path):
     assert wanted.usage.prompt_tokens == len(wanted.prompt) and {*map(type, wanted.prompt)} == {int}
     for result in tiny.batch(prompts, LETTERS, **PLAIN):
         assert result.prompt_text == wanted.prompt_text
-        assert result.steps[0].logprob == pytest.approx(wanted.steps[0].logprob, abs=0.02)
+        assert result.steps[0].logprob == pytest.approx(wanted.steps[0].logprob, abs=0.01)
 
 
 def test_words_cannot_spell_an_image(tiny):

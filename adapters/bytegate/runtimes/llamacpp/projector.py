@@ -120,7 +120,7 @@ class Projector:
         if not self._free.alive:
             raise UsageError(CLOSED)
         pixels, marker = image.pixels(), mtmd.mtmd_default_marker()
-        data: Any = ctypes.cast(pixels.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+        data: Any = np.asarray(pixels).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         bitmap: Any = mtmd.mtmd_bitmap_init(*pixels.size, data)
         chunks: Any = mtmd.mtmd_input_chunks_init()
         try:
