@@ -287,8 +287,9 @@ def with_progress(results: Iterable[T], total: int | None, done: int = 0) -> Gen
 
     columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()]
     columns += [progress.TimeRemainingColumn()] if total else []
+    console = Console(stderr=True)
     with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+        *columns, console=console, transient=console.is_terminal, redirect_stdout=False, refresh_per_second=2
     ) as bar:
         task = bar.add_task("", total=total, completed=done)
         for result in results:
