@@ -1,4 +1,6 @@
-"""JSON as text: loading it strictly, and following it as it grows.
+"""JSON as text: it is loaded strictly here, and followed as it grows.
+
+`JsonScan` is the one follower. Whatever needs to know where a JSON text stands listens to one, or extends it.
 
 >>> scan = JsonScan().after(b'{"pets": ["cat", "d')
 >>> scan.pointer, scan.inside, scan.open.start
@@ -12,7 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.escaping import excerpt
@@ -30,7 +32,25 @@ dump_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def pointer_to(*path: object) -> str:
-    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+    pointer = ""
+    for key in path:
+        pointer += "/" + str(key).replace("~", "~0").replace("/", "~1")
+    return pointer
+
+
+def steps_of(pointer: str) -> list[str]:
+    """The keys that a JSON pointer names, with an index as its digits."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
+def has_lone_surrogate(text: str, value: Any) -> bool:
+    """Whether a value that was loaded from `text` holds a character that UTF-8 cannot spell."""
+    try:
+        if "\\u" in text or not text.isascii():
+            dump_json(value).encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def load_json(text: str, *, finite: bool = True, unique: bool = True) -> Any:
@@ -98,10 +118,15 @@ class OpenValue(NamedTuple):
     closed: int = 0  # How many values have closed inside it.
     key: str | None = None  # In an object, the key whose value comes next,
     key_start: int | None = None  # and where that key begins.
+    state: Any = None  # What a subclass of `JsonScan` keeps about it.
+
+    @property
+    def wants_key(self) -> bool:
+        return self.first == BRACE and self.key is None
 
     @property
     def is_key(self) -> bool:
-        return self.parent is not None and self.parent.first == BRACE and self.parent.key is None
+        return self.parent is not None and self.parent.wants_key
 
     @property
     def path(self) -> Path:
@@ -115,24 +140,14 @@ class OpenValue(NamedTuple):
     @property
     def next_place(self) -> Path:
         """The index or key of the value that stands in it now, or comes next."""
-        return (self.closed,) if self.first == BRACKET else () if self.key is None else (self.key,)
+        if self.first == BRACKET:
+            return (self.closed,)
+        return () if self.key is None else (self.key,)
 
     @property
     def member_start(self) -> int:
         """Where it begins as an item or a member, so with its key."""
         return self.start if self.parent is None or self.parent.key is None else int(self.parent.key_start)
-
-    def begin(self, first: int, start: int) -> "OpenValue":
-        return OpenValue(self, first, start, self.depth + 1)
-
-    def close(self, text: Rope, end: int) -> "OpenValue":
-        """The parent, with this closed inside it."""
-        if self.is_key:
-            key = between(text, self.start + 1, end - 1)
-            with suppress(ValueError):
-                key = json.loads(f'"{key}"') if "\\" in key else key
-            return OpenValue._make((*self.parent[:5], key, self.start))
-        return OpenValue._make((*self.parent[:4], self.parent.closed + 1, None, None))
 
 
 Listener = Callable[[OpenValue, Rope, int], None]  # Hears of each value or key that closes, and its end.
@@ -168,15 +183,20 @@ class JsonScan:
     def pointer(self) -> str:
         return pointer_to(*self.path)
 
-    def after(self, piece: bytes, *, listener: Listener | None = None) -> Self:
+    def after(self, piece: bytes, *, listener: Listener | None = None) -> "JsonScan":
+        return JsonScan(*self._read(piece, listener))
+
+    def _read(self, piece: bytes, listener: Listener | None = None) -> tuple[OpenValue, Rope, bool]:
         value, escaped, offset = self.open, self.escaped, self.offset
         text = (self.text, offset, piece)
         at, size = 0, len(piece)
         while at < size:
             if value.first in b"\0{[":
-                byte, at = piece[at], at + 1
+                byte, start = piece[at], offset + at
+                at += 1
                 if byte not in b" \t\r\n:,]}":
-                    value = value.begin(byte, offset + at - 1)
+                    state = self._on_begin(value, byte, start)
+                    value = OpenValue(value, byte, start, value.depth + 1, 0, None, None, state)
                 if byte not in b"]}" or value.parent is None:
                     continue
             elif value.first == QUOTE:
@@ -191,11 +211,32 @@ class JsonScan:
                 break
             if listener:
                 listener(value, text, offset + at)
-            value = value.close(text, offset + at)
-        return type(self)(value, text, escaped)
+            value = self._close(value, text, offset + at)
+        return value, text, escaped
+
+    def _close(self, value: OpenValue, text: Rope, end: int) -> OpenValue:
+        """The parent of `value`, with that closed inside it."""
+        parent = value.parent
+        if not parent.wants_key:
+            return OpenValue(*parent[:4], parent.closed + 1, None, None, self._on_close(value, text, end))
+        key = between(text, value.start + 1, end - 1)
+        if "\\" in key:
+            with suppress(ValueError):
+                key = json.loads(f'"{key}"')
+        return OpenValue(*parent[:5], key, value.start, self._on_key(parent, key, value.start))
+
+    def _on_begin(self, parent: OpenValue, first: int, start: int) -> Any:
+        """For a subclass: the `state` of a value or a key that begins."""
+
+    def _on_key(self, parent: OpenValue, key: str, start: int) -> Any:
+        """For a subclass: the `state` of an object, once a key has closed in it."""
+
+    def _on_close(self, value: OpenValue, text: Rope, end: int) -> Any:
+        """For a subclass: the `state` of a value's parent, once that value has closed."""
 
 
 def between(text: Rope, start: int, end: int) -> str:
+    """The characters from the byte `start` up to the byte `end`."""
     pieces = [text[2]]
     while text[1] > start:
         text = text[0]
@@ -216,7 +257,7 @@ class Leaf(NamedTuple):
 
 
 def leaves(data: bytes) -> list[Leaf]:
-    """Of a whole JSON text, in order."""
+    """The leaves of a whole JSON text, in order."""
     found = []
 
     def note(value: OpenValue, text: Rope, end: int) -> None:
@@ -273,9 +314,10 @@ class PartialJson:
             if value.first == BRACKET:
                 inner = [[*closed, *inner]]
             else:
-                inner = [dict(closed, **{str(value.key): inner[0]} if inner else {})]
+                inner = [dict(closed) | ({value.key: inner[0]} if inner else {})]
             value = value.parent
-        return [*self._contents.get(0, ()), *inner, None][0]
+        whole = self._contents.get(0) or inner
+        return whole[0] if whole else None
 
     def _open_string(self) -> str:
         scan = self._scan

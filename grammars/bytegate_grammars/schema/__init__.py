@@ -17,15 +17,22 @@ from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import bare_labels, excerpt
 from bytegate_grammars.guards import compiling
-from bytegate_grammars.json_text import PartialJson, Path, dump_json, load_json, partial_json
+from bytegate_grammars.json_text import (
+    PartialJson,
+    Path,
+    dump_json,
+    has_lone_surrogate,
+    load_json,
+    partial_json,
+)
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, read
+from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, reached, read
 from bytegate_grammars.schema.domains import Array, Constants, Object, String
 from bytegate_grammars.schema.formats import QUOTED, Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
 from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
-from bytegate_grammars.schema.sketch import list_items, reached, sketch
+from bytegate_grammars.schema.sketch import list_items, sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
@@ -127,13 +134,13 @@ class JsonConstraint(Constraint[T_co]):
         return JsonConstraint(self._text, *options, self._whole or self, self._pointer + pointer)
 
     def watcher(self) -> Watcher | None:
-        return JsonWatcher.of(self.plan) if self.deferred or self.plan.has_free_keys else None
+        return JsonWatcher(self.plan) if self.deferred or self.plan.has_free_keys else None
 
     def parse(self, text: str) -> T_co:
         try:
             value = load_json(text)
-            if "\\u" in text or not text.isascii():
-                dump_json(value).encode()  # Refuses a lone surrogate.
+            if has_lone_surrogate(text, value):
+                raise ValueError("it holds a lone surrogate")
         except ValueError as error:
             raise GenerationError(f"The output is not valid JSON: {error}.", text) from None
         if not self.plan.validator.accepts(self._root, value):

@@ -11,8 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.guards import check_deadline
-from bytegate_grammars.schema.document import Schema
-from bytegate_grammars.schema.formats import Format
+from bytegate_grammars.schema.document import LARGEST_COUNT, Schema, reached
+from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
+
+if TYPE_CHECKING:
+    from bytegate_grammars.regexes import Translated
+
+UNBOUNDED = LARGEST_COUNT  # The `most` of a length or a count that has no limit.
 
 
 class Test(NamedTuple):
@@ -32,6 +37,7 @@ _PLAIN: dict[tuple[str, ...], Term] = {}  # Most schemas say only a type: solve 
 
 
 def term_of(schema: Schema | None) -> Term:
+    """The values of `schema`, past any bare `$ref`. A keyword that is missing allows anything."""
     while schema and len(keywords := schema.keywords) == 1:
         if "type" in keywords and len(types := keywords["type"]) == 1:
             return _PLAIN.get(types) or _PLAIN.setdefault(types, (Schema({"type": types}),))
@@ -55,8 +61,10 @@ def both(first: Term, second: Term) -> Term:
 
 
 def tested(term: Term, holds: bool, origin: Deferred) -> Term:
+    """The values for which `term` holds, or else fails."""
     if not term or term is NOTHING:
-        return term if holds else ANYTHING if term else NOTHING
+        is_always_true = not term
+        return ANYTHING if holds == is_always_true else NOTHING
     if len(term) == 1 and isinstance(test := term[0], Test):
         return (test._replace(holds=test.holds == holds),)
     return (Test(term, holds, origin, depth(term) + 1),)
@@ -66,20 +74,16 @@ def depth(term: Term) -> int:
     return max((part.depth for part in term if isinstance(part, Test)), default=0)
 
 
-def locate(term: Term, keyword: str, value: Any = None) -> list[Deferred]:
+def origin_of(part: Schema | Test, keyword: str) -> Deferred:
+    return part.origin if isinstance(part, Test) else Deferred(part.pointer, keyword)
+
+
+def locate(term: Term, keyword: str, value: Any = None) -> tuple[Deferred, ...]:
     """Where in the user's schema `term` gets `keyword` from."""
-    found = []
-    parts = list(term)
-    seen = set(parts)
-    for part in parts:
-        if isinstance(part, Schema) and keyword in part.keywords and value in (None, part.keywords[keyword]):
-            found.append(Deferred(part.pointer, keyword))
-        for inner in part.term if isinstance(part, Test) else part.in_place():
-            if inner not in seen:
-                seen.add(inner)
-                parts.append(inner)
-    origins = [part.origin if isinstance(part, Test) else Deferred(part.pointer, keyword) for part in term]
-    return found or origins[-1:] or [Deferred("", keyword)]
+    parts = reached(term, lambda part: part.term if isinstance(part, Test) else part.in_place())
+    schemas = [part for part in parts if isinstance(part, Schema) and keyword in part.keywords]
+    found = [each for each in schemas if value in (None, each.keywords[keyword])] or term[-1:]
+    return tuple(origin_of(each, keyword) for each in found) or (Deferred("", keyword),)
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -89,12 +93,6 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, fingerprint(item)) for key, item in value.items())
     return (bool, value) if isinstance(value, bool) else value
-
-
-if TYPE_CHECKING:
-    from bytegate_grammars.regexes import Translated
-
-UNBOUNDED = 2**64  # For a length or a count.
 
 
 def translated(pattern: str) -> "Translated":
@@ -144,9 +142,15 @@ class String(NamedTuple):
         patterns = union(self.patterns, other.patterns)
         if least > most or len(dict(patterns)) < len(patterns):
             return None
-        return String(
-            least, most, patterns, union(self.formats, other.formats), union(self.banned, other.banned)
-        )
+        formats, banned = union(self.formats, other.formats), union(self.banned, other.banned)
+        return String(least, most, patterns, formats, banned)
+
+
+def string_domain(keywords: Mapping[str, Any]) -> String | None:
+    patterns = ((keywords["pattern"], True),) if "pattern" in keywords else ()
+    formats = (keywords["format"],) if "format" in keywords else ()
+    least, most = keywords.get("minLength", 0), keywords.get("maxLength", UNBOUNDED)
+    return String(least, most, patterns, formats) if least <= most else None
 
 
 class Number(NamedTuple):
@@ -171,9 +175,18 @@ class Number(NamedTuple):
         if low > high or (low == high and low[1]) or {self.whole, other.whole} == {True, False}:
             return None
         a, b = self.step, other.step
-        step = a * (a / b).denominator if a and b else a or b
+        step = a * (a / b).denominator if a and b else a or b  # Their least common multiple.
         whole = other.whole if self.whole is None else self.whole
         return Number(low, high, whole, step, union(self.formats, other.formats))
+
+
+def number_domain(keywords: Mapping[str, Any], whole: bool) -> Number | None:
+    low = max((keywords.get("minimum", -math.inf), 0), (keywords.get("exclusiveMinimum", -math.inf), 1))
+    high = min((keywords.get("maximum", math.inf), 0), (keywords.get("exclusiveMaximum", math.inf), -1))
+    step = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None
+    own = keywords.get("format")
+    formats = (own,) if own and (own.is_number or own in (LAX_INTEGER, SCALED_INTEGER)) else ()
+    return Number(low, high, whole or None, step, formats) if low <= high else None
 
 
 class Array(NamedTuple):
@@ -195,6 +208,18 @@ class Array(NamedTuple):
         prefix = tuple(both(self.child(i), other.child(i)) for i in range(length))
         contains = union(self.contains, other.contains)
         return Array(prefix, both(self.rest, other.rest), least, most, self.unique or other.unique, contains)
+
+
+def array_domain(keywords: Mapping[str, Any]) -> Array | None:
+    prefix, rest = tuple(map(term_of, keywords.get("prefixItems", ()))), term_of(keywords.get("items"))
+    least = keywords.get("minItems", 0)
+    most = min(keywords.get("maxItems", UNBOUNDED), len(prefix) if rest is NOTHING else UNBOUNDED)
+    counts, contains = (keywords.get("minContains", 1), keywords.get("maxContains", UNBOUNDED)), []
+    if "contains" in keywords and counts != (0, UNBOUNDED):
+        least = max(least, counts[0])
+        contains.append((term_of(keywords["contains"]), *counts))
+    is_set = keywords.get("uniqueItems", False)
+    return Array(prefix, rest, least, most, is_set, tuple(contains)) if least <= most else None
 
 
 class Extras(NamedTuple):
@@ -220,8 +245,17 @@ class Object(NamedTuple):
     is_map: bool = False  # unless it also speaks of other keys.
 
     @property
+    def members(self) -> dict[str, Term]:
+        """A copy of `properties`, with the keys that are only required too."""
+        members = dict(self.properties)
+        for key in self.required:
+            if key not in members:
+                members[key] = self.child(key)
+        return members
+
+    @property
     def keys(self) -> list[str]:
-        return [*self.properties, *(key for key in self.required if key not in self.properties)]
+        return list(self.members)
 
     @property
     def patterns(self) -> list[str]:
@@ -238,9 +272,8 @@ class Object(NamedTuple):
         """The term for an unlisted key in which just these patterns are found."""
         term = ANYTHING
         for extras in self.extras:
-            for part in [part for pattern, part in extras.patterns if pattern in matched] or [
-                extras.otherwise
-            ]:
+            parts = [part for pattern, part in extras.patterns if pattern in matched]
+            for part in parts or [extras.otherwise]:
                 term = both(term, part)
         return term
 
@@ -248,13 +281,28 @@ class Object(NamedTuple):
         least, most = max(self.least, other.least), min(self.most, other.most)
         required = union(self.required, other.required)
         properties = {**self.properties, **other.properties}
-        for key in properties if self.extras or other.extras else self.properties.keys() & other.properties:
+        shared = properties if self.extras or other.extras else self.properties.keys() & other.properties
+        for key in shared:
             properties[key] = both(self.child(key), other.child(key))
         if max(least, len(required)) > most or any(properties.get(key) is NOTHING for key in required):
             return None
         extras, names = union(self.extras, other.extras), both(self.names, other.names)
         lists_keys, is_map = self.lists_keys or other.lists_keys, self.is_map or other.is_map
         return Object(properties, required, extras, names, least, most, lists_keys, is_map)
+
+
+def object_domain(keywords: Mapping[str, Any]) -> Object:
+    properties = {key: term_of(value) for key, value in keywords.get("properties", {}).items()}
+    patterns = [(pattern, term_of(value)) for pattern, value in keywords.get("patternProperties", {}).items()]
+    otherwise = term_of(keywords.get("additionalProperties"))
+    for pattern, term in patterns:
+        for key in filter(translated(pattern).matches, properties):
+            properties[key] = both(properties[key], term)
+    extras = (Extras(tuple(patterns), otherwise),) if patterns or otherwise else ()
+    required, names = keywords.get("required", ()), term_of(keywords.get("propertyNames"))
+    least, most = keywords.get("minProperties", 0), keywords.get("maxProperties", UNBOUNDED)
+    is_map = not keywords.keys().isdisjoint(("additionalProperties", "patternProperties", "propertyNames"))
+    return Object(properties, required, extras, names, least, most, bool(properties), is_map)
 
 
 Domain = Constants | String | Number | Array | Object

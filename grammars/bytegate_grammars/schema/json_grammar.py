@@ -1,4 +1,4 @@
-"""Writing a plan as Lark.
+"""A plan is written here as Lark.
 
 The engine's lexer is greedy and never backs up, so every rule cuts text at the same places: a bracket, a
 comma, a key, a scalar. A key takes its colon along, unless blanks may surround that.
@@ -7,6 +7,7 @@ comma, a key, a scalar. A key takes its colon along, unless blanks may surround 
 from itertools import combinations
 from typing import NamedTuple
 
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, String, Term
@@ -83,7 +84,10 @@ class JsonGrammar:
 
     def several(self, item: str, least: int, most: int) -> str:
         """From `least`, but at least one, to `most` items."""
-        return item + _repeated(f" ({self.comma} {item})", max(least - 1, 0), most - (most < UNBOUNDED))
+        more, least = f"{item} ({self.comma} {item})", max(least - 1, 0)
+        if most > limits.LENGTH:  # No output is this long.
+            return f"{more}{{{least},}}" if least else f"{more}*"
+        return f"{more}{{{least},{most - 1}}}" if most > 1 else item
 
     def items(self, form: Form, domain: Array) -> str:
         if form.hit is not None:
@@ -99,9 +103,7 @@ class JsonGrammar:
             fixed = len(domain.prefix)
             text = self.symbol(terms[count - 1])
             if count > fixed:
-                text = self.several(
-                    text, domain.least - fixed, domain.most - fixed * (domain.most < UNBOUNDED)
-                )
+                text = self.several(text, domain.least - fixed, domain.most - fixed)
             for i in reversed(range(count - 1)):
                 more = f"{self.comma} {text}" if i + 1 < domain.least else f"({self.comma} {text})?"
                 text = self.writer.rule(f"{self.symbol(terms[i])} {more}", "items")
@@ -117,7 +119,7 @@ class JsonGrammar:
                     member + after.get(used | {member}, "") for member in members if member not in used
                 ]
                 rule = self.writer.either(options, "set")
-                after[used] = f" ({self.comma} {rule})" + "?" * (count >= domain.least)
+                after[used] = f" ({self.comma} {rule})" + ("?" if count >= domain.least else "")
         return rule
 
     def key(self, key: str) -> str:
@@ -167,7 +169,7 @@ class JsonGrammar:
         top = min(len(listed), domain.most if domain.most < UNBOUNDED else domain.least)
         rest: dict[int, str] = {}  # What may follow so many keys. A missing count leads nowhere.
         for count in range(top + 1):
-            least, most = domain.least - count, domain.most - count * (domain.most < UNBOUNDED)
+            least, most = domain.least - count, domain.most - count
             if extra and most:
                 text = f"{self.comma if count else ''} {self.several(extra, least, most)}"
                 rest[count] = self.writer.rule(text if least > 0 else f"({text})?", "members")
@@ -182,9 +184,3 @@ class JsonGrammar:
                 if options:
                     rest[count] = self.writer.either(options, "members")
         return rest[0]
-
-
-def _repeated(group: str, least: int, most: int) -> str:
-    if most >= 2**31 - 1:  # No output is this long.
-        return group + (f"{{{least},}}" if least else "*")
-    return f"{group}{{{least},{most}}}" if most else ""

@@ -8,7 +8,7 @@ They also copy whatever looks like an answer, so nothing here does: no list of o
 import json
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from bytegate_grammars import limits
 from bytegate_grammars.escaping import bare_labels, listing, shortened
 from bytegate_grammars.guards import compiling
-from bytegate_grammars.schema.document import Schema
+from bytegate_grammars.schema.document import Schema, reached
 from bytegate_grammars.schema.domains import (
     NOTHING,
     UNBOUNDED,
@@ -32,7 +32,7 @@ from bytegate_grammars.schema.domains import (
     term_of,
     translated,
 )
-from bytegate_grammars.schema.expansion import Expander
+from bytegate_grammars.schema.solver import Expander
 
 _MOST_DEPTH = 8
 _LEAST_SHARE = 60  # With less room than this for each note and list of options, fewer levels are shown.
@@ -98,9 +98,7 @@ class _Sketcher:
         return text
 
     def value(self, term: Term, sources: list[Schema], splits: int = _SPLITS) -> str:
-        own = reached(
-            sources, lambda schema: [*schema.keywords.get("allOf", ()), schema.keywords.get("$ref")]
-        )
+        own = reached(sources, lambda schema: schema.children({"allOf", "$ref"}))
         if any(schema.is_quoted for schema in own):
             kinds = [kind for kind in map(kind_of, self.meant(term)) if kind != "string"]
             options = [
@@ -192,15 +190,6 @@ _STRING = term_of(Schema({"type": ("string",)}))
 
 def _under(sources: list[Schema], keyword: str) -> list[Any]:
     return [schema.keywords[keyword] for schema in sources if keyword in schema.keywords]
-
-
-def reached(sources: list[Schema], inner: Callable[[Schema], Iterable[Schema | None]]) -> list[Schema]:
-    found, seen = list(sources), set(sources)
-    for schema in found:
-        more = [each for each in inner(schema) if each and each not in seen]
-        seen.update(more)
-        found += more
-    return found
 
 
 def _branches(term: Term) -> list[tuple[Term, Schema]]:

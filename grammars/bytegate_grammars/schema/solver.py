@@ -1,8 +1,17 @@
-"""Taking one term's values out of another's: `not`, `oneOf` and `if` as plain unions, where they can be."""
+"""A term is solved here into a union of cases, one level deep: items and properties stay terms.
 
+`Expander` multiplies out `allOf`, `anyOf` and the like. `Solver` then subtracts what `not`, `oneOf` and `if`
+exclude. Where either would take too many cases, the keyword becomes a deferred check.
+"""
+
+import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from bytegate_grammars import limits
 from bytegate_grammars.constraint import Deferred
+from bytegate_grammars.schema import domains
+from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import (
     ANYTHING,
     NOTHING,
@@ -15,17 +24,207 @@ from bytegate_grammars.schema.domains import (
     Object,
     String,
     Term,
+    Test,
     both,
-    depth,
     meet,
+    term_of,
     tested,
+    union,
 )
-from bytegate_grammars.schema.expansion import MOST_CASES, Case, Expander
 
+_MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is deferred.
+_MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
+_MOST_KEY_PATTERNS = 64  # The terminal for each must rule out all the others.
 _LOOK_DOWN = 4  # How many levels of items and properties are searched for a contradiction.
 _MOST_NESTED_TESTS = 3
 _MOST_PATTERNS = 8  # In one string.
 _EFFORT = 60_000  # Roughly, in properties handled. Once it is spent, all that is left is deferred.
+
+
+class Case(NamedTuple):
+    """The values of `domain` that satisfy none of the `excluded` terms and pass the `deferred` checks."""
+
+    domain: Domain
+    excluded: tuple[tuple[tuple[Term, ...], Deferred], ...] = ()
+    deferred: tuple[Deferred, ...] = ()
+
+    def deferring(self, *checks: Deferred) -> "Case":
+        return Case(self.domain, self.excluded, union(self.deferred, checks))
+
+
+_WORDS = {"boolean": Constants({(bool, True): True, (bool, False): False}), "null": Constants({None: None})}
+_EVERY_TYPE = ("object", "array", "string", "number", "boolean", "null")
+_EVERYTHING = [Case(domain) for domain in (Object(), Array(), String(), Number(), *_WORDS.values())]
+_NO_OBJECTS = _EVERYTHING[1:]
+_CONDITIONS = {"if", "not", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"}
+_NOT_OWN = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", *_CONDITIONS}
+
+
+class Expander:
+    def __init__(self) -> None:
+        self._known: dict[Schema | Test, list[Case]] = {}
+
+    def expand(self, term: Term) -> list[Case]:
+        cases = _EVERYTHING
+        for part in term:
+            if (more := self._known.get(part)) is None:
+                more = self._known[part] = self._test(part) if isinstance(part, Test) else self._schema(part)
+            cases = _combine(cases, more, domains.origin_of(part, "allOf"))
+        return cases
+
+    def _test(self, test: Test) -> list[Case]:
+        if not test.holds:
+            return _excluding(_EVERYTHING, (test.term,), test.origin)
+        return [case._replace(domain=_as_test(case.domain, test.origin)) for case in self.expand(test.term)]
+
+    def _schema(self, schema: Schema) -> list[Case]:
+        keywords = schema.keywords
+        if _NOT_OWN.isdisjoint(keywords):
+            return _own_cases(schema)
+        # Keys are written in the order in which the schema names them, conditions last.
+        first_own = next((keyword for keyword in keywords if keyword not in _NOT_OWN), "")
+        own_at = "properties" if "properties" in keywords else first_own
+        cases = _EVERYTHING
+        for keyword in sorted(keywords, key=_CONDITIONS.__contains__):
+            origin = Deferred(schema.pointer, schema.as_written(keyword))
+            if keyword == own_at:
+                cases = _combine(cases, _own_cases(schema), origin)
+            elif keyword in _NOT_OWN:
+                for options in self._unions(schema, keyword, origin):
+                    cases = _combine(cases, options, origin)
+        return cases
+
+    def _unions(self, schema: Schema, keyword: str, origin: Deferred) -> Iterator[list[Case]]:
+        """The unions that one keyword asks a value to be in."""
+        value = schema.keywords[keyword]
+        match keyword:
+            case "$ref":
+                yield self.expand(term_of(value))
+            case "allOf":
+                yield from (self.expand(term_of(part)) for part in value)
+            case "anyOf":
+                yield [case for term in dict.fromkeys(map(term_of, value)) for case in self.expand(term)]
+            case "oneOf":
+                terms = tuple(map(term_of, value))
+                branches = [self.expand(term) for term in terms]
+                if not _are_distinct_constants(branches):
+                    for i, cases in enumerate(branches):
+                        branches[i] = _excluding(cases, terms[:i] + terms[i + 1 :], origin)
+                yield [case for cases in branches for case in cases]
+            case "enum" | "const":
+                yield _listed(value if keyword == "enum" else [value], schema.pointer)
+            case "not":
+                yield _excluding(_EVERYTHING, (term_of(value),), origin)
+            case "if" if schema.keywords.keys() & {"then", "else"}:
+                then, otherwise = (self.expand(term_of(schema.keywords.get(key))) for key in ("then", "else"))
+                holds = self.expand(tested(term_of(value), True, origin))
+                keys = [key for case in holds if isinstance(case.domain, Object) for key in case.domain.keys]
+                named = [Case(Object(dict.fromkeys(keys, ANYTHING))), *_NO_OBJECTS]
+                fails = _excluding(_combine(otherwise, named, origin), (term_of(value),), origin)
+                yield _combine(then, holds, origin) + fails
+            case "dependentSchemas":
+                for key, need in value.items():
+                    present = _combine([Case(Object(required=(key,)))], self.expand(term_of(need)), origin)
+                    yield [Case(Object({key: NOTHING})), *present, *_NO_OBJECTS]
+            case "unevaluatedProperties":
+                unevaluated = Case(Object(is_map=term_of(value) is not NOTHING))
+                yield [unevaluated.deferring(origin) if term_of(value) else unevaluated, *_NO_OBJECTS]
+            case "unevaluatedItems" if term_of(value):
+                objects, arrays, *scalars = _EVERYTHING
+                yield [objects, arrays.deferring(origin), *scalars]
+
+
+def _combine(first: list[Case], second: list[Case], origin: Deferred) -> list[Case]:
+    """The values that are in both unions. If that takes too many cases, the second is deferred."""
+    if len(second) > _MOST_BRANCHES:
+        return _without(first, origin)
+    if first is _EVERYTHING or second is _EVERYTHING:
+        return second if first is _EVERYTHING else first
+    cases = []
+    for a in first:
+        for b in second:
+            if (domain := meet(a.domain, b.domain)) is not None:
+                cases.append(Case(domain, union(a.excluded, b.excluded), union(a.deferred, b.deferred)))
+        if len(cases) > max(_MOST_CASES, len(first), len(second)):
+            return _without(first, origin)
+    return cases
+
+
+def _without(cases: list[Case], origin: Deferred) -> list[Case]:
+    """Defers a union. Which keys it needs is then not known, so no object may be sealed."""
+    deferred = []
+    for domain, excluded, checks in cases:
+        opened = domain._replace(is_map=True) if isinstance(domain, Object) else domain
+        deferred.append(Case(opened, excluded, checks).deferring(origin))
+    return deferred
+
+
+def _are_distinct_constants(branches: list[list[Case]]) -> bool:
+    """Whether this is the usual long `oneOf`, which only gives each constant a title."""
+    found = [case.domain for cases in branches for case in cases]
+    values = [value for domain in found if isinstance(domain, Constants) for value in domain.values]
+    return all(isinstance(domain, Constants) for domain in found) and len(set(values)) == len(values)
+
+
+def _excluding(cases: list[Case], terms: tuple[Term, ...], origin: Deferred) -> list[Case]:
+    return [Case(domain, (*excluded, (terms, origin)), deferred) for domain, excluded, deferred in cases]
+
+
+def _as_test(domain: Domain, origin: Deferred) -> Domain:
+    """The same values, with no say in sealing, at any depth."""
+
+    def test(term: Term) -> Term:
+        return tested(term, True, origin)
+
+    if isinstance(domain, Array):
+        return domain._replace(prefix=tuple(map(test, domain.prefix)), rest=test(domain.rest))
+    if isinstance(domain, Object):
+        properties = {key: test(term) for key, term in domain.properties.items()}
+        return domain._replace(properties=properties, lists_keys=False)
+    return domain
+
+
+def _listed(values: list[Any], pointer: str) -> list[Case]:
+    """The cases of an `enum`."""
+
+    def only(value: Any) -> Term:
+        return (Schema({"const": value}, pointer),)
+
+    scalars = Constants.of(value for value in values if not isinstance(value, list | dict))
+    found: list[Domain] = [scalars] if scalars else []
+    for value in values:
+        if isinstance(value, list):
+            found.append(Array(tuple(map(only, value)), NOTHING, len(value), len(value)))
+        elif isinstance(value, dict):
+            found.append(Object({key: only(item) for key, item in value.items()}, tuple(value), (SEALED,)))
+    return [Case(domain) for domain in found]
+
+
+def _own_cases(schema: Schema) -> list[Case]:
+    """What a schema says by itself, without the subschemas that apply to the same value."""
+    keywords, cases = schema.keywords, []
+    types = keywords.get("type", _EVERY_TYPE)
+    for name in types:
+        domain: Domain | None = _WORDS.get(name)
+        if name == "object":
+            cases.append(_object_case(schema))
+        elif name == "array":
+            domain = domains.array_domain(keywords)
+        elif name == "string":
+            domain = domains.string_domain(keywords)
+        elif name == "number" or (name == "integer" and "number" not in types):
+            domain = domains.number_domain(keywords, whole=name == "integer")
+        if domain is not None:
+            cases.append(Case(domain))
+    return cases
+
+
+def _object_case(schema: Schema) -> Case:
+    patterns = schema.keywords.get("patternProperties", ())
+    if len(patterns) <= _MOST_KEY_PATTERNS and all(domains.translated(each).parts_exact for each in patterns):
+        return Case(domains.object_domain(schema.keywords))
+    wider = domains.object_domain(schema.keywords | {"patternProperties": {}, "additionalProperties": None})
+    return Case(wider, (), (Deferred(schema.pointer, "patternProperties"),))
 
 
 class _Inexact(Exception):
@@ -86,12 +285,11 @@ class Solver:
         return self._empty[term]
 
     def has_none(self, domain: Domain) -> bool:
+        """True only if `domain` needs an item or a property that no value satisfies."""
         if isinstance(domain, Object):
             return any(self.is_empty(domain.child(key)) for key in domain.required)
         if isinstance(domain, Array):
-            return any(
-                self.is_empty(domain.child(i)) for i in range(min(domain.least, len(domain.prefix) + 1))
-            )
+            return any(map(self.is_empty, (*domain.prefix, domain.rest)[: domain.least]))
         return False
 
     def are_apart(self, first: Domain, second: Domain) -> bool:
@@ -103,21 +301,22 @@ class Solver:
         return (common := meet(first, second)) is None or self.has_none(common)
 
     def _exclude(self, cases: list[Case], terms: tuple[Term, ...], origin: Deferred) -> list[Case]:
+        """`cases` without the values of `terms`, or else with `origin` deferred."""
         left = cases
-        for term in terms:
-            if self._effort < 0:
-                return [case.deferring(origin) for case in cases]
-            for unwanted in self.solve(term):
-                try:
+        try:
+            for term in terms:
+                if self._effort < 0:
+                    raise _Inexact
+                for unwanted in self.solve(term):
                     left = [
                         Case(domain, (), case.deferred)
                         for case in left
                         for domain in self._subtract(case.domain, unwanted, origin)
                     ]
-                except _Inexact:
-                    return [case.deferring(origin) for case in cases]
-                if len(left) > MOST_CASES:
-                    return [case.deferring(origin) for case in cases]
+                    if len(left) > _MOST_CASES:
+                        raise _Inexact
+        except _Inexact:
+            return [case.deferring(origin) for case in cases]
         return left
 
     def _subtract(self, domain: Domain, unwanted: Case, origin: Deferred) -> list[Domain]:
@@ -156,7 +355,7 @@ class Solver:
         """The term that fails `other`, or NOTHING if no value of `term` does."""
         if all(part in term for part in other):
             return NOTHING
-        if depth(other) >= _MOST_NESTED_TESTS:
+        if domains.depth(other) >= _MOST_NESTED_TESTS:
             raise _Inexact
         failing = tested(other, False, origin)
         return NOTHING if self.is_empty(both(term, failing)) else failing
@@ -220,12 +419,13 @@ def _string_faults(domain: String, other: String) -> Iterator[Domain]:
 
 
 def _number_faults(domain: Number, other: Number) -> Iterator[Domain]:
-    if other.step and (domain.step or (1 if domain.whole else other.step / 2)) % other.step:
+    own_step = domain.step or (1 if domain.whole else None)
+    if other.step and (own_step is None or own_step % other.step):
         raise _Inexact
     (low, above), (high, below) = other.low, other.high
-    if abs(low) != float("inf"):
+    if abs(low) != math.inf:
         yield Number(high=(low, above - 1))
-    if abs(high) != float("inf"):
+    if abs(high) != math.inf:
         yield Number(low=(high, below + 1))
     if other.whole is not None:
         yield Number(whole=not other.whole)
@@ -248,7 +448,7 @@ def solve_sealed(solver: Solver, term: Term) -> list[Case]:
     objects = [case.domain for case in cases if isinstance(case.domain, Object)]
     if not objects:
         return solver.solve(term)
-    branches = objects if len(objects) <= MOST_CASES else []
+    branches = objects if len(objects) <= _MOST_CASES else []
     sealed = solver.settle([_sealed(solver, case, branches) for case in cases])
     if any(isinstance(case.domain, Object) for case in sealed):
         return sealed
@@ -261,15 +461,14 @@ def _sealed(solver: Solver, case: Case, branches: list[Object]) -> Case:
         return case
     if any(check.keyword in ("not", "if") for check in case.deferred):
         return case  # The check may need a key that nothing lists.
-    properties = {key: domain.child(key) for key in domain.keys}
+    properties = domain.members
     for branch in branches:
         # One value may satisfy several branches of a union, and then has the keys of each.
         if branch is not domain and not solver.are_apart(domain, branch):
-            properties |= {key: branch.child(key) for key in branch.keys if key not in properties}
+            properties |= {key: term for key, term in branch.members.items() if key not in properties}
     if domain.least and domain.least > sum(not solver.is_empty(term) for term in properties.values()):
         return case
     if NOTHING in properties.values():
         properties = {key: term for key, term in properties.items() if term is not NOTHING}
-    return Case(
-        Object(properties, domain.required, (SEALED,), domain.names, domain.least, domain.most), *case[1:]
-    )
+    sealed = Object(properties, domain.required, (SEALED,), domain.names, domain.least, domain.most)
+    return Case(sealed, case.excluded, case.deferred)

@@ -1,21 +1,24 @@
-"""Validating values with jsonschema-rs, which knows nothing of how the grammar was made.
+"""Values are validated here with jsonschema-rs, which knows nothing of how the grammar was made.
 
 It is given the user's schema keyword for keyword, in one draft and with its references resolved, so that
 it has nothing to fetch.
 """
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
-from bytegate_grammars.escaping import printable
-from bytegate_grammars.json_text import pointer_to
+from bytegate_grammars.escaping import printable, shortened
+from bytegate_grammars.json_text import dump_json, pointer_to
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import Term, Test, translated
 
 Predicate = Callable[[Any], bool]
+
+# Alone, these keywords would mean something else.
+_NEED_SIBLINGS = {"additionalProperties", "items", "if", "contains"}
+_NEED_SIBLINGS |= {"unevaluatedProperties", "unevaluatedItems"}
 
 
 class Validator:
@@ -42,29 +45,16 @@ class Validator:
         place = ""
         while part := next((part for part in _parts(schema, value) if not self.accepts(*part[1:])), None):
             place, schema, value = place + part[0], part[1], part[2]
-        keywords = schema.keywords
-        alone = (
-            k for k in keywords if k not in _NEED_SIBLINGS and not _build(Schema({k: keywords[k]}))(value)
-        )
-        keyword = next(alone, None) or " or ".join(k for k in keywords if k in _NEED_SIBLINGS)
-        shown = json.dumps(value, ensure_ascii=False)
-        return printable(
-            f"{shown[:80]}{'...' * (len(shown) > 80)} at {place or 'the root'} "
-            f"fails {keyword if schema.raw is not False else 'false'} at #{schema.pointer}"
-        )
-
-
-_NEED_SIBLINGS = {
-    "additionalProperties",
-    "items",
-    "if",
-    "contains",
-    "unevaluatedProperties",
-    "unevaluatedItems",
-}
+        separable = [key for key in schema.keywords if key not in _NEED_SIBLINGS]
+        failing = (key for key in separable if not _build(Schema({key: schema.keywords[key]}))(value))
+        keyword = next(failing, None) or " or ".join(key for key in schema.keywords if key in _NEED_SIBLINGS)
+        keyword = "false" if schema.raw is False else keyword
+        shown = shortened(dump_json(value), 83)
+        return printable(f"{shown} at {place or 'the root'} fails {keyword} at #{schema.pointer}")
 
 
 def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
+    """The subschemas that must plainly hold, each between a pointer into `value` and what stands there."""
     keywords = schema.keywords
     for part in [*keywords.get("allOf", ()), *filter(None, [keywords.get("$ref")])]:
         yield "", part, value
@@ -110,6 +100,8 @@ def _keys(value: Any) -> Iterator[str]:
 
 
 class _Export:
+    """Writes `Schema`s as a document for the library."""
+
     def __init__(self, found_keys: Mapping[str, frozenset[str]]) -> None:
         self.found_keys = found_keys
         self.odd_patterns: dict[str, None] = {}  # Of keys. The library would refuse or misread them.
@@ -160,8 +152,6 @@ class _Export:
                 plain[keyword] = {key: self.inline(child) for key, child in value.items()}
             elif keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):
                 plain[keyword] = [*map(self.inline, value)] or [True]
-            elif keyword.startswith("max") and keyword != "maximum":
-                plain[keyword] = min(value, 2**53)
             else:
                 plain[keyword] = self.inline(value) if isinstance(value, Schema) else value
         if also:

@@ -14,7 +14,6 @@ from bytegate_grammars import limits
 from bytegate_grammars.schema.document import OWN_FORMAT
 from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
 from bytegate_grammars.types import formats
-from bytegate_grammars.types.json_strings import json_pattern
 
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
@@ -176,7 +175,7 @@ class WritableSchema(GenerateJsonSchema):
     def json_schema(self, schema: core.JsonSchema) -> JsonSchemaValue:
         result = super().json_schema(schema)
         try:
-            pattern = json_pattern(result["contentSchema"], self.resolve_ref_schema, self.formats)
+            pattern = formats.json_pattern(result["contentSchema"], self.resolve_ref_schema, self.formats)
         except RuntimeError:  # It refers to a type that is still being written.
             raise TypeError("a type cannot recur inside Json[...]; declare it without Json") from None
         return result | _matching(pattern) | {"description": "JSON text"}
