@@ -12,7 +12,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +41,13 @@ def pointer_to(*path: object) -> str:
 def steps_of(pointer: str) -> list[str]:
     """The keys that a JSON pointer names, with an index as its digits."""
     return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
+def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Each key or index of a value, with what stands there. A scalar has none."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
 
 
 def has_lone_surrogate(text: str, value: Any) -> bool:
@@ -216,14 +223,17 @@ class JsonScan:
 
     def _close(self, value: OpenValue, text: Rope, end: int) -> OpenValue:
         """The parent of `value`, with that closed inside it."""
-        parent = value.parent
-        if not parent.wants_key:
-            return OpenValue(*parent[:4], parent.closed + 1, None, None, self._on_close(value, text, end))
+        outer, first, start, depth, closed, key, _, _ = parent = value.parent
+        if first != BRACE or key is not None:
+            return OpenValue(
+                outer, first, start, depth, closed + 1, None, None, self._on_close(value, text, end)
+            )
         key = between(text, value.start + 1, end - 1)
         if "\\" in key:
             with suppress(ValueError):
                 key = json.loads(f'"{key}"')
-        return OpenValue(*parent[:5], key, value.start, self._on_key(parent, key, value.start))
+        state = self._on_key(parent, key, value.start)
+        return OpenValue(outer, first, start, depth, closed, key, value.start, state)
 
     def _on_begin(self, parent: OpenValue, first: int, start: int) -> Any:
         """For a subclass: the `state` of a value or a key that begins."""

@@ -6,6 +6,7 @@ import pytest
 from llguidance import LLMatcher
 
 from bytegate import ConstraintError, GenerationError, json_schema
+from bytegate_grammars.schema.intake import with_subschemas
 from support import accepts, byte_vocab, run_python
 
 INT, STR = {"type": "integer"}, {"type": "string"}
@@ -191,3 +192,57 @@ def test_a_cached_constraint_is_out_of_the_callers_reach():
 def test_an_open_object_of_64_keys_takes_them_in_any_order():
     schema = {"properties": {f"k{i}": {"type": "null"} for i in range(64)}}
     assert accepts(json_schema(schema, extra_keys=True), '{"k63": null, "other": 1, "k0": null}')
+
+
+QUOTE = {"type": "string", "format": "quote"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "needs_source"),
+    [
+        ({"items": QUOTE}, True),
+        ({"type": "object", "propertyNames": QUOTE}, True),
+        ({"properties": {"a": INT | {"x-quoted": True}}}, True),
+        (A | {"description": "x-quoted", "$defs": {"unused": QUOTE}}, False),
+    ],
+)
+def test_a_constraint_knows_whether_it_has_quotes(schema, needs_source):
+    assert json_schema(schema).needs_source == needs_source
+
+
+LONG = {"const": "a" * 9_000}
+SELF = {"$ref": "#"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_little"),
+    [
+        ({"properties": {"below": {"items": SELF}, "tail": LONG}}, True),
+        ({"properties": {"below": {"items": SELF, "maxItems": 1}, "tail": LONG}}, False),
+        ({"properties": {"next": SELF, "tail": LONG}, "additionalProperties": INT}, True),
+        (
+            {"properties": {"next": SELF, "tail": LONG}, "additionalProperties": INT, "maxProperties": 2},
+            False,
+        ),
+        ({"prefixItems": [SELF, LONG], "items": False}, False),
+        ({"items": {"items": LONG, "minItems": 100}}, False),
+        ({"properties": dict.fromkeys(map(str, range(100)), LONG)}, True),
+        ({"required": [*map(str, range(100))], "additionalProperties": LONG}, False),
+        ({"pattern": "^(a{300}){300}$"}, False),
+        ({"pattern": "^(?=(a{3})+$)(?=(a{5})+$)a+$", "maxLength": 30}, True),
+    ],
+    ids=range(10),
+)
+def test_forced_text_is_short_if_a_choice_or_the_end_is_always_near(schema, is_little):
+    assert json_schema(schema).forces_little == is_little
+
+
+def test_each_subschema_is_found_with_its_pointer_and_data_is_left_alone():
+    schema = {"properties": {"a/b": A}, "items": [INT], "not": STR, "anyOf": [B], "const": {"not": A}}
+    assert with_subschemas(schema, lambda _, pointer: pointer) == {
+        "properties": {"a/b": "/properties/a~1b"},
+        "items": ["/items/0"],
+        "not": "/not",
+        "anyOf": ["/anyOf/0"],
+        "const": {"not": A},
+    }

@@ -1,19 +1,22 @@
-"""JSON Schema of any draft as a grammar, plus checks for what no grammar can say.
+"""A JSON Schema of any draft becomes a grammar here, with checks for what no grammar can say.
 
-A schema goes through: intake, document (one draft, references resolved), expansion and solver (unions of
-domains), grammar_plan (what a grammar can say of each), and then json_grammar, watcher and sketch.
+A schema goes through: intake (plain JSON within the limits), document (one draft, references resolved),
+solver (unions of domains), grammar_plan (what a grammar can say of each), and then json_grammar, watcher,
+validator and sketch.
 """
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
 from typing_extensions import TypeVar
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Watcher
+from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, JsonPart, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import bare_labels, excerpt
 from bytegate_grammars.guards import compiling
@@ -23,15 +26,16 @@ from bytegate_grammars.json_text import (
     dump_json,
     has_lone_surrogate,
     load_json,
+    members_of,
     partial_json,
 )
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, reached, read
-from bytegate_grammars.schema.domains import Array, Constants, Object, String
-from bytegate_grammars.schema.formats import QUOTED, Format
+from bytegate_grammars.schema.document import OWN_DEFAULT, OWN_FORMAT, QUOTED_KEY, Schema, reached, read
+from bytegate_grammars.schema.domains import Array, Constants, Object, String, fingerprint
+from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
-from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar
+from bytegate_grammars.schema.json_grammar import WHITESPACE, JsonGrammar, forces_little
 from bytegate_grammars.schema.sketch import list_items, sketch
 from bytegate_grammars.schema.watcher import JsonWatcher
 
@@ -58,7 +62,9 @@ class TagSet(NamedTuple):
 class JsonConstraint(Constraint[T_co]):
     """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
 
-    _formats: Sequence[Format] = ()  # Those of a Python type,
+    is_json = True
+    _is_type = False  # It is made from a Python type, and so `parse` fills in defaults.
+    _formats: Sequence[Format] = ()  # Those of the type,
     _members: Mapping[str, Any] = {}  # and its enum members by their JSON.
     _whole_sketch = ""
 
@@ -73,9 +79,8 @@ class JsonConstraint(Constraint[T_co]):
         pointer: str = "",
     ) -> None:
         if whitespace not in WHITESPACE:
-            raise ConstraintError(
-                f"whitespace={whitespace!r} is not one of {', '.join(map(repr, WHITESPACE))}."
-            )
+            known = ", ".join(map(repr, WHITESPACE))
+            raise ConstraintError(f"whitespace={whitespace!r} is not one of {known}.")
         self.whitespace, self.extra_keys, self.any_order = whitespace, extra_keys, any_order
         self._text, self._whole, self._pointer = text, whole, pointer
         self._document: Any = whole._document if whole else to_document(text)
@@ -96,12 +101,15 @@ class JsonConstraint(Constraint[T_co]):
         """A copy of the JSON Schema that this was made from."""
 
         def standard(part: dict[str, Any]) -> dict[str, Any]:
-            if OWN_FORMAT in part and " " in (hint := self._formats[part.pop(OWN_FORMAT)].hint):
+            part.pop(OWN_DEFAULT, None)
+            hint = self._formats[part.pop(OWN_FORMAT)].hint if OWN_FORMAT in part else ""
+            if " " in hint:  # One word would only repeat the type.
                 part.setdefault("description", hint)
             return part
 
         text = re.sub(r'"\(\?#(?:rust|python)\)', '"', json.dumps(self._root.raw))
-        return json.loads(text, object_hook=standard if self._formats else None)
+        has_own_keys = self._formats or (self._whole or self)._is_type
+        return json.loads(text, object_hook=standard if has_own_keys else None)
 
     @cached_property
     def shape(self) -> str:  # type: ignore[override]
@@ -117,7 +125,12 @@ class JsonConstraint(Constraint[T_co]):
     @cached_property
     @compiling()
     def grammar(self) -> str:
-        return JsonGrammar(self.plan, WHITESPACE[self.whitespace], LarkWriter()).write()
+        text = JsonGrammar(self.plan, WHITESPACE[self.whitespace], LarkWriter()).write()
+        return text + FORCES_LITTLE if self.forces_little else text
+
+    @cached_property
+    def forces_little(self) -> bool:  # type: ignore[override]
+        return forces_little(self.plan)
 
     def grammar_for(self, vocab: Markers) -> str:
         return self.grammar
@@ -126,11 +139,8 @@ class JsonConstraint(Constraint[T_co]):
         self, pointer: str = "", whitespace: str | None = None, any_order: bool | None = None
     ) -> "JsonConstraint":
         """The constraint for the subschema at a JSON pointer, with all of this one's references in reach."""
-        options = (
-            whitespace or self.whitespace,
-            self.extra_keys,
-            self.any_order if any_order is None else any_order,
-        )
+        any_order = self.any_order if any_order is None else any_order
+        options = whitespace or self.whitespace, self.extra_keys, any_order
         return JsonConstraint(self._text, *options, self._whole or self, self._pointer + pointer)
 
     def watcher(self) -> Watcher | None:
@@ -163,53 +173,85 @@ class JsonConstraint(Constraint[T_co]):
 
     @cached_property
     def tags(self) -> TagSet | None:
-        """If the whole output is a set of listed values."""
-        match [form.domain for form in self.plan.forms_at(())]:
-            case [Array(unique=True) as array] if not (array.prefix or array.contains):
-                if all(check.keyword == "uniqueItems" for check in self.deferred) and (
-                    members := self._listed((0,))
-                ):
-                    comma = "," if self.whitespace == "compact" else ", "
-                    return TagSet(members, array.least, array.most, comma, self._root)
-        return None
+        """What the output is drawn from, if it is a set of listed values and nothing else needs checking."""
+        array, *others = self.plan.domains_at(())
+        if others or not (isinstance(array, Array) and array.unique) or array.prefix or array.contains:
+            return None
+        members = self._listed((0,))
+        if not members or any(check.keyword != "uniqueItems" for check in self.deferred):
+            return None
+        comma = "," if self.whitespace == "compact" else ", "
+        return TagSet(members, array.least, array.most, comma, self._root)
 
     def _listed(self, path: Path) -> dict[str, Any]:
         """If only listed values may stand at `path`: each, by its JSON."""
-        forms = self.plan.forms_at(path)
-        if not all(isinstance(form.domain, Constants) for form in forms):
-            return {}
-        values = [value for form in forms for value in cast(Constants, form.domain).values.values()]
-        return {(text := dump_json(each)): self._members.get(text, each) for each in values}
+        listed: dict[str, Any] = {}
+        for domain in self.plan.domains_at(path):
+            if not isinstance(domain, Constants):
+                return {}
+            listed |= {dump_json(value): value for value in domain.values.values()}
+        return {text: self._members.get(text, value) for text, value in listed.items()}
 
     @cached_property
     def is_scalar(self) -> bool:
-        return not any(isinstance(form.domain, Array | Object) for form in self.plan.forms_at(()))
+        return not any(isinstance(domain, Array | Object) for domain in self.plan.domains_at(()))
 
     def listing(self, room: int) -> str | None:
         labels, sketch = [*map(json.loads, self.labels)], self.sketch(room) or ""
-        if all(isinstance(each, str) for each in labels) and sketch.startswith(
-            bare := " | ".join(self.labels)
-        ):
-            return ", ".join(bare_labels(labels)) + sketch.removeprefix(bare)
+        quoted = " | ".join(self.labels)
+        if all(isinstance(each, str) for each in labels) and sketch.startswith(quoted):
+            return ", ".join(bare_labels(labels)) + sketch.removeprefix(quoted)
         return sketch
 
     def write(self, value: Any) -> str:
+        """It leaves out the keys that are at their default, if the text then reads back the same."""
         separators = (",", ":") if self.whitespace == "compact" else None
-        return json.dumps(self._arranged(value, ()), ensure_ascii=False, separators=separators)
+        dump = json.JSONEncoder(ensure_ascii=False, separators=separators).encode
+        plain = self._arranged(value, ())
+        whole, short = dump(plain), dump(self._without_defaults(plain, [self._root]))
+        with suppress(GenerationError):
+            if short != whole:
+                read_back = self.parse(short)
+                if not self._is_type or read_back == self.parse(whole):
+                    return short
+        return whole
 
     def _arranged(self, value: Any, path: Path) -> Any:
         """Plain data, with keys in the schema's order."""
         from pydantic_core import to_jsonable_python
 
-        value = value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
+        if hasattr(value, "model_dump"):
+            value = _as_input(value, value.model_dump(by_alias=True))
+        elif is_dataclass(value):
+            value = _as_input(value, to_jsonable_python(value))
         if isinstance(value, list | tuple | set | frozenset):
             items = [self._arranged(item, (*path, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list | tuple) else sorted(items, key=dump_json)
         if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
             return to_jsonable_python(value)
-        objects = (form.domain for form in self.plan.forms_at(path) if isinstance(form.domain, Object))
-        order = max((each.keys for each in objects), key=lambda keys: len(value.keys() & keys), default=[])
+        orders = [domain.keys for domain in self.plan.domains_at(path) if isinstance(domain, Object)]
+        order = max(orders, key=lambda keys: len(value.keys() & keys), default=[])
         return {key: self._arranged(value[key], (*path, key)) for key in (*order, *value) if key in value}
+
+    def _without_defaults(self, value: Any, schemas: list[Schema]) -> Any:
+        """`schemas` are those that may apply to `value`."""
+        schemas, kept = reached(schemas, Schema.in_place), {}
+        required = {key for schema in schemas for key in schema.keywords.get("required", ())}
+        for step, item in members_of(value):
+            inner = [each for schema in schemas if (each := schema.inside(step))]
+            is_optional = isinstance(step, str) and step not in required
+            if not (is_optional and inner and all(self._is_default(item, each) for each in inner)):
+                kept[step] = self._without_defaults(item, inner)
+        if isinstance(value, dict):
+            return kept
+        return [*kept.values()] if isinstance(value, list) else value
+
+    def _is_default(self, value: Any, schema: Schema) -> bool:
+        """A union's tag never counts. Where nothing fills defaults in, only null is as good as no key."""
+        default = schema.annotation("default", schema.annotation(OWN_DEFAULT, ...))
+        if "const" in schema.keywords or not (self._is_type or value is None):
+            return False
+        return fingerprint(value) == fingerprint(default)
 
     @cached_property
     def quoted(self) -> list[Schema]:
@@ -217,26 +259,50 @@ class JsonConstraint(Constraint[T_co]):
         schemas = reached([self._root], Schema.children) if QUOTED_KEY in self._text else []
         return [schema for schema in schemas if schema.is_quoted]
 
+    @cached_property
+    def needs_source(self) -> bool:  # type: ignore[override]
+        domains = (each for form in self.plan.all_forms for each in (form.domain, *form.names))
+        return bool(self.quoted) or any(isinstance(each, String) and each.is_quote for each in domains)
+
     def quotes_at(self, path: Path) -> list[bool]:
         """For each kind of string that may stand at `path`, whether it is a quote."""
-        domains = [form.domain for form in self.plan.forms_at(path)]
+        domains = self.plan.domains_at(path)
         listed = [False for each in domains if isinstance(each, Constants) and str in map(type, each.values)]
-        strings = (each for each in domains if isinstance(each, String))
-        return listed + [any(format.terminal == QUOTED for format in each.formats) for each in strings]
+        return listed + [each.is_quote for each in domains if isinstance(each, String)]
 
     def is_set(self, path: Path) -> bool:
-        arrays = [form.domain for form in self.plan.forms_at(path) if isinstance(form.domain, Array)]
-        return bool(arrays) and all(each.unique for each in arrays)
+        return self.plan.is_set(path)
 
     def is_list(self, path: Path) -> bool:
-        """As against a tuple."""
-        return any(
-            isinstance(form.domain, Array) and not form.domain.prefix for form in self.plan.forms_at(path)
-        )
+        """Whether an array may stand at `path` that is no tuple."""
+        return any(isinstance(each, Array) and not each.prefix for each in self.plan.domains_at(path))
 
     @cached_property
     def has_lists(self) -> bool:
-        return any(isinstance(form.domain, Array) for forms in self.plan.forms.values() for form in forms)
+        return any(isinstance(form.domain, Array) for form in self.plan.all_forms)
+
+
+def _as_input(value: Any, dumped: Any) -> Any:
+    """Turns what Pydantic `dumped` of `value` into what it reads: with excluded fields, and input aliases."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _as_input(value.root, dumped)
+    fields = getattr(type(value), "__pydantic_fields__", None)
+    if isinstance(dumped, dict) and (fields is not None or is_dataclass(value)):
+        restored = {}
+        for name in fields or [name for name in dumped if hasattr(value, name)]:
+            field = fields and fields[name]
+            own, alias = getattr(value, name, None), field and field.validation_alias
+            key = (field and field.serialization_alias) or name
+            if key in dumped:
+                restored[alias if isinstance(alias, str) else key] = _as_input(own, dumped.pop(key))
+            elif field and (field.exclude or field.exclude_if):
+                restored[alias if isinstance(alias, str) else name] = own
+        return restored | dumped
+    if isinstance(value, Mapping) and isinstance(dumped, dict) and len(value) == len(dumped):
+        return dict(zip(dumped, map(_as_input, value.values(), dumped.values()), strict=True))
+    if isinstance(value, list | tuple) and isinstance(dumped, list | tuple) and len(value) == len(dumped):
+        return [*map(_as_input, value, dumped)]
+    return dumped
 
 
 from_text: Callable[..., JsonConstraint] = lru_cache(limits.CACHED_GRAMMARS)(JsonConstraint)

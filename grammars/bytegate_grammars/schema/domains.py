@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from bytegate_grammars.constraint import Deferred
 from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.schema.document import LARGEST_COUNT, Schema, reached
-from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
+from bytegate_grammars.schema.formats import LAX_INTEGER, QUOTED, SCALED_INTEGER, Format
 
 if TYPE_CHECKING:
     from bytegate_grammars.regexes import Translated
@@ -127,6 +127,10 @@ class String(NamedTuple):
     patterns: tuple[tuple[str, bool], ...] = ()  # Each with whether it must be found, or must not.
     formats: tuple[Format, ...] = ()
     banned: tuple[str, ...] = ()
+
+    @property
+    def is_quote(self) -> bool:
+        return any(each.terminal == QUOTED for each in self.formats)
 
     def allows(self, value: Any) -> bool:
         return (
@@ -325,7 +329,8 @@ def union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Terminal(NamedTuple):
-    """A scalar domain in Lark, and the keywords (with their values, if known) that this does not enforce."""
+    """A scalar domain in Lark."""
 
     text: str
-    deferred: tuple[tuple[str, Any], ...] = ()
+    deferred: tuple[tuple[str, Any], ...] = ()  # The keywords that it leaves out, with their values if known.
+    is_rule: bool = False  # It calls on the engine's own JSON compiler, which no terminal may.

@@ -61,7 +61,8 @@ class Form:
     text: str = ""  # A scalar's Lark expression.
     children: tuple[Term, ...] = ()  # Every term that may stand directly inside.
     needs: tuple[Term, ...] = ()  # Those that must.
-    extras: tuple[tuple[str, Term], ...] = ()  # An object's unlisted keys, as Lark expressions.
+    extras: tuple[tuple[str, Term], ...] = ()  # An object's unlisted keys, as Lark expressions,
+    names: tuple[String, ...] = ()  # and as domains.
     hit: Term | None = None  # The item that an array must contain.
     members: tuple[Any, ...] = ()  # What a small set is drawn from.
     shuffle: Shuffle | None = None  # For an object whose keys do not all keep their places.
@@ -173,6 +174,7 @@ def _object(
 ) -> Form | None:
     properties = domain.members
     extras: list[tuple[str, Term]] = []
+    kinds: list[String] = []
     if SEALED not in domain.extras:
         for case in solver.solve(domain.names) if domain.names else [Case(String())]:
             if isinstance(case.domain, Constants):
@@ -183,6 +185,7 @@ def _object(
                 for names, child in _key_classes(domain, case.domain._replace(banned=banned)):
                     if key := write_string(names):
                         extras.append((key.text, child))
+                        kinds.append(names)
                         if key.deferred or case.deferred:
                             keyword = "propertyNames" if domain.names else "patternProperties"
                             deferred += locate(term, keyword)
@@ -208,7 +211,9 @@ def _object(
     domain = Object(properties, domain.required, domain.extras, domain.names, least, most)
     children = (*properties.values(), *(child for _, child in extras))
     needs = tuple(properties[key] for key in domain.required)
-    return Form(domain, deferred, "", children, needs, tuple(extras), shuffle=shuffle, keys=repeatable)
+    return Form(
+        domain, deferred, "", children, needs, tuple(extras), tuple(kinds), shuffle=shuffle, keys=repeatable
+    )
 
 
 def _shuffle(
@@ -270,6 +275,7 @@ class Plan:
             raise ConstraintError("No value satisfies the schema.", problems)
         if any(self.forms.get(term, []) != forms for term, forms in found.items()):  # Some went out of reach.
             self.forms = {term: self.forms[term] for term in reached([self.root], self._children)}
+        self.all_forms = [form for forms in self.forms.values() for form in forms]
         self.checked = self._checked_terms()
         self.deferred = self._deferred_checks()
         self._bounded: dict[Path, bool] = {}
@@ -304,8 +310,7 @@ class Plan:
     @cached_property
     def has_free_keys(self) -> bool:
         """Whether an object may have keys that the schema does not list."""
-        forms = (form for options in self.forms.values() for form in options)
-        return any(child in self.forms for form in forms for _, child in form.extras)
+        return any(child in self.forms for form in self.all_forms for _, child in form.extras)
 
     def _explore(self, extra_keys: bool) -> dict[Term, list[Form]]:
         """The forms of the root, and of every term that may stand inside it."""

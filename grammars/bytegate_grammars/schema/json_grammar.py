@@ -4,16 +4,21 @@ The engine's lexer is greedy and never backs up, so every rule cuts text at the 
 comma, a key, a scalar. A key takes its colon along, unless blanks may surround that.
 """
 
+import math
 from itertools import combinations
 from typing import NamedTuple
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.domains import UNBOUNDED, Array, Object, String, Term
-from bytegate_grammars.schema.forced_length import forces_little
+from bytegate_grammars.schema.domains import UNBOUNDED, Array, Constants, Object, String, Term
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
 from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, may_start_anyhow
+
+# For `forces_little`, in bytes.
+_SHORT = 200_000  # The engine reads as many in some tens of milliseconds.
+_SCALAR = 100  # About the most that a number or a format can force.
+_ESCAPE = 12  # The longest spelling of one character.
+_DEEPEST = 40  # In levels. Real schemas go no deeper, unless they are recursive.
 
 _BLANKS = r"[ \t\r\n]{0,40}"
 
@@ -38,6 +43,8 @@ WHITESPACE = {
 
 
 class JsonGrammar:
+    """Its methods return Lark expressions. Tool calls override some, for notations other than JSON."""
+
     def __init__(self, plan: Plan, punctuation: Punctuation, writer: LarkWriter) -> None:
         self.plan, self.writer = plan, writer
         self.symbols: dict[Term, str] = {}
@@ -54,7 +61,7 @@ class JsonGrammar:
         start = self.one_of(forms) if forms else self.symbol(self.plan.root)
         for name, options in self.unwritten:
             self.writer.define(name, " | ".join(dict.fromkeys(map(self.form, options))))
-        return self.writer.grammar(start) + FORCES_LITTLE * (not forms and forces_little(self.plan))
+        return self.writer.grammar(start)
 
     def symbol(self, term: Term) -> str:
         if (name := self.symbols.get(term)) is None:
@@ -134,7 +141,7 @@ class JsonGrammar:
             return f"{self.writer.rule(text, 'KEY')} {self.writer.rule(self.colon, 'MARK')}"
         if LAST_QUOTE in text:
             return self.writer.rule(text.replace(LAST_QUOTE, f"{LAST_QUOTE} {self.colon}"), "KEY")
-        return self.writer.rule(f"{text} {self.colon}", "KEY")
+        return self.writer.rule(f"{self.writer.rule(text, 'STRING')} {self.colon}", "KEY")
 
     def members(self, form: Form, domain: Object) -> str:
         finite, required = self.plan.forms, set(domain.required)
@@ -147,40 +154,74 @@ class JsonGrammar:
         extra = self.writer.either(extras, "extra") if extras else ""
         if form.shuffle and len(listed) + bool(extra) > 1:
             text = self.writer.shuffled(listed, extra, self.comma, form.shuffle)
-        elif domain.least > 1 or domain.most < UNBOUNDED:
-            return self.counted(listed, extra, domain)
-        elif required:
-            first = next(i for i, (_, is_required) in enumerate(listed) if is_required)
-            parts = [f"({member} {self.comma})?" for member, _ in listed[:first]] + [listed[first][0]]
-            parts += [
-                f"{self.comma} {m}" if must else f"({self.comma} {m})?" for m, must in listed[first + 1 :]
-            ]
-            text = " ".join(parts) + f" ({self.comma} {extra})*" * bool(extra)
-        else:
-            text = extra and self.writer.rule(self.several(extra, 1, UNBOUNDED), "members")
-            for member, _ in reversed(listed):
-                text = self.writer.rule(
-                    f"{member} ({self.comma} {text})? | {text}" if text else member, "members"
-                )
-        return text if required or domain.least or not text else f"({text})?"
+            return text if required or domain.least else f"({text})?"
+        return self.in_order(listed, extra, domain)
 
-    def counted(self, listed: list[tuple[str, bool]], extra: str, domain: Object) -> str:
-        """A rule for each listed key and each number of keys that came before it."""
-        top = min(len(listed), domain.most if domain.most < UNBOUNDED else domain.least)
-        rest: dict[int, str] = {}  # What may follow so many keys. A missing count leads nowhere.
+    def in_order(self, listed: list[tuple[str, bool]], extra: str, domain: Object) -> str:
+        """Works back from the last listed key, for each number of keys that may have come before it."""
+        # Past this number, keys need no counting. The first always counts, as it has no comma.
+        top = min(len(listed), domain.most if domain.most < UNBOUNDED else max(domain.least, 1))
+        rest: dict[int, str] = {}  # What may follow so many keys. A missing number leads nowhere.
         for count in range(top + 1):
             least, most = domain.least - count, domain.most - count
             if extra and most:
                 text = f"{self.comma if count else ''} {self.several(extra, least, most)}"
-                rest[count] = self.writer.rule(text if least > 0 else f"({text})?", "members")
+                rest[count] = text if least > 0 else f"({text})?"
             elif least <= 0:
-                rest[count] = '""'
-        for member, is_required in reversed(listed):
+                rest[count] = ""
+        required_before = len(domain.required)
+        for place, (member, is_required) in reversed([*enumerate(listed)]):
             later, rest = rest, {}
-            for count in range(top + 1):
+            required_before -= is_required
+            for count in range(min(required_before, top), min(place, top) + 1):
                 options = [later[count]] if count in later and not is_required else []
-                if count < domain.most and (after := later.get(min(count + 1, top))):
+                after = later.get(min(count + 1, top))
+                if count < domain.most and after is not None:
                     options.append(f"{self.comma if count else ''} {member} {after}")
                 if options:
-                    rest[count] = self.writer.either(options, "members")
+                    rest[count] = options[0] if is_required else self.writer.either(options, "members")
         return rest[0]
+
+
+def forces_little(plan: Plan) -> bool:
+    """Whether the grammar never forces much text in a row. False means only that there is no proof.
+
+    It has no dead ends, so forced text is no longer than the shortest way to the end of the value, or to a
+    sure choice. A container that can always take one more member ends in such a choice.
+    """
+    known: dict[Term, float] = {}
+
+    def of_term(term: Term, depth: int) -> float:
+        if term not in known:
+            known[term] = math.inf  # A value that holds another like it may have any number to finish.
+            if depth < _DEEPEST:
+                known[term] = max([of_form(form, depth + 1) for form in plan.forms.get(term, ())], default=0)
+        return known[term]
+
+    def of_form(form: Form, depth: int) -> float:
+        domain = form.domain
+        if isinstance(domain, Constants):
+            return min(len(form.text), max(len(str(value)) for value in domain.values.values()) * _ESCAPE)
+        if isinstance(domain, Array):
+            is_endless = domain.most == UNBOUNDED and all(child in plan.forms for child in form.children)
+            children = form.needs if is_endless else form.children
+            return (_SCALAR + sum([of_term(child, depth) for child in children])) * max(domain.least, 1)
+        if not isinstance(domain, Object):
+            return _forced_in(domain) if isinstance(domain, String) else _SCALAR
+        length: float = _SCALAR + sum(map(len, domain.properties)) * _ESCAPE
+        length += max(map(_forced_in, form.names), default=0)
+        length += sum([of_term(child, depth) for child in form.needs])
+        others = [child for _, child in form.extras if child in plan.forms]
+        if not others or domain.least or domain.most < UNBOUNDED:
+            required = set(domain.required)
+            others += [child for key, child in domain.properties.items() if key not in required]
+            length += max([of_term(child, depth) for child in others], default=0)
+        return length * max(domain.least, 1)
+
+    return all(of_term(term, 0) <= _SHORT for term in reversed(plan.forms))
+
+
+def _forced_in(domain: String) -> float:
+    if domain.is_quote:
+        return math.inf
+    return domain.most * _ESCAPE if domain.patterns else _SCALAR + domain.least * _ESCAPE

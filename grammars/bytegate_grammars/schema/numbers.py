@@ -1,4 +1,4 @@
-"""Ranges of numbers as Lark terminals, with a bounded number of digits.
+"""Ranges of numbers are written here as Lark terminals, with a bounded number of digits.
 
 Whatever these match is still in range once it is read as a float. A number's *decade* is the power of ten of
 its first digit. In the decades between two bounds any digits will do, and in theirs the digits are compared.
@@ -32,46 +32,65 @@ _MANTISSA_DIGITS = 20  # A model that means a number out of range fills these be
 _POINT = rf"(?:\.[0-9]{{1,{_DIGITS}}})"
 _ZERO = rf"0(?:\.0{{1,{_DIGITS}}})?"
 _ANY_EXPONENT = "(?:[eE][+-]?[0-9]{1,3})?"
+# The usual case, in less text for the engine to read than decades would take. Of what lies within a
+# thousandth of the largest float, it has only that float and its neighbours.
+_ANY_MAGNITUDE = (
+    rf"(?:0|[1-9][0-9]{{0,{_DIGITS - 1}}}){_POINT}?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?"
+    rf"|(?:0|[1-9][0-9]{{0,5}}){_POINT}?[eE]\+?2[0-9]{{2}}|[0-9]{_POINT}?[eE]\+?30[0-7]"
+    r"|1(?:\.(?:(?:[0-6]|7[0-8]|79[0-6])[0-9]{0,20}|7(?:9(?:7(?:693134862315[0-7]?)?)?)?))?[eE]\+?308"
+)
 
 
 @lru_cache(maxsize=1024)
 def write_number(domain: Number) -> Terminal | None:
     """None if no number fits."""
-    step = domain.step
     if domain.whole:
-        step = Fraction(step.numerator if step else 1)
-    if step is None:
-        text = _lark(spellings(domain) if domain.whole is None else _fractional(domain))
-        narrower = [each.terminal for each in domain.formats if each.terminal]
-        return Terminal(" & ".join([f"({text})", *narrower]) if narrower else text) if text else None
+        return _multiples(domain, Fraction(domain.step.numerator if domain.step else 1))
+    if domain.step:
+        return _multiples(domain, domain.step)
+    if not (text := _lark(spellings(domain) if domain.whole is None else _fractional(domain))):
+        return None
+    narrower = [each.terminal for each in domain.formats if each.terminal]
+    return Terminal(" & ".join([f"({text})", *narrower]) if narrower else text)
+
+
+def _multiples(domain: Number, step: Fraction) -> Terminal | None:
     low, high = _bound(domain.low, -1), _bound(domain.high, 1)
     first = math.floor(low / step) + 1 if domain.low[1] else math.ceil(low / step)
     last = math.ceil(high / step) - 1 if domain.high[1] else math.floor(high / step)
     if first > last or (domain.whole is False and step.denominator == 1):
         return None
-    low, high = first * step, last * step
     if step == 1 and domain.whole:
         lax = _like_floats(first, last, LAX_INTEGER in domain.formats) if domain.formats else []
         return Terminal(_lark([[integers(first, last)], *lax]))
     places = next(places for places in range(400) if (step * 10**places).denominator == 1)
-    units = int(step * 10**places)
+    units = int(step * 10**places)  # The step, in its last decimal place.
     # Rounding to a float adds no places, but it may change the last digit.
     reach = Fraction(10**FLOAT_DIGITS - 1, 10**places if units > 1 else 1) // step * step
-    low, high = max(low, -reach), min(high, reach)
+    low, high = max(first * step, -reach), min(last * step, reach)
     if low <= high and domain.whole is not False and places < FLOAT_DIGITS:
-        is_power, endings = units == 1, f"[0-9]{{1,{places}}}" if places else "0"
-        if units > 1 and step.numerator == 1 and step.denominator <= 100:
-            digits = (f"{i * units:0{places}}".rstrip("0") for i in range(1, step.denominator))
-            endings, units = "|".join(["0", *digits]), 1
-        if 1 < units <= limits.MULTIPLE_OF and (own := _engine_multiples(low, high, step, domain.whole)):
-            return Terminal(own)
-        point = "" if domain.whole else rf"(?:\.(?:{endings})0*)?"
-        digits_kept = with_places(places) if is_power else f"-?[0-9]+{point}"
+        digits, is_exact = _digits_of_multiples(step, places, bool(domain.whole))
+        can_divide = not is_exact and units <= limits.MULTIPLE_OF
+        if can_divide and (own := _engine_multiples(low, high, step, domain.whole)):
+            return Terminal(own, is_rule=True)
         least, most = _float_bounds(domain)
-        if options := _within(max(least, exact(float(low))), min(most, exact(float(high))), is_power):
-            return Terminal(_lark([[*each, digits_kept] for each in options]), _STEP * (units > 1))
+        if options := _within(max(least, exact(float(low))), min(most, exact(float(high))), units == 1):
+            return Terminal(_lark([[*each, digits] for each in options]), () if is_exact else _STEP)
     wider = write_number(domain._replace(step=None))
     return wider and Terminal(wider.text, _STEP)
+
+
+def _digits_of_multiples(step: Fraction, places: int, whole: bool) -> tuple[str, bool]:
+    """A pattern that the multiples of `step` match, and whether no other number does."""
+    if step * 10**places == 1:
+        return with_places(places), True
+    is_listed = step.numerator == 1 and step.denominator <= 100  # As 0.25 has the endings 25, 5 and 75.
+    if is_listed:
+        digits = (f"{int(i * step * 10**places):0{places}}".rstrip("0") for i in range(1, step.denominator))
+        endings = "|".join(["0", *digits])
+    else:
+        endings = f"[0-9]{{1,{places}}}" if places else "0"
+    return "-?[0-9]+" if whole else rf"-?[0-9]+(?:\.(?:{endings})0*)?", is_listed
 
 
 def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool | None) -> str | None:
@@ -82,7 +101,8 @@ def _engine_multiples(low: Fraction, high: Fraction, step: Fraction, whole: bool
     for sign, least, most in ("", low, high), ('"-" ', max(-high, step), -low):
         numbers = {"minimum": least, "maximum": most, "multipleOf": step}
         schema = {key: int(number) if number % 1 == 0 else float(number) for key, number in numbers.items()}
-        texts += [f"{sign}%json {json.dumps(schema | options)}"] * (least <= most)
+        if least <= most:
+            texts.append(f"{sign}%json {json.dumps(schema | options)}")
     text = " | ".join(texts)
     try:
         if step % 1 or step > 1_000:  # It refuses some steps, such as 0.07.
@@ -97,20 +117,19 @@ def _lark(options: Options) -> str:
 
 
 def spellings(domain: Number, exponents: bool = True) -> Options:
-    """Of every number within the bounds."""
+    """The spellings of every number within the bounds."""
     options = _within(*_float_bounds(domain), exponents)
     if not any(limits.EXACT_INTEGER <= abs(bound) < math.inf for bound, _ in (domain.low, domain.high)):
         return options
     # Here an integer is compared exactly, and any other number once it is rounded.
-    first, last = (
-        math.ceil(_bound(_inclusive(domain.low, -1), -1)),
-        math.floor(_bound(_inclusive(domain.high, 1), 1)),
-    )
-    return [[*option, ".*[.eE].*"] for option in options] + [[integers(first, last)]] * (first <= last)
+    first = math.ceil(_bound(_inclusive(domain.low, -1), -1))
+    last = math.floor(_bound(_inclusive(domain.high, 1), 1))
+    rounded = [[*option, ".*[.eE].*"] for option in options]
+    return [*rounded, [integers(first, last)]] if first <= last else rounded
 
 
 def _fractional(domain: Number) -> Options:
-    """Those that are plainly no integers."""
+    """The spellings within the bounds that are plainly no integers."""
     scale = 10 ** (FLOAT_DIGITS - 1)
     low, high = _float_bounds(domain)
     low, high = max(low, Fraction(1 - scale)), min(high, Fraction(scale - 1))
@@ -132,10 +151,11 @@ def _like_floats(first: int, last: int, with_point: bool) -> Options:
         options = [[scaled]]
     else:
         options = [[*option, scaled] for option in _within(Fraction(first), Fraction(last), exponents=True)]
-    return [[rf"(?:{integers(first, last)})\.00?"]] * with_point + options
+    return [[rf"(?:{integers(first, last)})\.00?"], *options] if with_point else options
 
 
 def _bound(bound: tuple[float, int], side: int) -> Fraction:
+    """The number of a lower bound (`side` -1) or an upper one (1), exactly."""
     number = bound[0]
     if isinstance(number, float) and math.isinf(number):
         return _LARGEST if number > 0 else -_LARGEST
@@ -145,7 +165,7 @@ def _bound(bound: tuple[float, int], side: int) -> Fraction:
 
 
 def _inclusive(bound: tuple[float, int], side: int) -> tuple[float, int]:
-    """0.99999999999999999 is not below 1 once it is a float."""
+    """Moves an exclusive bound to the next float inside: as a float, 0.99999999999999999 is not below 1."""
     number, nudge = bound
     return math.nextafter(number, -side * math.inf) if nudge and abs(number) < math.inf else number, 0
 
@@ -162,10 +182,10 @@ def _float_bounds(domain: Number) -> tuple[Fraction, Fraction]:
 
 
 def _within(low: Fraction, high: Fraction, exponents: bool) -> Options:
-    if low == -high:
-        signs = [("-?", Fraction(0), high)]
-    else:
-        signs = [("", max(low, Fraction(0)), high), *[("-", max(-high, Fraction(0)), -low)] * (low < 0)]
+    """The spellings of the numbers from `low` to `high`."""
+    signs = [("-?" if low == -high else "", max(low, Fraction(0)), high)]
+    if low < 0 and low != -high:
+        signs.append(("-", max(-high, Fraction(0)), -low))
     return [
         [f"{sign}(?:{pattern})" for pattern in option]
         for sign, least, most in signs
@@ -175,58 +195,60 @@ def _within(low: Fraction, high: Fraction, exponents: bool) -> Options:
 
 
 def _magnitudes(low: Fraction, high: Fraction, exponents: bool) -> Options:
-    if (
-        exponents and not low and high == _LARGEST_FLOAT
-    ):  # The usual case, in less text for the engine to read.
-        small = (
-            rf"(?:0|[1-9][0-9]{{0,{_DIGITS - 1}}}){_POINT}?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?"
-        )
-        large = rf"(?:0|[1-9][0-9]{{0,5}}){_POINT}?[eE]\+?2[0-9]{{2}}|[0-9]{_POINT}?[eE]\+?30[0-7]"
-        # Of what lies within a thousandth of the largest float, only that float and its neighbours.
-        largest = r"1(?:\.(?:(?:[0-6]|7[0-8]|79[0-6])[0-9]{0,20}|7(?:9(?:7(?:693134862315[0-7]?)?)?)?))?"
-        return [[rf"{small}|{large}|{largest}[eE]\+?308"]]
-    inner = [] if low else [_ZERO + _ANY_EXPONENT * exponents]
-    options: Options = []
-    if high:
-        (first, least), (last, most) = _digits(low) if low else (_NO_EXPONENT_IS_LOWER, "1"), _digits(high)
-        above = [f"[0.]*{_at_least(least)}(?:[eE].*)?"] * (least != "1")
-        below = [f"[0.]*{_at_most(most, 1)}(?:[eE].*)?"]
-        if high == _LARGEST_FLOAT and first < last:  # No bound of the user's, so not worth its length.
-            below = [r"[0.]*1(?:\.?[0-6][0-9.]*)?(?:[eE].*)?|1\.7976931348623157[eE].*"]
-        edges = {last: below} | ({first: above + below * (first == last)} if above else {})
-        options = [[text, *tests] for at, tests in edges.items() if (text := _decades(at, at, exponents))]
-        inner.append(_decades(first + bool(above), last - 1, exponents))
-    return [["|".join(filter(None, inner))]] * any(inner) + options
+    """The same for numbers from 0 up."""
+    if exponents and not low and high == _LARGEST_FLOAT:
+        return [[_ANY_MAGNITUDE]]
+    zero = "" if low else _ZERO + (_ANY_EXPONENT if exponents else "")
+    if not high:
+        return [[zero]]
+    first, least = _digits(low) if low else (_NO_EXPONENT_IS_LOWER, "1")
+    last, most = _digits(high)
+    tests = {last: [f"[0.]*{_at_most(most, 1)}(?:[eE].*)?"]}  # For the decades in which digits are compared.
+    if high == _LARGEST_FLOAT and first < last:  # No bound of the user's, so not worth its length.
+        tests[last] = [r"[0.]*1(?:\.?[0-6][0-9.]*)?(?:[eE].*)?|1\.7976931348623157[eE].*"]
+    if least != "1":
+        tests.setdefault(first, []).insert(0, f"[0.]*{_at_least(least)}(?:[eE].*)?")
+        first += 1
+    edges = [[text, *tests[decade]] for decade in tests if (text := _decades(decade, decade, exponents))]
+    inner = _either(zero, _decades(first, last - 1, exponents))
+    return [[inner], *edges] if inner else edges
+
+
+def _either(*patterns: str) -> str:
+    return "|".join(filter(None, patterns))
 
 
 def _digits(number: Fraction) -> tuple[int, str]:
-    """Its decade, and its digits from the first that is not 0 to the last."""
+    """The decade of `number`, and its digits from the first that is not 0 to the last."""
     decimal = Decimal(repr(float(number)))
     return decimal.adjusted(), "".join(map(str, decimal.as_tuple().digits)).strip("0")
 
 
 def _at_most(digits: str, lowest: int = 0) -> str:
     """One or more digits that sort no later than these, with a point anywhere."""
-    lower = f"[{lowest}-{int(digits[0]) - 1}][0-9.]*|" * (int(digits[0]) > lowest)
+    lower = f"[{lowest}-{int(digits[0]) - 1}][0-9.]*|" if int(digits[0]) > lowest else ""
     return f"(?:{lower}{digits[0]}" + (rf"(?:\.?{_at_most(digits[1:])})?)" if digits[1:] else "[0.]*)")
 
 
 def _at_least(digits: str) -> str:
-    higher = f"[{int(digits[0]) + 1}-9][0-9.]*|" * (digits[0] != "9")
+    higher = f"[{int(digits[0]) + 1}-9][0-9.]*|" if digits[0] != "9" else ""
     return f"(?:{higher}{digits[0]}" + (rf"\.?{_at_least(digits[1:])})" if digits[1:] else "[0-9.]*)")
 
 
 def _decades(first: int, last: int, exponents: bool) -> str:
     """Every spelling of the positive numbers in these decades."""
     options = [_plain(first, last)]
-    spans = [(decade, decade) for decade in _MANTISSAS] + [(_MANTISSAS.stop, 20)] * (last > 300)
+    spans = [(decade, decade) for decade in _MANTISSAS]
+    if last > 300:  # With no upper bound to speak of, longer mantissas can share one pattern.
+        spans.append((_MANTISSAS.stop, 20))
     for least, most in spans if exponents else ():
         if powers := _exponent(first - least, last - most):
             options.append(f"(?:{_plain(least, most, _MANTISSA_DIGITS)}){powers}")
-    return "|".join(filter(None, options))
+    return _either(*options)
 
 
 def _plain(first: int, last: int, places: int = _DIGITS) -> str:
+    """The same without an exponent."""
     options = []
     if (least := max(first, 0)) <= (most := min(last, _DIGITS - 1)):
         options.append(rf"[1-9][0-9]{{{least},{most}}}(?:\.[0-9]{{1,{places}}})?")
@@ -237,9 +259,8 @@ def _plain(first: int, last: int, places: int = _DIGITS) -> str:
 
 def with_places(most: int) -> str:
     """A pattern for decimals. An exponent brings no further places, or 1.234 could go on to 1.234e1."""
-    scaled = (
-        "[0-9]" + rf"\.[0-9]{{{n}}}" * bool(n) + _exponent(n - most, 999) for n in range(min(most, 16) + 1)
-    )
+    mantissas = ["[0-9]", *(rf"[0-9]\.[0-9]{{{places}}}" for places in range(1, min(most, 16) + 1))]
+    scaled = (mantissa + _exponent(places - most, 999) for places, mantissa in enumerate(mantissas))
     return rf"[+-]?(?:[0-9]*(?:\.[0-9]{{0,{most}}}0*)?|{'|'.join(scaled)})"
 
 
@@ -255,22 +276,20 @@ def integers(low: int, high: int) -> str:
     if low == -high < 0:
         return f"0|-?(?:{_naturals(1, high)})"
     positive = _naturals(max(low, 0), high) if high >= 0 else ""
-    return "|".join(filter(None, [positive, f"-(?:{_naturals(max(-high, 1), -low)})" * (low < 0)]))
+    return _either(positive, f"-(?:{_naturals(max(-high, 1), -low)})" if low < 0 else "")
 
 
 def _naturals(low: int, high: int) -> str:
     options, low = [] if low else ["0"], max(low, 1)
     high = min(high, 10 ** max(_DIGITS, len(str(low)) + 1) - 1)
-    shortest, longest = (
-        len(str(low - 1).lstrip("0")),
-        len(str(high + 1)) - 2,
-    )  # Digits after the first, if all fit.
+    # The counts of digits after the first with which every number is in range.
+    shortest, longest = len(str(low - 1).lstrip("0")), len(str(high + 1)) - 2
     ranges = [(low, high)]
     if shortest <= longest:
         options.append(f"[1-9][0-9]{{{shortest},{longest}}}")
         ranges = [(low, 10**shortest - 1), (10 ** (longest + 1), high)]
     for prefix, first, last, free in (run for ends in ranges for run in digit_runs(*ends)):
-        options.append(f"{prefix or ''}[{first}-{last}]" + f"[0-9]{{{free}}}" * bool(free))
+        options.append(f"{prefix or ''}[{first}-{last}]" + (f"[0-9]{{{free}}}" if free else ""))
     return "|".join(options)
 
 

@@ -1,4 +1,4 @@
-"""A one-line sketch of a schema, for the prompt. Small models follow it better than the schema itself.
+"""A schema is sketched here in one line, for the prompt. Small models follow that better than the schema.
 
 {"name": string (as on the passport), "age"?: integer, "pets": list of strings (allowed: cat, dog)}
 
@@ -11,6 +11,7 @@ import sys
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from bytegate_grammars import limits
@@ -47,7 +48,7 @@ class _TooLong(Exception):
 @lru_cache(limits.CACHED_GRAMMARS)
 @compiling()
 def sketch(schema: Schema, room: int) -> tuple[str, bool]:
-    """The fullest within `room` characters, and whether that is all there is to say."""
+    """The fullest sketch within `room` characters, and whether that is all there is to say."""
     expander = Expander()
 
     def attempt(depth: int, share: int) -> str:
@@ -59,12 +60,16 @@ def sketch(schema: Schema, room: int) -> tuple[str, bool]:
     if text := attempt(_MOST_DEPTH, limits.LENGTH):
         return text, True
     for depth in range(_MOST_DEPTH, 0, -1):
-        if text := attempt(depth, low := _LEAST_SHARE):
-            high = room
-            while high - low > low // 32:
-                longer = attempt(depth, middle := (low + high + 1) // 2)
-                text, low, high = (longer, middle, high) if longer else (text, low, middle - 1)
-            return text, False
+        low, high = _LEAST_SHARE, room
+        if not (text := attempt(depth, low)):
+            continue
+        while high - low > low // 32:  # Bisects for the largest share that fits, to within 3%.
+            middle = (low + high + 1) // 2
+            if longer := attempt(depth, middle):
+                text, low = longer, middle
+            else:
+                high = middle - 1
+        return text, False
     return shortened(_Sketcher(expander, 1, 20, math.inf).value(term_of(schema), [schema], 0), room), False
 
 
@@ -73,10 +78,7 @@ def list_items(array: Schema, labels: list[str], room: int) -> str:
     own = reached([array], Schema.in_place)
     items = reached(_under(own, "items"), Schema.in_place)
     notes = _option_notes(items)
-    whole = dict.fromkeys(
-        note for each in own + items if "const" not in each.keywords for note in _notes(each)
-    )
-    note = shortened("; ".join(whole), room // 4)
+    note = shortened(_notes(each for each in own + items if "const" not in each.keywords), room // 4)
     text = listing(bare_labels(labels), [notes.get(label, "") for label in labels], ", ", room - len(note))
     return _noted(text, note, join=False)
 
@@ -101,22 +103,17 @@ class _Sketcher:
         own = reached(sources, lambda schema: schema.children({"allOf", "$ref"}))
         if any(schema.is_quoted for schema in own):
             kinds = [kind for kind in map(kind_of, self.meant(term)) if kind != "string"]
-            options = [
-                self.spend(kind if kind == "null" else f"exact {kind} from the text") for kind in kinds
-            ]
+            options = [self.spend(k if k == "null" else f"exact {k} from the text") for k in kinds]
         elif splits and (branches := _branches(term)):
             options = [self.value(branch, [source], splits - 1) for branch, source in branches]
         else:
-            is_deep, sources = (
-                term in self.path or len(self.path) >= self.depth,
-                reached(own, Schema.in_place),
-            )
+            is_deep = term in self.path or len(self.path) >= self.depth
+            sources = reached(own, Schema.in_place)
             self.path.append(term)
             options = [self.domain(domain, sources, is_deep) for domain in self.meant(term)] if term else []
             self.path.pop()
-        notes = "; ".join(dict.fromkeys(note for schema in own for note in _notes(schema)))
         text = " | ".join(dict.fromkeys(options)) or self.spend("any")
-        return _noted(text, self.spend(shortened(notes, self.share)), join=len(options) == 1)
+        return _noted(text, self.spend(shortened(_notes(own), self.share)), join=len(options) == 1)
 
     def meant(self, term: Term) -> list[Domain]:
         """A schema with `properties` and no `type` allows numbers too, but does not mean them."""
@@ -136,10 +133,9 @@ class _Sketcher:
         return self.spend(_string(domain) if isinstance(domain, String) else _number(domain))
 
     def options(self, domain: Constants, sources: list[Schema], labels: list[str], separator: str) -> str:
-        notes = _option_notes(sources)
-        return self.spend(
-            listing(labels, [notes.get(mark, "") for mark in domain.values], separator, self.share)
-        )
+        known = _option_notes(sources)
+        notes = [known.get(mark, "") for mark in domain.values]
+        return self.spend(listing(labels, notes, separator, self.share))
 
     def array(self, domain: Array, sources: list[Schema]) -> str:
         prefixes, rests = _under(sources, "prefixItems"), _under(sources, "items")
@@ -149,35 +145,31 @@ class _Sketcher:
         ]
         if domain.most <= len(items):
             return f"[{', '.join(items)}]"
-        count = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
+        count = _range(domain.least, domain.most)
         match self.meant(domain.rest):
             case [Constants(values) as listed] if not items and all(isinstance(mark, str) for mark in values):
                 rests = reached(rests, Schema.in_place)
                 labels = self.options(listed, rests, bare_labels([*values.values()]), ", ")
-                notes = dict.fromkeys(
-                    note for rest in rests if "const" not in rest.keywords for note in _notes(rest)
-                )
+                notes = _notes(rest for rest in rests if "const" not in rest.keywords)
                 text = f"list of {count + ' ' if count else ''}strings (allowed: {labels})"
-                return _noted(text, self.spend(shortened("; ".join(notes), self.share)))
-        note = " ".join(filter(None, [count, "distinct" * domain.unique]))
-        return _noted(
-            f"[{', '.join([*items, self.value(domain.rest, rests), '...'])}]", note and f"{note} items"
-        )
+                return _noted(text, self.spend(shortened(notes, self.share)))
+        note = f"{count} distinct".strip() if domain.unique else count
+        items += self.value(domain.rest, rests), "..."
+        return _noted(f"[{', '.join(items)}]", note and f"{note} items")
 
     def object(self, domain: Object, sources: list[Schema]) -> str:
         def member(label: str, term: Term, schemas: Iterable[Schema | None]) -> str:
             return f"{self.spend(label)}: {self.value(term, [*filter(None, schemas)])}"
 
         listed, patterned = _under(sources, "properties"), _under(sources, "patternProperties")
-        members = [
-            member(_show(key) + "?" * (key not in domain.required), term, (each.get(key) for each in listed))
-            for key in domain.keys
-            if (term := domain.child(key)) is not NOTHING
-        ]
+        members = []
+        for key, term in domain.members.items():
+            if term is not NOTHING:
+                label = _show(key) if key in domain.required else f"{_show(key)}?"
+                members.append(member(label, term, (each.get(key) for each in listed)))
         for pattern in domain.patterns:
-            members.append(
-                member(_pattern(pattern), domain.extra([pattern]), (each.get(pattern) for each in patterned))
-            )
+            schemas = (each.get(pattern) for each in patterned)
+            members.append(member(_pattern(pattern), domain.extra([pattern]), schemas))
         rest = domain.extra(())
         if rest is not NOTHING and (rest or not members):
             names = self.value(both(domain.names, _STRING), _under(sources, "propertyNames"))
@@ -193,46 +185,44 @@ def _under(sources: list[Schema], keyword: str) -> list[Any]:
 
 
 def _branches(term: Term) -> list[tuple[Term, Schema]]:
-    """Of a union that says little else, and is no list of options."""
+    """The branches of a union that says little else and is no list of options, each with its schema."""
     rest = dict(term[0].keywords) if len(term) == 1 and isinstance(term[0], Schema) else {}
     branches: list[Schema] = rest.pop("anyOf", None) or rest.pop("oneOf", [])
     if rest.keys() - {"type", "required"} or all("const" in branch.keywords for branch in branches):
         return []
-    return [
-        (both(term_of(branch), term_of(Schema(rest))), branch)
-        for branch in branches
-        if not _is_quoted_number(branch)
-    ]
+    shown = filterfalse(_is_decimal_string, branches)  # The number beside it says all.
+    return [(both(term_of(branch), term_of(Schema(rest))), branch) for branch in shown]
 
 
-def _is_quoted_number(schema: Schema) -> bool:
-    """The number beside it says all."""
-    return schema.keywords.get("type") == ("string",) and any(
-        each.is_number for each in _under([schema], "format")
-    )
+def _is_decimal_string(schema: Schema) -> bool:
+    own = schema.keywords.get("format")
+    return bool(own and own.is_number and schema.keywords.get("type") == ("string",))
 
 
-def _notes(schema: Schema) -> list[str]:
-    raw = schema.raw if isinstance(schema.raw, dict) else {}
-    examples = raw.get("examples", [raw["example"]] if "example" in raw else None)
-    notes = [_one_line(raw.get("description"))]
-    if isinstance(examples, list) and examples:
-        texts = [each if isinstance(each, str) else _show(each) for each in examples]
-        notes.append(f"same format as {' or '.join(bare_labels(texts))}")
-    return [*filter(None, notes)]
+def _notes(schemas: Iterable[Schema]) -> str:
+    """Their descriptions and examples, in one line."""
+    notes = []
+    for schema in schemas:
+        notes.append(_one_line(schema.annotation("description")))
+        example = schema.annotation("example", ...)
+        examples = schema.annotation("examples", [] if example is ... else [example])
+        if isinstance(examples, list) and examples:
+            texts = [each if isinstance(each, str) else _show(each) for each in examples]
+            notes.append(f"same format as {' or '.join(bare_labels(texts))}")
+    return "; ".join(dict.fromkeys(filter(None, notes)))
 
 
 def _option_notes(sources: list[Schema]) -> dict[Hashable, str]:
+    """What the user wrote of each listed value, by its fingerprint."""
     notes: dict[Hashable, str] = {}
     for schema in sources:
-        raw = schema.raw if isinstance(schema.raw, dict) else {}
-        if isinstance(listed := raw.get("x-enum-descriptions", raw.get("enumDescriptions")), list):
-            notes |= zip(
-                map(fingerprint, schema.keywords.get("enum", ())), map(_one_line, listed), strict=False
-            )
-        for branch in *schema.keywords.get("anyOf", ()), *schema.keywords.get("oneOf", ()):
+        listed = schema.annotation("x-enum-descriptions", schema.annotation("enumDescriptions"))
+        if isinstance(listed, list):
+            options = map(fingerprint, schema.keywords.get("enum", ()))
+            notes |= zip(options, map(_one_line, listed), strict=False)
+        for branch in schema.children({"anyOf", "oneOf"}):
             if "const" in branch.keywords and branch.raw:
-                note = branch.raw.get("description", branch.raw.get("title"))
+                note = branch.annotation("description", branch.annotation("title"))
                 notes[fingerprint(branch.keywords["const"])] = _one_line(note)
     return notes
 
@@ -257,11 +247,11 @@ def kind_of(domain: Domain) -> str:
 
 
 def _string(domain: String) -> str:
-    length = _range(domain.least or None, domain.most if domain.most < UNBOUNDED else None)
+    length = _range(domain.least, domain.most)
     patterns = [_pattern(pattern) for pattern, wanted in domain.patterns if wanted]
     words = [" and ".join(each.hint for each in domain.formats) or "string"]
     words += [f"matching {pattern}" for pattern in patterns if len(pattern) <= _LONGEST_PATTERN + 2]
-    return " ".join([*words, *[f"of {length} characters"] * bool(length)])
+    return " ".join([*words, f"of {length} characters"] if length else words)
 
 
 def _number(domain: Number) -> str:
@@ -270,18 +260,20 @@ def _number(domain: Number) -> str:
     if low != -math.inf and high != math.inf and not above and not below:
         words.append(f"from {low} to {high}")  # Of "0..1", a small model copies the start.
     else:
-        words += [f"{'>' if above else '>='} {low}"] * (low != -math.inf)
-        words += [f"{'<' if below else '<='} {high}"] * (high != math.inf)
+        bounds = (">" if above else ">=", low), ("<" if below else "<=", high)
+        words += [f"{sign} {bound}" for sign, bound in bounds if abs(bound) != math.inf]
     words += [each.hint.removeprefix("number ") for each in domain.formats if " " in each.hint]
     if domain.step and domain.step <= sys.float_info.max:  # The common multiple of two steps may be larger.
         words.append(f"in steps of {float(domain.step):g}")
     return " ".join(words)
 
 
-def _range(low: float | None, high: float | None) -> str:
-    if low is None or high is None:
-        return f"{low} or more" if low else "" if high is None else f"up to {high}"
-    return f"{low}" if low == high else f"{low}..{high}"
+def _range(least: int, most: int) -> str:
+    if most == UNBOUNDED:
+        return f"{least} or more" if least else ""
+    if not least:
+        return f"up to {most}"
+    return f"{least}" if least == most else f"{least}..{most}"
 
 
 def _pattern(pattern: str) -> str:

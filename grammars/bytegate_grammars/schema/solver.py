@@ -54,7 +54,7 @@ class Case(NamedTuple):
 
 _WORDS = {"boolean": Constants({(bool, True): True, (bool, False): False}), "null": Constants({None: None})}
 _EVERY_TYPE = ("object", "array", "string", "number", "boolean", "null")
-_EVERYTHING = [Case(domain) for domain in (Object(), Array(), String(), Number(), *_WORDS.values())]
+_EVERYTHING = [Case(Object()), Case(Array()), Case(String()), Case(Number()), *map(Case, _WORDS.values())]
 _NO_OBJECTS = _EVERYTHING[1:]
 _CONDITIONS = {"if", "not", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"}
 _NOT_OWN = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", *_CONDITIONS}

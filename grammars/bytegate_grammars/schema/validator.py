@@ -10,7 +10,7 @@ from typing import Any
 
 from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.escaping import printable, shortened
-from bytegate_grammars.json_text import dump_json, pointer_to
+from bytegate_grammars.json_text import dump_json, members_of, pointer_to
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import Term, Test, translated
 
@@ -55,19 +55,11 @@ class Validator:
 
 def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
     """The subschemas that must plainly hold, each between a pointer into `value` and what stands there."""
-    keywords = schema.keywords
-    for part in [*keywords.get("allOf", ()), *filter(None, [keywords.get("$ref")])]:
+    for part in schema.children({"allOf", "$ref"}):
         yield "", part, value
-    if isinstance(value, dict):
-        other = None if "patternProperties" in keywords else keywords.get("additionalProperties")
-        for key, item in value.items():
-            if part := keywords.get("properties", {}).get(key, other):
-                yield pointer_to(key), part, item
-    elif isinstance(value, list):
-        prefix = keywords.get("prefixItems", ())
-        for i, item in enumerate(value):
-            if part := prefix[i] if i < len(prefix) else keywords.get("items"):
-                yield pointer_to(i), part, item
+    for step, item in members_of(value):
+        if inner := schema.inside(step):
+            yield pointer_to(step), inner, item
 
 
 def _build(root: Schema) -> Predicate:
@@ -92,11 +84,8 @@ def _build(root: Schema) -> Predicate:
 def _keys(value: Any) -> Iterator[str]:
     values = [value]
     for each in values:
-        if isinstance(each, dict):
-            yield from each
-            values += each.values()
-        elif isinstance(each, list):
-            values += each
+        yield from each if isinstance(each, dict) else ()
+        values += [item for _, item in members_of(each)]
 
 
 class _Export:
@@ -144,10 +133,9 @@ class _Export:
             elif keyword == "format":
                 also.append(self._format(value.allows))
             elif keyword == "patternProperties":
-                plain[keyword] = {
-                    self._key_pattern(pattern) + "(?:)" * i: self.inline(child)  # Two may translate alike.
-                    for i, (pattern, child) in enumerate(value.items())
-                }
+                # Two may translate alike, so each gets its own number of empty groups.
+                patterns = [self._key_pattern(pattern) + "(?:)" * i for i, pattern in enumerate(value)]
+                plain[keyword] = dict(zip(patterns, map(self.inline, value.values()), strict=True))
             elif keyword in ("properties", "dependentSchemas"):
                 plain[keyword] = {key: self.inline(child) for key, child in value.items()}
             elif keyword in ("allOf", "anyOf", "oneOf", "prefixItems"):

@@ -1,4 +1,4 @@
-"""Whatever a user passes as a constraint, as a `Constraint`. The files beside this one know Pydantic."""
+"""Whatever a user passes as a constraint becomes a `Constraint` here. The other files know Pydantic."""
 
 import re
 import sys

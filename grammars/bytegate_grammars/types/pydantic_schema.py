@@ -1,4 +1,4 @@
-"""Pydantic's JSON Schema for a type, made to allow what Pydantic itself does, and nothing else."""
+"""Pydantic's JSON Schema for a type is changed here to allow what Pydantic itself does, and nothing else."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
 from bytegate_grammars import limits
-from bytegate_grammars.schema.document import OWN_FORMAT
+from bytegate_grammars.schema.document import OWN_DEFAULT, OWN_FORMAT
 from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
 from bytegate_grammars.types import formats
 
@@ -54,7 +54,7 @@ class WritableSchema(GenerateJsonSchema):
         function = schema.get("function", {}).get("function") if "function" in schema["type"] else None
         if function is _IMPORTING:
             raise TypeError("an ImportString would let the model run any module; use a Literal of names")
-        if getattr(function, "__self__", None) is ByteSize:
+        if (owner := getattr(function, "__self__", None)) is ByteSize:
             count = {"type": "integer", "minimum": 0, "description": "bytes"}
             return {"anyOf": [self._string(formats.named("bytesize", False)), count]}
         self.configs.append(schema.get("config", self.configs[-1]))
@@ -69,35 +69,23 @@ class WritableSchema(GenerateJsonSchema):
             self.configs.pop()
         if schema["type"] in ("set", "frozenset"):
             _restrict_items(schema.get("items_schema", {"type": "any"}), self.resolve_ref_schema(result))
-        if schema["type"] == "enum" and issubclass(schema["cls"], Flag):
-            own = self.resolve_ref_schema(result)
-            note = "the sum of any of " + ", ".join(
-                f"{each.value} for {each.name}" for each in schema["members"]
-            )
-            if not own.setdefault("description", note).endswith(note):
-                own["description"] += f" ({note})"
-        if schema["type"] in _MAPPINGS:
+        elif schema["type"] in _MAPPINGS:
             self._restrict_keys(schema, result)
-        standard = self.names.get(result.get(OWN_FORMAT, -1))
-        if standard and not str(result.get("format", standard)).startswith(standard):
-            del result[OWN_FORMAT]  # The user has named another.
-        elif OWN_FORMAT not in result and isinstance(name := result.get("format"), str):
-            is_text = schema.get("schema", {}).get("type") == "str"
-            # On a plain str, a format is the user's own, with the meaning that JSON Schema gives it.
-            if schema["type"] != "str" and (
-                name != "email" or getattr(function, "__self__", None) is EmailStr
-            ):
-                result |= self._marked(formats.named(name, is_text))
-        # On a union, or after a validator, Pydantic leaves a bound under its Python name.
-        for name, keyword in (*_BOUNDS.items(), ("multiple_of", "multipleOf")):
-            if type(result.get(name)) in (int, float):
-                result[keyword] = result.pop(name)
-        for keyword in *_BOUNDS.values(), "default", "examples":
-            try:
-                json.dumps(result.get(keyword), allow_nan=False, default=str)
-            except ValueError:  # Infinity is no bound, and JSON cannot hold it.
-                del result[keyword]
+        elif schema["type"] == "enum" and issubclass(schema["cls"], Flag):
+            _describe_flags(schema["members"], self.resolve_ref_schema(result))
+        self._settle_format(schema, result, is_email=owner is EmailStr)
+        _settle_bounds(result)
         return result
+
+    def _settle_format(self, schema: Any, result: JsonSchemaValue, is_email: bool) -> None:
+        """Marks `result` with a format of our own, unless its `format` is the user's."""
+        standard, name = self.names.get(result.get(OWN_FORMAT, -1)), result.get("format")
+        if standard and name is not None and not str(name).startswith(standard):
+            del result[OWN_FORMAT]
+        # On a plain str, a format is the user's own, with the meaning that JSON Schema gives it.
+        elif OWN_FORMAT not in result and isinstance(name, str) and schema["type"] != "str":
+            is_text = schema.get("schema", {}).get("type") == "str"
+            result |= self._marked(formats.named(name, is_text) if name != "email" or is_email else None)
 
     def _marked(self, own: Format | None) -> JsonSchemaValue:
         if own and own not in self.formats:
@@ -109,9 +97,7 @@ class WritableSchema(GenerateJsonSchema):
 
     def _bare(self, schema: Any) -> Any:
         """Enough of a core schema to validate with."""
-        kept = {
-            key: value for key, value in schema.items() if key not in ("ref", "metadata", "serialization")
-        }
+        kept = {key: schema[key] for key in schema.keys() - {"ref", "metadata", "serialization"}}
         return {"strict": self.configs[-1].get("strict", False)} | kept
 
     def _formatted(self, schema: Any) -> JsonSchemaValue:
@@ -125,16 +111,21 @@ class WritableSchema(GenerateJsonSchema):
     date_schema = datetime_schema = time_schema = timedelta_schema = uuid_schema = _formatted
     complex_schema = fraction_schema = url_schema = multi_host_url_schema = _formatted
 
+    def default_schema(self, schema: core.WithDefaultSchema) -> JsonSchemaValue:
+        result = super().default_schema(schema)
+        if (factory := schema.get("default_factory")) in (list, tuple, set, frozenset, dict):
+            return result | {OWN_DEFAULT: {} if factory is dict else []}
+        return result
+
     def int_schema(self, schema: core.IntSchema) -> JsonSchemaValue:
-        return super().int_schema(schema) | self._marked(
-            None if self._bare(schema)["strict"] else LAX_INTEGER
-        )
+        is_strict = self._bare(schema)["strict"]
+        return super().int_schema(schema) | self._marked(None if is_strict else LAX_INTEGER)
 
     def str_schema(self, schema: core.StringSchema) -> JsonSchemaValue:
         result = super().str_schema(schema)
         if isinstance(pattern := schema.get("pattern"), re.Pattern):
             flags = "".join(letter for letter in "aimsx" if pattern.flags & re.RegexFlag[letter.upper()])
-            result["pattern"] = "(?#python)" + f"(?{flags})" * bool(flags) + pattern.pattern
+            result["pattern"] = "(?#python)" + (f"(?{flags})" if flags else "") + pattern.pattern
         elif pattern is not None:
             engine = schema.get("regex_engine") or self.configs[-1].get("regex_engine")
             result["pattern"] = ("(?#python)" if engine == "python-re" else "(?#rust)") + pattern
@@ -190,26 +181,22 @@ class WritableSchema(GenerateJsonSchema):
         if issubclass(schema["cls"], Flag):
             return _flags(result, members)
         # A number says nothing without its name.
-        notes = [
-            vars(each).get("__doc__") or ("" if isinstance(each.value, str) else each.name)
-            for each in members
-        ]
+        names = ["" if isinstance(each.value, str) else each.name for each in members]
+        notes = [vars(each).get("__doc__") or name for each, name in zip(members, names, strict=True)]
         return result | ({"x-enum-descriptions": notes} if any(notes) else {})
 
     def _note_options(self, options: Iterable[Any]) -> None:
         for option in options:
-            if not isinstance(
-                value := getattr(option, "value", option), str | int | float | list | dict | None
-            ):
+            value = getattr(option, "value", option)
+            if not isinstance(value, str | int | float | list | dict | None):
                 raise TypeError(
                     f"Pydantic cannot read the option {value!r} from JSON; use a string or a number"
                 )
             self.members.setdefault(json.dumps(value, ensure_ascii=False, default=str), option)
 
     def is_subclass_schema(self, schema: core.IsSubclassSchema) -> JsonSchemaValue:
-        raise TypeError(
-            f"JSON cannot hold the class in type[{schema['cls'].__name__}]; use a Literal of names"
-        )
+        name = schema["cls"].__name__
+        raise TypeError(f"JSON cannot hold the class in type[{name}]; use a Literal of names")
 
     def _follow_paths(self, fields: Any, result: JsonSchemaValue) -> JsonSchemaValue:
         """Pydantic lists a field that has an `AliasPath` under its name, and then does not look there."""
@@ -265,10 +252,9 @@ class WritableSchema(GenerateJsonSchema):
         schema = self.resolve_ref_schema(schema)
         kind = schema.get("type")
         if "anyOf" in schema:
+            # A Decimal's string says all that its number does.
             options = [
-                option
-                for option in schema["anyOf"]
-                if option.get("type") != "number" or OWN_FORMAT not in option
+                each for each in schema["anyOf"] if each.get("type") != "number" or OWN_FORMAT not in each
             ]
             return {"anyOf": [*map(self._as_key, options)]}
         if kind in ("array", "object"):
@@ -281,14 +267,30 @@ class WritableSchema(GenerateJsonSchema):
         return schema
 
 
+def _settle_bounds(result: JsonSchemaValue) -> None:
+    """On a union, or after a validator, Pydantic leaves a bound under its Python name."""
+    for name, keyword in (*_BOUNDS.items(), ("multiple_of", "multipleOf")):
+        if type(result.get(name)) in (int, float):
+            result[keyword] = result.pop(name)
+    for keyword in result.keys() & {*_BOUNDS.values(), "default", "examples"}:
+        try:
+            json.dumps(result[keyword], allow_nan=False, default=str)
+        except ValueError:  # Infinity is no bound, and JSON cannot hold it.
+            del result[keyword]
+
+
+def _describe_flags(members: list[Any], result: JsonSchemaValue) -> None:
+    note = "the sum of any of " + ", ".join(f"{each.value} for {each.name}" for each in members)
+    if not result.setdefault("description", note).endswith(note):
+        result["description"] += f" ({note})"
+
+
 def _flags(result: JsonSchemaValue, members: list[Any]) -> JsonSchemaValue:
+    """Any sum of `members`. If there are too many to list, any number up to the largest."""
     sums = {0}
     for member in members:
-        sums |= (
-            {total | member.value for total in sums}
-            if len(sums) <= limits.OPTIONS // 2
-            else {max(sums) | member.value}
-        )
+        totals = sums if len(sums) <= limits.OPTIONS // 2 else {max(sums)}
+        sums |= {total | member.value for total in totals}
     result = {key: value for key, value in result.items() if key not in ("enum", "const")}
     is_range = len(sums) == max(sums) + 1 or len(sums) > limits.OPTIONS // 2
     values = {"minimum": 0, "maximum": max(sums)} if is_range else {"enum": sorted(sums)}

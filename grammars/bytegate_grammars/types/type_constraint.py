@@ -1,35 +1,17 @@
-"""Python types and functions as constraints, by way of Pydantic's JSON Schema for them."""
+"""Python types and functions become constraints here, by way of Pydantic's JSON Schema for them."""
 
 import inspect
 import re
 import threading
+import typing
 from contextlib import ExitStack, suppress
 from datetime import date
 from decimal import Decimal
 from functools import cache, lru_cache, partial
-from itertools import pairwise
 from types import new_class
-from typing import (
-    Annotated,
-    Any,
-    Generic,
-    NotRequired,
-    Required,
-    get_args,
-    get_origin,
-    get_type_hints,
-    is_typeddict,
-)
+from typing import Annotated, Any, Generic, NotRequired, Required
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    GetCoreSchemaHandler,
-    PydanticUndefinedAnnotation,
-    PydanticUserError,
-    TypeAdapter,
-    with_config,
-)
+import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_core import SchemaError, ValidationError
 from typing_extensions import TypedDict
@@ -37,7 +19,7 @@ from typing_extensions import TypedDict
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import printable
-from bytegate_grammars.json_text import JsonScan, OpenValue, Rope, pointer_to
+from bytegate_grammars.json_text import Leaf, pointer_to, with_leaves
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.intake import to_text
@@ -54,17 +36,18 @@ _SECTION = re.compile(
 class TypeConstraint(JsonConstraint):
     """Parses to an instance of a type, or to the keyword arguments for a function."""
 
+    _is_type = True
+
     def __init__(self, source: Any, options: Options) -> None:
         self._source = source
-        name = self._name = (
-            source.__name__ if inspect.isroutine(source) or isinstance(source, type) else repr(source)
-        )
+        has_name = inspect.isroutine(source) or isinstance(source, type)
+        name = self._name = source.__name__ if has_name else repr(source)
         try:
             self._adapter = _adapter(_arguments(source) if _is_function(source) else source)
             self._formats, self._members = list[Format](), dict[str, Any]()
             generator: Any = partial(WritableSchema, self._formats, self._members)
             schema = self._adapter.json_schema(schema_generator=generator)
-        except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, NameError, TypeError) as error:
+        except (pydantic.PydanticUserError, SchemaError, NameError, TypeError) as error:
             reason = str(error).partition("\n")[0].removesuffix(".")
             if type(error) is not TypeError:  # Our own give their fix.
                 reason += ". Use types that JSON can hold, and define every name that they refer to"
@@ -74,9 +57,9 @@ class TypeConstraint(JsonConstraint):
         try:
             super().__init__(to_text(schema), *options)
         except ConstraintError as error:
-            raise (
-                ConstraintError(f"{name} cannot be enforced.", error.problems) if error.problems else error
-            ) from None
+            if not error.problems:
+                raise
+            raise ConstraintError(f"{name} cannot be enforced.", error.problems) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TypeConstraint, (self._source, (self.whitespace, self.extra_keys, self.any_order))
@@ -86,27 +69,24 @@ class TypeConstraint(JsonConstraint):
         try:
             return self._adapter.validate_json(self._with_decimals_quoted(text))
         except ValidationError as error:
-            reasons = "; ".join(
-                f"at {pointer_to(*e['loc']) or 'the root'}, {e['msg']}" for e in error.errors()
-            )
-            raise GenerationError(printable(f"{self._name} refuses the output: {reasons}."), text) from error
+            reasons = [
+                f"at {pointer_to(*each['loc']) or 'the root'}, {each['msg']}" for each in error.errors()
+            ]
+            message = f"{self._name} refuses the output: {'; '.join(reasons)}."
+            raise GenerationError(printable(message), text) from error
 
-    def _with_decimals_quoted(self, text: str) -> str | bytes:
+    def _with_decimals_quoted(self, text: str) -> str:
         """Pydantic reads a bare number through a float, which loses a long one's digits, and 1.10's last."""
-        if not any(each.is_number for each in self._formats):
-            return text
-        data, cuts = text.encode(), [0]
 
-        def note(value: OpenValue, _: Rope, end: int) -> None:
-            if value.first in b"-0123456789":
-                digits = data[value.start : end].decode()
-                forms = [form for form in self.plan.forms_at(value.path) if form.text not in ("", '"null"')]
-                is_lossy = "." in digits and Decimal(digits) != Decimal(repr(float(digits)))
-                if forms and (any if is_lossy else all)(form.is_decimal for form in forms):
-                    cuts.extend((value.start, end))
+        def quoted(leaf: Leaf, written: str) -> str:
+            if written[0] not in "-0123456789":
+                return written
+            forms = [form for form in self.plan.forms_at(leaf.path) if form.text not in ("", '"null"')]
+            decimals = [form for form in forms if form.is_decimal]
+            is_lossy = "." in written and Decimal(written) != Decimal(repr(float(written)))
+            return f'"{written}"' if decimals and (is_lossy or decimals == forms) else written
 
-        JsonScan().after(data + b" ", listener=note)
-        return b'"'.join(data[start:end] for start, end in pairwise([*cuts, len(data)]))
+        return with_leaves(text, quoted) if any(each.is_number for each in self._formats) else text
 
 
 def from_type(source: Any, options: Options) -> TypeConstraint:
@@ -123,54 +103,51 @@ def _cached(source: Any, options: Options, spelling: str, today: date) -> TypeCo
     return TypeConstraint(source, options)  # `today` decides what a PastDate or a FutureDate may be.
 
 
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
+def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
     try:
-        return TypeAdapter(annotation)
-    except PydanticUserError as error:
+        return pydantic.TypeAdapter(annotation)
+    except pydantic.PydanticUserError as error:
         if error.code != "typed-dict-version":
             raise
     # On Python 3.11 Pydantic refuses typing's own TypedDict. It may be a field of a dataclass, so it cannot
     # be swapped for another. But for a moment, and for this thread, it can name one through Pydantic's hook.
     thread, twin_of = threading.current_thread(), cache(_twin)
 
-    def hook(kind: Any, source: Any, handler: GetCoreSchemaHandler) -> Any:
+    def hook(kind: Any, source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
         if threading.current_thread() is not thread:
             return handler(source)
-        return handler.generate_schema(twin_of(kind)[get_args(source)] if get_args(source) else twin_of(kind))
+        arguments = typing.get_args(source)
+        return handler.generate_schema(twin_of(kind)[arguments] if arguments else twin_of(kind))
 
     with _HOOKING, ExitStack() as undo:
         for kind in _typed_dicts(annotation):
             setattr(kind, _HOOK, classmethod(hook))
             undo.callback(delattr, kind, _HOOK)
-        return TypeAdapter(annotation)
+        return pydantic.TypeAdapter(annotation)
 
 
 def _typed_dicts(annotation: Any) -> list[Any]:
+    """Those of `typing` that stand anywhere in `annotation`."""
     found = [annotation]
     for hint in found:
-        inner = [get_origin(hint), *get_args(hint), getattr(hint, "__value__", None)]
+        inner = [typing.get_origin(hint), *typing.get_args(hint), getattr(hint, "__value__", None)]
         if isinstance(hint, type) and not hasattr(hint, _HOOK):
             with suppress(NameError):  # Pydantic reports it, or finds the name.
-                inner += get_type_hints(hint, localns={hint.__name__: hint}).values()
+                inner += typing.get_type_hints(hint, localns={hint.__name__: hint}).values()
         found += [each for each in inner if not any(each is known for known in found)]
-    return [hint for hint in found if is_typeddict(hint) and not hasattr(hint, _HOOK)]
+    return [hint for hint in found if typing.is_typeddict(hint) and not hasattr(hint, _HOOK)]
 
 
 def _twin(kind: Any) -> Any:
     """The same class, from typing_extensions."""
-    hints = get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
-    marked = (Required, NotRequired)
-    fields = {
-        key: hint if key in kind.__required_keys__ or get_origin(hint) in marked else NotRequired[hint]
-        for key, hint in hints.items()
-    }
-    copied = {
-        key: value
-        for key, value in vars(kind).items()
-        if key in ("__doc__", "__module__", "__pydantic_config__")
-    }
-    bases = TypedDict, *(base for base in vars(kind).get("__orig_bases__", ()) if get_origin(base) is Generic)
-    return new_class(kind.__name__, bases, {}, lambda body: body.update(copied, __annotations__=fields))
+    hints = typing.get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+    for key, hint in hints.items():
+        if key not in kind.__required_keys__ and typing.get_origin(hint) not in (Required, NotRequired):
+            hints[key] = NotRequired[hint]
+    own = vars(kind)
+    copied = {key: own[key] for key in own.keys() & {"__doc__", "__module__", "__pydantic_config__"}}
+    bases = TypedDict, *(base for base in own.get("__orig_bases__", ()) if typing.get_origin(base) is Generic)
+    return new_class(kind.__name__, bases, {}, lambda body: body.update(copied, __annotations__=hints))
 
 
 def _is_function(source: Any) -> bool:
@@ -188,11 +165,10 @@ def _arguments(function: Any) -> Any:
         if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         hint = Any if parameter.annotation is parameter.empty else parameter.annotation
-        hint = get_type_hints(type("_", (), {"__annotations__": {name: hint}}), names, include_extras=True)[
-            name
-        ]
+        holder = type("_", (), {"__annotations__": {name: hint}})  # So that no other hint need resolve.
+        hint = typing.get_type_hints(holder, names, include_extras=True)[name]
         if description := _parameter_description(documentation, name):
-            hint = Annotated[hint, Field(description=description)]
+            hint = Annotated[hint, pydantic.Field(description=description)]
         if isinstance(parameter.default, FieldInfo):
             hint = Annotated[hint, parameter.default]
         elif parameter.default is not parameter.empty:
@@ -200,7 +176,7 @@ def _arguments(function: Any) -> Any:
         fields[name] = hint
     arguments = TypedDict(inner.__name__, fields)  # type: ignore[misc]
     arguments.__doc__ = _SECTION.split(documentation)[0].strip()
-    return arguments if fields else with_config(ConfigDict(extra="forbid"))(arguments)
+    return arguments if fields else pydantic.with_config(pydantic.ConfigDict(extra="forbid"))(arguments)
 
 
 def _parameter_description(documentation: str, name: str) -> str:
