@@ -1,13 +1,21 @@
 """Compiling a grammar with llguidance, and checking finished text against one.
 
-The engine reports failure by going quiet, and recurses on the C stack.
+The engine reports failure by going quiet, recurses on the C stack and cannot be interrupted. So it gets a
+stack of its own, and a large grammar is first compiled in a child process that the limits can stop.
 """
 
+import math
+import os
+import pickle
 import re
+import sys
+import threading
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
-from time import thread_time
+from time import process_time, thread_time
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -16,12 +24,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import excerpt, place
-from bytegate_grammars.guards import check_deadline, compiling, with_stack
+from bytegate_grammars.guards import check_deadline, compiling, count_seconds, seconds_left, with_stack
 
-# The engine cannot be interrupted. Grammars of more characters than these go to another process first.
+FIRST_MARKER = 257  # In `byte_tokenizer`, after the stop token.
+_STOP = 256
+
+# Characters of a grammar past which it goes to a child first. A child takes too long to start for all.
 _LARGE = 250_000
 _LARGE_IF_FOREIGN = 500
-_STACK_PER_LEVEL = 6_000
+_STACK_PER_LEVEL = 6_000  # Bytes. The engine takes about half of that.
 _MOST_STACK = 240 * 2**20  # With the margin that is added, under the 256 MiB at which Windows refuses.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(
@@ -31,6 +42,16 @@ _LIMITS = LLParserLimits(
     step_lexer_fuel=5_000_000,
     verbose_errors=False,
 )
+_SPARE_READINGS = 10_000  # Of a text whose markers may also be mere text, which doubles them each time.
+_STRETCH = 128  # Bytes that count as one step.
+
+_tried: deque[int] = deque(maxlen=limits.CACHED_GRAMMARS)  # By hash. A grammar is compiled many times.
+
+
+class CompileError(ConstraintError):
+    """The engine refused a grammar, for this `reason`."""
+
+    reason: str
 
 
 def compile_grammar(
@@ -39,19 +60,21 @@ def compile_grammar(
     """A matcher at the start of `grammar`. Without a tokenizer, it reads bytes.
 
     With `forcing`, the engine follows forced text to its end in one call, even if there is no end.
-    A grammar `is_foreign` if it has a user's text that no reader of ours has checked.
+    A grammar `is_foreign` if it has a user's text that no parser of ours has checked.
     """
     check_deadline()
-    try_if_large(grammar, is_foreign)
-    matcher = _build(grammar + _NO_FORCING * (not forcing), tokenizer or byte_tokenizer())
+    if len(grammar) > (_LARGE_IF_FOREIGN if is_foreign else _LARGE):
+        _try_in_a_child(grammar)
+    matcher = _build(grammar if forcing else grammar + _NO_FORCING, tokenizer or byte_tokenizer())
     if matcher.is_error():
-        raise ConstraintError(f"The grammar does not compile: {failure(matcher)}")
+        raise _refusal(failure(matcher))
     return matcher
 
 
-def try_if_large(grammar: str, is_foreign: bool) -> None:
-    if len(grammar) > (_LARGE_IF_FOREIGN if is_foreign else _LARGE):
-        _try_first(grammar)
+def _refusal(reason: str) -> CompileError:
+    error = CompileError(f"The grammar does not compile: {reason}")
+    error.reason = reason
+    return error
 
 
 def _build(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
@@ -65,18 +88,46 @@ def _build(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 @compiling()
-def _try_first(grammar: str) -> None:
-    from bytegate_grammars.trial import survives  # Slow to import, and seldom needed.
+def _try_in_a_child(grammar: str) -> None:
+    """Raises if compiling crashes, or runs out of memory or time. The time counts against the deadline."""
+    import subprocess  # Slow to import, and seldom needed.
 
-    if not survives(_build_for_bytes, grammar):
-        raise ConstraintError(
-            f"The grammar does not compile: it is too big for the {limits.COMPILE_BYTES:,} bytes of memory "
-            "that the engine may use. Split it up."
+    if hash(grammar) in _tried or not sys.executable or hasattr(sys, "frozen"):
+        return  # A frozen program would start itself, and not Python.
+    allowed, memory = seconds_left() / 2, limits.COMPILE_BYTES  # The work is then done again.
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=pickle.dumps((grammar, allowed, memory)),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+    )
+    _, has_begun, ending = child.stdout.partition(b"Begun.")
+    if has_begun and not ending:
+        raise _refusal(
+            f"it is too big for the {memory:,} bytes of memory that the engine may use. Split it up."
         )
+    seconds = float(ending or 0)
+    count_seconds(seconds if seconds <= allowed else math.inf)
+    check_deadline()
+    _tried.append(hash(grammar))
 
 
-def _build_for_bytes(grammar: str) -> None:
-    _build(re.sub(r"<\[\d+\]>", "<[257]>", grammar) + _NO_FORCING, byte_tokenizer(markers=1))
+def _run_as_child(grammar: str, seconds: float, memory: int) -> None:
+    """Prints how long compiling took, or has taken when time is up. It prints no time if it dies."""
+    with suppress(ImportError, ValueError):  # Windows has no such limits, and a lower one may be set.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    print("Begun.", end="", flush=True)
+    grammar = re.sub(r"<\[\d+\]>", f"<[{FIRST_MARKER}]>", grammar) + _NO_FORCING
+    start = process_time()
+    worker = threading.Thread(target=lambda: _build(grammar, byte_tokenizer(markers=1)), daemon=True)
+    worker.start()
+    while worker.is_alive() and process_time() - start <= seconds:
+        worker.join(0.05)
+    print(process_time() - start, flush=True)
+    os._exit(0)
 
 
 def failure(matcher: LLMatcher) -> str:
@@ -112,23 +163,20 @@ def byte_tokenizer(markers: int = 0) -> LLTokenizer:
     """Token `i` is the byte `i`, 256 stops, and the markers follow."""
     specials = [b"\xff<%d>" % index for index in range(markers + 1)]
     tokens = [*(bytes([byte]) for byte in range(255)), b"", *specials]
-    return make_tokenizer(tokens, [256], lambda text: list(text.encode()), slices=[])
-
-
-_STOP = 256
-FIRST_MARKER = 257
-_GUESSES = 10_000
-_STRETCH = 128  # Bytes that count as one step.
+    return make_tokenizer(tokens, [_STOP], lambda text: list(text.encode()), slices=[])
 
 
 class Recognizer:
-    """`markers[i]` matches the spelling of the token that the grammar calls `<[FIRST_MARKER + i]>`."""
+    """Checks finished text against a grammar. Errors call that `subject`.
 
-    def __init__(self, grammar: str, subject: str, markers: Sequence[bytes] = ()) -> None:
+    `markers[i]` matches the spelling of the token that the grammar calls `<[FIRST_MARKER + i]>`.
+    """
+
+    def __init__(self, grammar: str, subject: str, markers: Sequence[bytes] = (), is_foreign: bool = False):
         self.grammar = grammar
         self.subject = subject
         self.markers = [*map(re.compile, markers)]
-        self._start = self._compile()
+        self._start = self._compile(is_foreign)
 
     def start(self) -> LLMatcher:
         return self._start.deep_copy()
@@ -146,21 +194,18 @@ class Recognizer:
                     break
             else:
                 read = len(data[:furthest].decode(errors="ignore"))
-                what = (
-                    f"has {excerpt(text[read:], 20)} at {place(text, read)}" if text[read:] else "ends early"
-                )
-                raise GenerationError(
-                    f"The output {excerpt(text)} does not match {self.subject}: it {what}.", text
-                )
+                rest = text[read:]
+                fault = f"it has {excerpt(rest, 20)} at {place(text, read)}" if rest else "it ends early"
+                message = f"The output {excerpt(text)} does not match {self.subject}: {fault}."
+                raise GenerationError(message, text)
             self._start = self._compile()  # Copies share a lexer, which earlier texts may have filled up.
         raise self._too_complex(text)
 
     def matches(self, text: str, partial: bool) -> bool:
         """Whether `text`, which has no markers, is a whole output or, if `partial`, the start of one."""
         matcher, data = self.start(), text.encode(errors="surrogatepass")
-        found = self._consume(matcher, data, 0, len(data)) == len(data) and (
-            partial or matcher.is_accepting()
-        )
+        is_read = self._consume(matcher, data, 0, len(data)) == len(data)
+        found = is_read and (partial or matcher.is_accepting())
         if matcher.is_error():
             self._start = self._compile()
             raise self._too_complex(text)
@@ -170,7 +215,8 @@ class Recognizer:
         """How far it gets. An ambiguous grammar is slower at every byte, so the clock is read on the way."""
         while stretch := data[offset : min(offset + _STRETCH, stop)]:
             start = thread_time()
-            offset += (count := matcher.try_consume_tokens(list(stretch)))
+            count = matcher.try_consume_tokens(list(stretch))
+            offset += count
             if thread_time() - start > limits.STEP_SECONDS:
                 raise self._too_complex(data.decode(errors="replace"))
             if count < len(stretch):
@@ -178,15 +224,14 @@ class Recognizer:
         return offset
 
     def _too_complex(self, text: str) -> GenerationError:
-        return GenerationError(
-            f"The output is too complex to check against {self.subject}: simplify that.", text
-        )
+        message = f"The output is too complex to check against {self.subject}: simplify that."
+        return GenerationError(message, text)
 
-    def _compile(self) -> LLMatcher:
+    def _compile(self, is_foreign: bool = False) -> LLMatcher:
         try:
-            return compile_grammar(self.grammar, byte_tokenizer(len(self.markers)))
-        except ConstraintError as error:
-            if "NoExtension" not in str(error):
+            return compile_grammar(self.grammar, byte_tokenizer(len(self.markers)), is_foreign=is_foreign)
+        except CompileError as error:
+            if "NoExtension" not in error.reason:
                 raise
         raise ConstraintError(f"Nothing can be written, as {self.subject} matches no text: loosen it.")
 
@@ -198,7 +243,7 @@ class Recognizer:
                 spelled.setdefault(found.start(), []).append((token, found.end()))
         stops = [*sorted(spelled), len(data)]
         pending = [(self.start(), 0)]
-        for _ in range(_GUESSES + 2 * len(stops)):
+        for _ in range(_SPARE_READINGS + 2 * len(stops)):
             if not pending:
                 return
             matcher, offset = pending.pop()
@@ -223,3 +268,7 @@ class Recognizer:
             return None
         matcher.consume_token(_STOP)  # Closes the last lexeme, and so the last capture.
         return None if matcher.is_error() else matcher
+
+
+if __name__ == "__main__":
+    _run_as_child(*pickle.load(sys.stdin.buffer))

@@ -5,6 +5,17 @@ from itertools import accumulate
 
 from bytegate_grammars.errors import ConstraintError
 
+_IN_A_PATTERN = {
+    **{point: f"\\x{point:02X}" for point in [*range(32), 127]},
+    **{ord(mark): "\\" + mark for mark in "\\.+*?()|[]{}^$&-~/"},
+    **str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"}),
+}
+
+
+def pattern_for(text: str) -> str:
+    """A regular expression that matches just `text`, fit to stand between slashes in Lark."""
+    return text.translate(_IN_A_PATTERN)
+
 
 def literal(text: str) -> str:
     """`text` as a Lark string, which matches exactly that text and never a control token."""
@@ -44,7 +55,7 @@ def shortened(text: str, room: int) -> str:
 
 
 def bare_labels(labels: list[str]) -> list[str]:
-    """For a list with commas. They are quoted only if one would not stand out."""
+    """Labels for a list with commas: all as they are, or all quoted if one would be unclear there."""
     is_plain = all(label.isprintable() and label and "," not in label for label in labels)
     return labels if is_plain else [*map(literal, labels)]
 

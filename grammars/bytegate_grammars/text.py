@@ -20,14 +20,12 @@ from bytegate_grammars.constraint import (
     Watcher,
 )
 from bytegate_grammars.errors import ConstraintError, GenerationError
-from bytegate_grammars.escaping import bare_labels, excerpt, listing, require_unicode
+from bytegate_grammars.escaping import bare_labels, excerpt, listing, pattern_for, require_unicode
 from bytegate_grammars.guards import compiling
-from bytegate_grammars.regexes import Translated, from_python
-from bytegate_grammars.regexes.writing import escape
+from bytegate_grammars.regexes import SHORT, Translated, from_python
 
 T = TypeVar("T")
 
-_LONGEST_FORCED_AT_ONCE = 10_000
 _WORDS = re.compile(r"(\((?:\?:)?)?(\w[\w -]*(?:\|\w[\w -]*)+)(?(1)\))")  # yes|no, or (yes|no)
 
 
@@ -106,6 +104,8 @@ class Regex(Constraint[str]):
 
 
 class _PatternWatcher(NamedTuple):
+    """Refuses each token after which a deferred pattern can no longer match."""
+
     meaning: Translated
     text: str = ""
     unfinished: bytes = b""  # The start of a character.
@@ -132,15 +132,13 @@ class Choice(Constraint[T]):
             if (other := self._options.setdefault(text, option)) is not option and other != option:
                 raise ConstraintError(f"The options {other!r} and {option!r} are spelled alike: drop one.")
             self._notes[text] = " ".join(note.split()).removesuffix(".")
-        size = sum(map(len, self._options))
-        if size > limits.GRAMMAR_BYTES:
-            raise ConstraintError(
-                f"The options have {size:,} characters; the limit is {limits.GRAMMAR_BYTES:,}."
-            )
+        size, most = sum(map(len, self._options)), limits.GRAMMAR_BYTES
+        if size > most:
+            raise ConstraintError(f"The options have {size:,} characters; the limit is {most:,}.")
         for text in *self._options, *self._notes.values():
             require_unicode(text)
-        self._grammar = f"{HEADER}start: /(?:{'|'.join(map(escape, self._options))})/\n"
-        self._grammar += FORCES_LITTLE * (max(map(len, self._options)) <= _LONGEST_FORCED_AT_ONCE)
+        self._grammar = f"{HEADER}start: /(?:{'|'.join(map(pattern_for, self._options))})/\n"
+        self._grammar += FORCES_LITTLE * (max(map(len, self._options)) <= SHORT)
 
     @cached_property
     def shape(self) -> str | None:  # type: ignore[override]
@@ -173,8 +171,8 @@ class Choice(Constraint[T]):
         return _choice, self._arguments
 
     def __repr__(self) -> str:
-        shown = [*map(excerpt, list(self._options)[:5]), *["..."] * (len(self._options) > 5)]
-        return f"choice([{', '.join(shown)}])"
+        shown = ", ".join(map(excerpt, islice(self._options, 5)))
+        return f"choice([{shown}, ...])" if len(self._options) > 5 else f"choice([{shown}])"
 
 
 def _mismatch(meaning: Translated, text: str) -> str:

@@ -1,6 +1,6 @@
 """Lark grammars, with the `lark` package's meaning and llguidance's additions.
 
-The text goes through `reading`, `meaning`, `lookaround` and `lexemes`, and is written again for the engine.
+The text goes through `reading` and `meaning`, is cut into lexemes, and is written again for the engine.
 """
 
 import os
@@ -11,18 +11,16 @@ from llguidance import LLMatcher
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint, Deferred, Violation, Watcher
-from bytegate_grammars.errors import ConstraintError, GenerationError
+from bytegate_grammars.engine import CompileError
+from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.guards import compiling
-from bytegate_grammars.lark.lexemes import Endless, split_terminals
-from bytegate_grammars.lark.lookaround import without_lookaround
-from bytegate_grammars.lark.meaning import Meaning
-from bytegate_grammars.lark.reading import Embedded, LarkParser
-from bytegate_grammars.lark.terminals import complaint
-from bytegate_grammars.regexes.lookaround import TooComplex
-from bytegate_grammars.regexes.tree import AHEAD, BEHIND, walk
-from bytegate_grammars.rules import Grammar, source_text
-from bytegate_grammars.rules.tree import Terminal
-from bytegate_grammars.rules.writing import as_lark
+from bytegate_grammars.lark.meaning import Meaning, plain_rules
+from bytegate_grammars.lark.reading import Embedded, LarkParser, complaint
+from bytegate_grammars.regexes.lowering import TooComplex
+from bytegate_grammars.regexes.tree import AHEAD, BEHIND
+from bytegate_grammars.rules import Grammar, as_lark, source_text
+from bytegate_grammars.rules.lexemes import Endless, split_terminals
+from bytegate_grammars.rules.tree import forces_little, terminals_of
 
 
 def lark(grammar: str | os.PathLike[str]) -> Constraint[str]:
@@ -36,29 +34,27 @@ class Lark(Grammar):
         parser = LarkParser(text)
         rules = Meaning(parser, parser.read(), {}).rules
         try:
-            pieces = as_lark(split_terminals(without_lookaround(rules)))
-            # Only the engine works out an intersection, and no reader of ours can tell how long that takes.
-            super().__init__(pieces, (lark, (text,)), is_foreign="&" in text)
+            split, is_exact = split_terminals(plain_rules(rules))
+            is_short = is_exact and forces_little(split)
+            # Only the engine works out an intersection, and no parser of ours can tell how long that takes.
+            super().__init__((lark, text), as_lark(split), is_short, is_foreign="&" in text)
         except (TooComplex, RecursionError):
-            terminals = (part for part in walk(rules.values()) if isinstance(part, Terminal))
+            terminals = terminals_of(rules)
             first = min(terminals, key=lambda t: (not t.features & (AHEAD | BEHIND), t.ignored, t.offset))
             message = "the grammar's look-arounds are too complex for a mask, or see into %json, lazy, & or ~"
             parser.fail(first.offset, message, "say what may not occur with a class, such as [^a-z]")
         except Endless as error:
             message = "this terminal takes in the %json, lazy rule, & or ~ that should end it"
             parser.fail(error.args[0].offset, message, "leave that one's first character out, as in /[^{]*/")
-        except ConstraintError as error:
-            if "does not compile" not in str(error):
-                raise
-            if "fuel" in str(error) or "too big" in str(error):
-                parser.fail(
-                    0, "it is too large for the engine", "lower its counts, or make terminals into rules"
-                )
-            if "is_self_ref" in str(error):
+        except CompileError as error:
+            if "fuel" in error.reason or "too big" in error.reason:
+                fix = "lower its counts, or make terminals into rules"
+                parser.fail(0, "it is too large for the engine", fix)
+            if "is_self_ref" in error.reason:
                 message = "a call that changes its parameter is in a group or repeat, or after a look-around"
                 parser.fail(0, message, "write each case as an option of the rule itself")
             parser.fail(0, complaint(error), "correct the parametric rule that this names")
-        self._show("Lark grammar", text)
+        self._show("Lark grammar")
         self._schemas = parser.schemas
         self.deferred = tuple(
             Deferred(f"{place}: {check.pointer}", check.keyword)
@@ -79,12 +75,10 @@ class Lark(Grammar):
 
     def advance(self, matcher: LLMatcher, piece: bytes, marker: bool) -> None:
         """Moves the recognizer past one of the model's tokens."""
-        if marker:
-            for token, stand_in in self._stand_ins.items():
-                if (isinstance(token, int) or token.encode() == piece) and matcher.try_consume_tokens(
-                    [stand_in]
-                ):
-                    return
+        for name, stand_in in self._stand_ins.items() if marker else ():
+            may_be_named = isinstance(name, int) or name.encode() == piece
+            if may_be_named and matcher.try_consume_tokens([stand_in]):
+                return
         matcher.try_consume_tokens(list(piece))
 
 

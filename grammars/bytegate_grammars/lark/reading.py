@@ -2,44 +2,97 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import regex
 
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
+from bytegate_grammars.engine import CompileError, compile_grammar
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.escaping import excerpt, place
+from bytegate_grammars.escaping import excerpt, pattern_for, place
 from bytegate_grammars.json_text import load_json_at
-from bytegate_grammars.lark import terminals
+from bytegate_grammars.regexes import USE_THE_REGEX_MODULE, charsets, from_python, from_rust
+from bytegate_grammars.regexes.reading import PythonParser, refuse
 from bytegate_grammars.regexes.tree import (
     ANYTHING,
+    CAPTURES,
     EMPTY,
+    END,
+    START,
     Branch,
     Either,
     Node,
+    character,
+    chars,
+    either,
     repeat,
     sequence,
 )
-from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, Marker, refuse
+from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, GrammarParser
 from bytegate_grammars.rules.tree import IRREGULAR, Guarded, Opaque, Sealed, Terminal, Token
-
-if TYPE_CHECKING:
-    from bytegate_grammars.schema import JsonConstraint
 
 _BLANKS = r"(?:[ \t\r]|\\[ \r]*\n|(?:#|//)[^\n]*)*+"
 _LINES = r"(?:\s|(?:#|//)[^\n]*)*+"
 _NAME = r"_*[A-Za-z](?:\w|-(?!>))*"
-_STRING = r'"((?:[^"\\\n]|\\.)*+)"'
+_STRING = r'"((?:[^"\\\n]|\\[^\n])*+)"'
 _ENDS_A_SEQUENCE = r"(?=[\n|&)\]}]|->|%if|\Z)"
-_COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_NAMES = rf"\s*{_NAME}(?:\s*,\s*{_NAME})*\s*"
+_COUNT = r"[*+?]|~[ \t]*[0-9]+(?:[ \t]*\.\.[ \t]*[0-9]+)?|\{(?!\s*\})\s*[0-9]*\s*(?:,\s*[0-9]*\s*)?\}"
+_FIXES = {"'": "put text in double quotes", ":": "write `name: ...`, and start each on a line of its own"}
 _REFUSED_OPTIONS = {
     "stop": ("would take text back from the model", "use suffix= or lazy"),
     "max_tokens": ("cannot be checked on text", "bound the length, as in /.{1,200}/"),
     "temperature": ("would be ignored", "pass temperature= when generating"),
 }
+_EXPONENT = "[eE][+-]?[0-9]+"
+_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
+_FLOAT = f"(?:{_DECIMAL}(?:{_EXPONENT})?|[0-9]+{_EXPONENT})"
+_NUMBER = rf"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:{_EXPONENT})?"
+LIBRARIES = {
+    "common": {
+        "DIGIT": "[0-9]",
+        "HEXDIGIT": "[0-9A-Fa-f]",
+        "INT": "[0-9]+",
+        "DECIMAL": _DECIMAL,
+        "FLOAT": _FLOAT,
+        "NUMBER": _NUMBER,
+        "SIGNED_INT": "[+-]?[0-9]+",
+        "SIGNED_FLOAT": f"[+-]?{_FLOAT}",
+        "SIGNED_NUMBER": f"[+-]?{_NUMBER}",
+        "_EXP": _EXPONENT,
+        "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"',
+        "_STRING_INNER": ".*?",
+        "_STRING_ESC_INNER": r"(?:[^\\\n]|\\.)*?",
+        "LCASE_LETTER": "[a-z]",
+        "UCASE_LETTER": "[A-Z]",
+        "LETTER": "[A-Za-z]",
+        "WORD": "[A-Za-z]+",
+        "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
+        "WS_INLINE": r"[ \t]+",
+        "WS": r"[ \t\n\f\r]+",
+        "CR": r"\r",
+        "LF": r"\n",
+        "NEWLINE": r"(?:\r?\n)+",
+        "SH_COMMENT": "#.*",
+        "CPP_COMMENT": "//.*",
+        "SQL_COMMENT": "--.*",
+        "C_COMMENT": r"/\*[^*]*\*+(?:[^*/][^*]*\*+)*/",
+    },
+    "unicode": {"WS_INLINE": r"[ \t\xa0]+", "WS": r"[ \t\n\f\r\xa0]+"},
+}
+_ESCAPE = re.compile(
+    r'\\(?:[ntrf"\\]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U(?:000[0-9a-fA-F]|0010)[0-9a-fA-F]{4})'
+)
+# Python would take `[[:alpha:]]` and `[a-z&&[^x]]` for other classes.
+_RUST_CLASS = re.compile(r"\[:\^?[a-z]+:\]|\[(?:\\.|[^\]\\]){1,200}?(?:&&|--|~~)")
+_ENDS = (END,), (PythonParser("").dollar(),)
 
 
-@dataclass(eq=False)
 class Use(Branch):
     """A name where it is used, with the arguments of a template as its items."""
 
@@ -67,37 +120,37 @@ class Scope:
     ignores_once: bool = False
 
 
-@dataclass(eq=False)
 class Nested(Node):
     scope: Scope
     own_features = IRREGULAR
 
 
 class Embedded(NamedTuple):
+    """The schema of a `%json`, and its line and column."""
+
     place: str
-    schema: "JsonConstraint"
+    schema: Constraint[Any]
 
 
-class LarkParser:
+class LarkParser(GrammarParser):
+    syntax = "Lark"
+
     def __init__(self, text: str) -> None:
-        self.text = text
+        super().__init__(text)
         self.schemas: dict[str, Embedded] = {}  # By the name under which the engine captures their values.
-        self.at = self._words = self._definitions = self._repeats = self._depth = 0
-
-    def fail(self, offset: int, message: str, fix: str) -> NoReturn:
-        refuse("Lark", self.text, offset, message, fix)
+        self._words = self._definitions = self._repeats = self._depth = 0
 
     def read(self) -> Scope:
         scope = self._scope(0)
-        if self.at < len(self.text):
+        if self.peek():
             self._expected("a rule or a terminal")
         return scope
 
     def _take(self, syntax: str) -> re.Match[str] | None:
         """Reads what comes next, if it fits, and the blanks after it."""
-        if not (found := _compiled(syntax).match(self.text, self.at)):
+        if not (found := self.take(syntax)):
             return None
-        self.at = _compiled(_BLANKS).match(self.text, found.end()).end()  # type: ignore[union-attr]
+        self.take(_BLANKS)
         self._words += bool(found[0])
         if self._words > MOST_ITEMS:
             self.fail(found.start(), f"there are over {MOST_ITEMS:,} words", "shorten the grammar")
@@ -107,17 +160,13 @@ class LarkParser:
         return self._take(syntax) or self._expected(what)
 
     def _expected(self, what: str) -> NoReturn:
-        mark, rest = self.text[self.at : self.at + 1], self.text[self.at :].partition("\n")[0]
+        mark, rest = self.peek(), self.text[self.at :].partition("\n")[0]
         if mark in (")", "]", "}"):
             self.fail(self.at, f"this {mark} closes nothing", "remove it")
         if mark in ('"', "/") and mark not in rest[1:]:
             self.fail(self.at, f"this {mark} is never closed", f"add a {mark}")
         found = excerpt(rest, 20) if rest else "the end of the line"
-        fix = {
-            "'": "put text in double quotes",
-            ":": "write `name: ...`, and start each on a line of its own",
-        }
-        self.fail(self.at, f"{what} should stand here, not {found}", fix.get(mark, "correct the syntax"))
+        self.fail(self.at, f"{what} should stand here, not {found}", _FIXES.get(mark, "correct the syntax"))
 
     def _scope(self, start: int) -> Scope:
         scope, changes = Scope(start), []
@@ -158,7 +207,7 @@ class LarkParser:
     def _definition(self) -> tuple[str, Definition]:
         """Priorities, aliases, captures and the marks before a name shape only a parse tree."""
         head = self._need(rf"[!?]*({_NAME})(?:[ \t]*::[ \t]*_)?", "a rule or a terminal")
-        listed = self._take(rf"\{{\s*{_NAME}(?:\s*,\s*{_NAME})*\s*\}}")
+        listed = self._take(rf"\{{{_NAMES}\}}")
         self._take(r"\.[ \t]*[+-]?[0-9]+")
         is_lazy, suffix = False, EMPTY
         if self._take(r"\["):
@@ -179,16 +228,16 @@ class LarkParser:
 
     def _import(self, scope: Scope) -> None:
         path = self._need(rf"\.?{_NAME}(?:\.{_NAME})*", "a name such as common.INT")
-        if listed := self._take(rf"\(\s*{_NAME}(?:\s*,\s*{_NAME})*\s*\)"):
+        if listed := self._take(rf"\({_NAMES}\)"):
             library, names = path[0], {name: name for name in re.findall(_NAME, listed[0])}
         else:
             library, _, name = path[0].rpartition(".")
             names = {self._need(_NAME, "a name")[0] if self._take("->") else name: name}
         for alias, name in names.items():
-            if not (pattern := terminals.LIBRARIES.get(library, {}).get(name)):
+            if not (pattern := LIBRARIES.get(library, {}).get(name)):
                 message = f"{library}.{name} cannot be imported, as it is not in lark's common or unicode"
                 self.fail(path.start(), message, "paste its definition here")
-            self._define(scope, alias, Definition(terminals.pattern(pattern, ""), path.start()))
+            self._define(scope, alias, Definition(_pattern(pattern, ""), path.start()))
 
     def _configure(self, scope: Scope, options: Any, start: int) -> None:
         if not isinstance(options, dict):
@@ -222,22 +271,12 @@ class LarkParser:
         return sequence(*items)
 
     def _repeated(self, body: Node) -> Node:
-        if found := self._take("[*+?]"):
-            least, most = _COUNTS[found[0]]
-        elif found := self._take(r"~[ \t]*([0-9]+)(?:[ \t]*\.\.[ \t]*([0-9]+))?") or self._take(
-            r"\{(?!\s*\})\s*([0-9]*)\s*(?:,\s*([0-9]*)\s*)?\}"
-        ):
-            last = found[1] if found[2] is None else found[2]
-            least, most = int(found[1][:11] or 0), int(last[:11]) if last else None
-            if not least <= (limits.LENGTH if most is None else most) <= limits.LENGTH:
-                message = f"the counts are out of order, or over {limits.LENGTH:,}"
-                self.fail(found.start(), message, "put the smaller first, or use *")
-        else:
+        if not (count := self._take(_COUNT)):
             return body
         self._repeats += 1
         if self._repeats > MOST_REPEATS:
-            self.fail(found.start(), f"this rule has over {MOST_REPEATS:,} repeats", "use a count: {0,100}")
-        return repeat(body, least, most)
+            self.fail(count.start(), f"this rule has over {MOST_REPEATS:,} repeats", "use a count: {0,100}")
+        return repeat(body, *self.counts(count))
 
     def _atom(self) -> Node:
         start = self.at
@@ -249,22 +288,22 @@ class LarkParser:
                 self._need(r"\}", "a }")
             return Use(tuple(arguments), found[0], start, "::" + self._formula() if self._take("::") else "")
         if found := self._take(rf"{_STRING}[ \t]*\.\.[ \t]*{_STRING}"):
-            return self._literal(start, terminals.span, found[1], found[2])
+            return self._literal(start, _span, found[1], found[2])
         if found := self._take(rf"{_STRING}(i?)"):
-            return self._literal(start, terminals.string, found[1], found[2])
-        if found := self._take(r"(?s)/((?:[^/\\]|\\.)++)/([imslux]*)"):
-            return self._literal(start, terminals.pattern, found[1], found[2])
+            return self._literal(start, _string, found[1], found[2])
+        if found := self._take(r"/((?:[^/\\]|\\.)++)/([imslux]*)"):
+            return self._literal(start, _pattern, found[1], found[2])
         if found := self._take(r"\[(/?[A-Z][A-Z0-9_]*)\]"):
             return Use((), found[1], start, is_bracketed=True)
         if found := self._take(rf"<{_STRING}>|<[^<>\s]+>"):
-            return Token(Marker(self._token(found), self.text, start))
+            return Token(self._token(found), start)
         if self._take("~"):
             # A bare negation matches any bytes, and so any control token. This one matches only UTF-8.
             return Opaque((self._inner(start, self._atom),), ("/(?s:.*)/ & ~", ""), ANYTHING)
         if self._take("%json"):
             return self._schema(self._json(), start)
         if self._take("%regex"):
-            return self._literal(start, terminals.unread, f"%regex {json.dumps(self._json())}")
+            return self._literal(start, _unread, f"%regex {json.dumps(self._json())}")
         opening = self._need(r"[(\[]|%lark[ \t]*\{", "a name, a string or a pattern")[0][-1]
         closing = {"(": ")", "[": "]", "{": "}"}[opening]
         tree = self._inner(start, (lambda: Nested(self._scope(start))) if opening == "{" else self._options)
@@ -272,15 +311,15 @@ class LarkParser:
             self.fail(start, f"this {opening} is never closed", f"add a {closing} before the line ends")
         return repeat(tree, 0, 1) if opening == "[" else tree
 
-    def _inner(self, start: int, read: Any) -> Node:
+    def _inner(self, start: int, read: Callable[[], Node]) -> Node:
         self._depth += 1
         if self._depth > limits.LARK_NESTING:
             self.fail(start, f"groups nest over {limits.LARK_NESTING} deep", "move the inner ones to a rule")
-        tree: Node = read()
+        tree = read()
         self._depth -= 1
         return tree
 
-    def _literal(self, start: int, read: Any, *words: str) -> Node:
+    def _literal(self, start: int, read: Callable[..., Node], *words: str) -> Node:
         try:
             tree = read(*words)
         except ConstraintError as error:
@@ -290,15 +329,15 @@ class LarkParser:
     def _formula(self) -> str:
         """The argument or the condition of a parametric rule. The engine checks it."""
         formula = self._need(r"\w+", "a condition or a value")[0]
-        while found := self._take(
-            r"[\w:,\[\]()]" if formula.count("(") > formula.count(")") else r"(?<=\w)\("
-        ):
+        while True:
+            is_open = formula.count("(") > formula.count(")")
+            if not (found := self._take(r"[\w:,\[\]()]" if is_open else r"(?<=\w)\(")):
+                return formula
             formula += found[0]
-        return formula
 
     def _token(self, word: re.Match[str]) -> str | int:
         if word[1] is not None:
-            return terminals.unescaped(word[1])
+            return _unescaped(word[1])
         if number := re.fullmatch(r"<\[([0-9]{1,9})\]>", word[0]):
             return int(number[1])
         if re.fullmatch(r"<\[[0-9^*,-]+\]>", word[0]):
@@ -328,15 +367,104 @@ class LarkParser:
         try:
             schema = json_schema(value, whitespace=whitespace)
         except ConstraintError as error:
-            heading = str(error).partition("\n")[0]
-            raise ConstraintError(
-                f"In the schema at {here} of the grammar: {heading}", error.problems
-            ) from None
-        self.schemas[name := f"json at {start}"] = Embedded(here, schema)
-        text = f"%lark {{\n{schema.grammar}\n}}"
-        return Sealed((), (text,), terminals.outline(schema.grammar), f'[capture="{name}"]')
+            heading = f"In the schema at {here} of the grammar: " + str(error).partition("\n")[0]
+            raise ConstraintError(heading, error.problems) from None
+        name, text = f"json at {start}", f"%lark {{\n{schema.grammar}\n}}"
+        self.schemas[name] = Embedded(here, schema)
+        return Sealed((), (text,), _outline(schema.grammar), f'[capture="{name}"]')
 
 
-@cache
-def _compiled(syntax: str) -> re.Pattern[str]:
-    return re.compile(syntax, re.ASCII)
+def _unescaped(written: str) -> str:
+    """A backslash before any other character is itself."""
+    text = _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), written)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # As JSON writes 🌧.
+
+
+def _string(written: str, flags: str) -> Node:
+    text = _unescaped(written)
+    if flags or len(text) > limits.PATTERN_LENGTH:
+        return _pattern(pattern_for(text), flags)
+    return sequence(*map(character, map(ord, text)))
+
+
+def _span(first: str, last: str) -> Node:
+    ends = [*map(_unescaped, (first, last))]
+    if {*map(len, ends)} != {1} or ends[1] < ends[0]:
+        refuse("", 0, "this is no range", 'give two single characters in order, as in "a".."z"')
+    return chars(charsets.span(*map(ord, ends)))
+
+
+@lru_cache(maxsize=1024)
+def _pattern(written: str, flags: str) -> Node:
+    """In Python's syntax, as `lark` reads it, or else in Rust's, as llguidance does."""
+    source = f"(?{flags}){written}" if flags else written
+    if len(source) > limits.PATTERN_LENGTH:
+        if _repeats(source):
+            message = f"this pattern has repeats and over {limits.PATTERN_LENGTH:,} characters"
+            refuse("", 0, message, "split it into terminals")
+        return _unread(f"/{source}/")
+    if _RUST_CLASS.search(source) and (tree := _as_rust(source)):
+        return tree
+    try:
+        tree = from_python(source).tree
+    except ConstraintError as error:
+        if tree := _as_rust(source):
+            return tree
+        if error.problems[0].fix != USE_THE_REGEX_MODULE:
+            raise
+        tree = from_python(source, module=regex).tree  # As with lark's `regex=True`.
+    if tree.features & CAPTURES:
+        refuse("", 0, "no mask can enforce a back-reference", """list the cases, as in /"[^"]*"|'[^']*'/""")
+    return _unanchored(tree)
+
+
+def _unread(expression: str) -> Node:
+    """One of the engine's expressions, for it alone to read."""
+    try:
+        start = _outline(f"start: {expression}\n", is_foreign=True)
+    except CompileError as error:
+        refuse("", 0, complaint(error), "correct it")
+    repeats = _repeats(expression) if expression.startswith("/") else 0
+    return Opaque((), (expression,), start, unread_repeats=repeats)
+
+
+def _repeats(source: str) -> int:
+    """How many parts of a pattern are repeated, or have an empty option."""
+    return len(re.findall(r"[?*+{]|[(:|](?=\|)|\|\)", re.sub(r"\\.|\(\?", "x", source)))
+
+
+def _outline(grammar: str, is_foreign: bool = False) -> Node:
+    """Any text that starts as one of the engine's grammars may."""
+    matcher = compile_grammar(grammar, is_foreign=is_foreign)
+    allowed = matcher.compute_logit_bias()
+    firsts = [charsets.span(byte, byte) for byte in range(128) if allowed[byte]]
+    if any(allowed[128:256]):
+        firsts.append(charsets.span(128, charsets.END - 1))
+    text = sequence(chars(charsets.union(firsts)), ANYTHING)
+    return repeat(text, 0, 1) if matcher.is_accepting() else text
+
+
+def complaint(error: CompileError) -> str:
+    """The engine's words, without their place in a text that the user did not write."""
+    words = re.sub(r"(?s)^(?:at )?(?:\d+\(\d+\): )?|\n +\d+ \|.*", "", error.reason)
+    return "".join(filter(str.isprintable, " ".join(words.split())))[:300]
+
+
+def _as_rust(source: str) -> Node | None:
+    """None unless the engine takes the pattern. It stays unread if our own parser does not."""
+    with suppress(ConstraintError):
+        tree = _unread(f"/{source}/")
+        with suppress(ConstraintError):
+            tree = _unanchored(from_rust(source).tree)
+        return tree
+    return None
+
+
+def _unanchored(tree: Node) -> Node:
+    """`^` and `$` around a pattern stand for its own ends."""
+    options = []
+    for row in (option.parts for option in tree.options):
+        first = 1 if row[:1] == (START,) else 0
+        last = len(row) - 1 if row[-1:] in _ENDS else len(row)
+        options.append(sequence(*row[first:last]))
+    return either(*options)

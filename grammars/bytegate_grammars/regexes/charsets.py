@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from types import ModuleType
 
+import regex
+
+from bytegate_grammars.escaping import pattern_for
 from bytegate_grammars.guards import check_deadline
 
 Charset = tuple[int, ...]
@@ -30,6 +33,10 @@ def spans(charset: Charset) -> Iterator[tuple[int, int]]:
 
 def holds(charset: Charset, point: int) -> bool:
     return bisect_right(charset, point) % 2 == 1
+
+
+def is_single(charset: Charset) -> bool:
+    return len(charset) == 2 and charset[1] - charset[0] == 1
 
 
 def union(charsets: Iterable[Charset]) -> Charset:
@@ -71,12 +78,37 @@ def matched_by(module: ModuleType, atom: str) -> Charset:
 
 
 @lru_cache(maxsize=1024)
-def ignoring_case(module: ModuleType, atom: str, charset: Charset) -> Charset:
-    """What the case-insensitive `atom` matches, given that it matches `charset` when case counts."""
+def ignoring_case(module: ModuleType, atom: str, is_ascii: bool, charset: Charset) -> Charset:
+    """What `atom` matches when case is ignored, given that it matches `charset` when case counts."""
     letters, cased = _cased()
-    if len(charset) == 2 and charset[1] - charset[0] == 1 and not holds(cased, charset[0]):
+    if is_single(charset) and not holds(cased, charset[0]):
         return charset
-    return union([without(charset, cased), of("".join(module.findall(atom, letters)))])
+    matched = module.findall(("(?ai)" if is_ascii else "(?i)") + atom, letters)
+    return union([without(charset, cased), of("".join(matched))])
+
+
+@lru_cache(maxsize=4096)
+def write(charset: Charset) -> str:
+    """One atom of a pattern, which the engine and the `regex` module read alike."""
+    if is_single(charset):
+        return _write_point(charset[0])
+    if charset == ANY:
+        return "(?s:.)"
+    if not charset:
+        return "[^\\x00-\\U0010FFFF]"
+    text = "["
+    if charset[-1] == END:
+        text, charset = "[^", inverse(charset)
+    for start, stop in spans(charset):
+        ends = map(_write_point, sorted({start, stop - 1}))
+        text += ("-" if stop - start > 2 else "").join(ends)
+    return text + "]"
+
+
+def _write_point(point: int) -> str:
+    if point < 128 or chr(point).isalnum():
+        return pattern_for(chr(point))
+    return f"\\u{point:04X}" if point < 0x10000 else f"\\U{point:08X}"
 
 
 @cache
@@ -88,7 +120,5 @@ def _every_character() -> str:
 
 @cache
 def _cased() -> tuple[str, Charset]:
-    import regex
-
     letters = "".join(regex.findall(r"\p{Cased}+", _every_character()[:0x20000]))
     return letters, of(letters)

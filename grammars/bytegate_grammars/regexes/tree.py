@@ -1,25 +1,35 @@
-"""A pattern as a tree, with no dialect or flags left in it. Anchors and `\\b` are look-arounds here.
+"""A pattern as a tree with no dialect or flags left in it, and a tree as pattern text.
 
-The lower-case functions build nodes and tidy as they go. They keep the order in which options are tried.
+Anchors and `\\b` are look-arounds here. A *plain* tree has only characters, sequences, options and repeats,
+which is all that the engine reads. The functions `chars`, `sequence`, `either` and `repeat` build nodes and
+tidy as they go, keeping the order in which options are tried.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, dataclass_transform
 
 from bytegate_grammars.guards import check_deadline
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.charsets import Charset
 
-# What a tree holds beyond plain regular syntax, as bits.
-AHEAD, BEHIND, ATOMIC, CAPTURES = 1, 2, 4, 8
+AHEAD, BEHIND, ATOMIC, CAPTURES = 1, 2, 4, 8  # The bits of `features`: what keeps a tree from being plain.
+COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+DEEPEST = 120  # The engine's parser allows 250 levels, and counts a group and its operator apart.
+
+_COUNT_MARKS = {counts: mark for mark, counts in COUNTS.items()}
 
 
+@dataclass_transform(eq_default=False)
 class Node:
-    """Never changed once made. Trees share subtrees, so whatever needs a walk is worked out once, here."""
+    """Each subclass is a dataclass. Nodes never change and are shared, so measures are worked out once."""
 
     own_features = 0
     unread_repeats = 0  # In text that only the engine reads.
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False)(cls)
 
     def __post_init__(self) -> None:
         check_deadline()
@@ -34,18 +44,57 @@ class Node:
             if child.depth >= self.depth:
                 self.depth = child.depth + 1
 
-    @property
-    def children(self) -> tuple["Node", ...]:
-        return ()
-
     def __hash__(self) -> int:
         return self.hash
 
     def __eq__(self, other: Any) -> bool:
         return self is other or (self.hash == other.hash and self.key == other.key)
 
+    @property
+    def children(self) -> tuple["Node", ...]:
+        return ()
 
-@dataclass(eq=False)
+    @property
+    def parts(self) -> tuple["Node", ...]:
+        """The items of a sequence. Any other tree is a sequence of one."""
+        return self.items if type(self) is Sequence else (self,)
+
+    @property
+    def options(self) -> tuple["Node", ...]:
+        return self.items if type(self) is Either else (self,)
+
+    @cached_property
+    def may_be_empty(self) -> bool:
+        match self:
+            case Sequence(items):
+                return all(item.may_be_empty for item in items)
+            case Repeat(_, 0) | Look():
+                return True
+        return any(child.may_be_empty for child in self.children)
+
+    def map(self, change: Callable[["Node"], "Node"]) -> "Node":
+        """A tree like this one, with `change` applied to each child."""
+        match self:
+            case Sequence(items):
+                return sequence(*map(change, items))
+            case Either(items):
+                return either(*map(change, items))
+            case Repeat(body, least, most, lazy):
+                return repeat(change(body), least, most, lazy)
+            case Branch(items):
+                return replace(self, items=tuple(map(change, items)))
+            case Wrapper(body):
+                return replace(self, body=change(body))
+        return self
+
+    def walk(self) -> Iterator["Node"]:
+        pending = [self]
+        while pending:
+            check_deadline()
+            yield (tree := pending.pop())
+            pending += tree.children
+
+
 class Chars(Node):
     charset: Charset
 
@@ -54,7 +103,6 @@ class Chars(Node):
         self.size += len(self.charset) // 16
 
 
-@dataclass(eq=False)
 class Branch(Node):
     items: tuple[Node, ...]
 
@@ -69,7 +117,6 @@ class Sequence(Branch): ...
 class Either(Branch): ...
 
 
-@dataclass(eq=False)
 class Wrapper(Node):
     body: Node
 
@@ -78,14 +125,15 @@ class Wrapper(Node):
         return (self.body,)
 
 
-@dataclass(eq=False)
 class Repeat(Wrapper):
     least: int
     most: int | None
     lazy: bool = False
 
+    def after_a_round(self) -> Node:
+        return repeat(self.body, max(self.least - 1, 0), self.most and self.most - 1, self.lazy)
 
-@dataclass(eq=False)
+
 class Look(Wrapper):
     behind: bool = False
     negated: bool = False
@@ -99,7 +147,6 @@ class Atomic(Wrapper):
     own_features = ATOMIC
 
 
-@dataclass(eq=False)
 class Capture(Wrapper):
     """A group that something refers to. Other groups leave no node."""
 
@@ -107,14 +154,12 @@ class Capture(Wrapper):
     own_features = CAPTURES
 
 
-@dataclass(eq=False)
 class Reference(Node):
     group: int
     ignore_case: bool
     own_features = CAPTURES
 
 
-@dataclass(eq=False)
 class Conditional(Branch):
     """The first of two items if the group has matched, and else the second."""
 
@@ -134,31 +179,32 @@ def chars(charset: Charset) -> Node:
     return Chars(charset) if charset else NEVER
 
 
-def items_of(tree: Node) -> tuple[Node, ...]:
-    return tree.items if type(tree) is Sequence else (tree,)
+@lru_cache(maxsize=4096)
+def character(point: int) -> Node:
+    return chars(charsets.span(point, point))
 
 
-def options_of(tree: Node) -> tuple[Node, ...]:
-    return tree.items if type(tree) is Either else (tree,)
-
-
-def sequence(*parts: Node) -> Node:
+def sequence(*trees: Node) -> Node:
     items: list[Node] = []
-    for part in parts:
-        if part is NEVER:
+    for tree in trees:
+        if tree is NEVER:
             return NEVER
-        items += items_of(part)
-    return Sequence(tuple(items)) if len(items) > 1 else items[0] if items else EMPTY
+        items += tree.parts
+    if len(items) > 1:
+        return Sequence(tuple(items))
+    return items[0] if items else EMPTY
 
 
-def either(*parts: Node) -> Node:
+def either(*trees: Node) -> Node:
     options: list[Node] = []
-    for option in dict.fromkeys(option for part in parts if part is not NEVER for option in options_of(part)):
+    for option in dict.fromkeys(option for tree in trees if tree is not NEVER for option in tree.options):
         if type(option) is Chars and options and type(last := options[-1]) is Chars:
             options[-1] = Chars(charsets.union([last.charset, option.charset]))
         else:
             options.append(option)
-    return Either(tuple(options)) if len(options) > 1 else options[0] if options else NEVER
+    if len(options) > 1:
+        return Either(tuple(options))
+    return options[0] if options else NEVER
 
 
 def repeat(body: Node, least: int, most: int | None, lazy: bool = False) -> Node:
@@ -167,30 +213,39 @@ def repeat(body: Node, least: int, most: int | None, lazy: bool = False) -> Node
     return body if body is NEVER or least == most == 1 else Repeat(body, least, most, lazy)
 
 
-def one_fewer(tree: Repeat) -> Node:
-    """What is left of a repeat after one round."""
-    return repeat(tree.body, max(tree.least - 1, 0), tree.most and tree.most - 1, tree.lazy)
+def written_out(tree: Node, to_the_most: bool = False) -> int:
+    """The size of a tree once each repeat's body is copied: as often as it must come, or else as it may."""
+    size = sum(written_out(child, to_the_most) for child in tree.children) or tree.size
+    if not isinstance(tree, Repeat):
+        return size
+    return size * (tree.most if to_the_most and tree.most else max(tree.least, 1))
 
 
-def rebuilt(tree: Node, change: Callable[[Node], Node]) -> Node:
-    """`tree` with `change` applied to each child."""
+def write(tree: Node, spell: Callable[[Charset], str] = charsets.write) -> str:
+    """Text that may be joined to other text as it is. The `regex` module reads that of any tree."""
+    part = partial(write, spell=spell)
     match tree:
+        case Chars(charset):
+            return spell(charset)
         case Sequence(items):
-            return sequence(*map(change, items))
+            return "".join(map(part, items)) or "(?:)"
         case Either(items):
-            return either(*map(change, items))
+            return f"(?:{'|'.join(map(part, items))})"
         case Repeat(body, least, most, lazy):
-            return repeat(change(body), least, most, lazy)
-        case Branch(items):
-            return replace(tree, items=tuple(map(change, items)))
-        case Wrapper(body):
-            return replace(tree, body=change(body))
-    return tree
+            text = f"(?:{part(body)})" if isinstance(body, Sequence | Repeat | Look) else part(body)
+            return text + write_count(least, most) + ("?" if lazy else "")
+        case Look(body, behind, negated):
+            return f"(?{'<' if behind else ''}{'!' if negated else '='}{part(body)})"
+        case Atomic(body):
+            return f"(?>{part(body)})"
+        case Capture(body, group):
+            return f"(?P<g{group}>{part(body)})"
+        case Reference(group, ignore_case):
+            return f"(?{'i' if ignore_case else ''}:(?P=g{group}))"
+        case Conditional((yes, no), group):
+            return f"(?(g{group}){part(yes)}|{part(no)})"
+    raise TypeError(tree)
 
 
-def walk(trees: Iterable[Node]) -> Iterator[Node]:
-    pending = list(trees)
-    while pending:
-        check_deadline()
-        yield (tree := pending.pop())
-        pending += tree.children
+def write_count(least: int, most: int | None) -> str:
+    return f"{{{least}}}" if least == most else _COUNT_MARKS.get((least, most), f"{{{least},{most or ''}}}")

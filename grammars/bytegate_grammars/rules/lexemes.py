@@ -2,12 +2,13 @@
 
 The engine is a hundred times faster on whole words and strings than on characters, but its lexer reads on
 while any lexeme can and never goes back: after the lexeme `[a-z]+`, `"s"` can never match. So each regular
-stretch starts as one lexeme, and is cut wherever reading on could pass over another's end.
+stretch starts as one lexeme, and is cut wherever reading on could pass over another's end: a *clash*.
 """
 
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
 from itertools import groupby
@@ -25,8 +26,8 @@ from bytegate_grammars.regexes.tree import (
     Repeat,
     Sequence,
     Wrapper,
+    chars,
     either,
-    items_of,
     repeat,
     sequence,
 )
@@ -38,13 +39,18 @@ from bytegate_grammars.rules.tree import (
     Named,
     Opaque,
     Rule,
+    Rules,
     Sealed,
     Terminal,
     Token,
+    terminals_of,
     with_regular_rules_named,
 )
 
-_STEPS = 50_000
+_STEPS = 50_000  # Of analysis, beyond those for the grammar's size. Then every character is a lexeme.
+_STEPS_WITH_TERMINALS = 15 * _STEPS  # There, giving up loses texts, and not just speed.
+_WIDE = 26  # First bytes of a loop that would be slow as characters. With fewer, few tokens are made of them.
+_LONG = 8  # Rounds of a loop.
 _AFTER_A_TOKEN = object()
 STOP = 0  # The number of the end of the text, and of any token. Both end any lexeme.
 
@@ -53,6 +59,10 @@ Cuts = dict[Terminal | None, dict[Node, int]]  # In each terminal, and outside t
 
 class GivenUp(Exception):
     """The steps ran out, or the lexemes would be too slow."""
+
+
+class Endless(Exception):
+    """The terminal that is its argument takes in all that may follow it, and cannot be cut."""
 
 
 class Piece(NamedTuple):
@@ -73,22 +83,43 @@ class Clash(NamedTuple):
     places: tuple[int, ...]  # The numbers of `short`.
 
 
-def split_into_lexemes(rules: dict[str, Node]) -> dict[str, Node]:
+def split_into_lexemes(rules: Rules) -> Rules:
     """The rules that the top one needs, with a `Lexeme`, a `Rule` or a `Token` at each leaf."""
-    cutter = Cutter(rules)
+    cutter = Cutter(rules, _STEPS)
     try:
         return cutter.run()
     except GivenUp:
         return Split(cutter.rules, None).rules
 
 
+def split_terminals(rules: Rules) -> tuple[Rules, bool]:
+    """The same for a grammar whose author has chosen terminals, and whether the lexer loses no text.
+
+    Terminals are cut or joined where they clash. If that would cut a wide loop, harmless clashes are left.
+    """
+    sparing = _Sparing(rules)
+    try:
+        split = sparing.run()
+        if sparing.is_ideal:
+            return split, True
+    except GivenUp:
+        split = Split(sparing.rules, {}).rules
+    with suppress(GivenUp):
+        return _Joining({name: _without_terminals(body) for name, body in rules.items()}, _STEPS).run(), True
+    if sparing.endless:
+        raise Endless(sparing.endless)
+    return split, False
+
+
 class Cutter:
-    def __init__(self, rules: dict[str, Node], effort: int = 1) -> None:
-        self.lexer = _Lexer(effort * _STEPS + 3 * sum(body.size for body in rules.values()))
+    """Splits the rules, finds the clashes and cuts there, until none is left."""
+
+    def __init__(self, rules: Rules, steps: int) -> None:
+        self.lexer = _Lexer(steps + 3 * sum(body.size for body in rules.values()))
         self.rules = with_regular_rules_named(rules)
         self.cuts: Cuts = {}
 
-    def run(self) -> dict[str, Node]:
+    def run(self) -> Rules:
         while True:
             split = Split(self.rules, self.cuts)
             self.lexer.spend(4 * (len(split.pieces) + len(split.rules)))
@@ -104,13 +135,124 @@ class Cutter:
         return bool(clashes)
 
 
+class _Joining(Cutter):
+    """Keeps the language exactly, with no wide loop cut, or gives up."""
+
+    def settle(self, clashes: list[Clash]) -> bool:
+        for clash in clashes:
+            tree = clash.long.tree
+            while isinstance(tree, Named):
+                tree = tree.body
+            if isinstance(tree, Opaque) or self.is_wide(tree):
+                raise GivenUp
+        return super().settle(clashes)
+
+    def is_wide(self, tree: Node) -> bool:
+        is_long = isinstance(tree, Repeat) and (tree.most or _LONG + 1) > _LONG
+        return is_long and self.lexer.leads(tree).bit_count() >= _WIDE
+
+
+class _Sparing(_Joining):
+    """Leaves a terminal whole, if cutting it would cut a wide loop and the clash is harmless."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules, _STEPS_WITH_TERMINALS)
+        self.blamed: set[Terminal | None] = set()  # Their pieces would have a wide loop cut.
+        self.kept: set[Terminal | None] = set()  # Their pieces would lose to what only the engine reads.
+        self.endless: Terminal | None = None
+        self.is_ideal = True  # No wide loop is cut, and no clash is left.
+        self.has_wide = cache(lambda terminal: terminal and any(map(self.is_wide, terminal.walk())))
+        self.terminals = terminals_of(rules)
+        ignored = (each.body for each in self.terminals if each.ignored and not each.body.features)
+        self.separators = self.lexer.taken(either(*ignored))
+        self.hurry_at = self.lexer.steps_left * 3 // 4
+
+    def settle(self, clashes: list[Clash]) -> bool:
+        to_cut = []
+        blamed: set[Terminal | None] = set()
+        if self.lexer.steps_left < self.hurry_at:  # A large grammar has no rounds to try each terminal.
+            blamed |= self.terminals - self.blamed
+        self.is_ideal, self.endless = not any(map(self.has_wide, self.cuts)), None
+        if not self.cuts:  # Such as keywords beside a name. It saves rounds to blame them at once.
+            self.blamed |= {clash.short.terminal for clash in clashes if self.has_wide(clash.long.terminal)}
+        for clash in clashes:
+            short, long = clash.short.terminal, clash.long.terminal
+            if isinstance(clash.long.tree, Opaque) or long in self.kept:
+                self.is_ideal &= isinstance(clash.long.tree, Sealed) and short not in self.kept
+                if short in self.cuts:
+                    self.kept.add(short)
+                    blamed.add(short)
+                elif self._is_endless(clash):
+                    self.endless = short
+            elif self._is_spared(long) and self._is_harmless(clash):
+                self.is_ideal = False
+            elif self._is_spared(long) and short in self.cuts and not self._is_spared(short):
+                blamed.add(short)
+            else:
+                to_cut.append(clash)
+        if blamed:
+            self.blamed |= blamed
+            self.cuts.clear()
+        return bool(blamed) or Cutter.settle(self, to_cut)
+
+    def _is_spared(self, terminal: Terminal | None) -> bool:
+        return terminal in self.blamed or self.has_wide(terminal)
+
+    def _is_harmless(self, clash: Clash) -> bool:
+        """Whether it loses only texts that lark's default lexer would not read either."""
+        (short, own), (long, other), past, _, follows, places = clash
+        lexer, order = self.lexer, self.order
+        if other not in self.cuts and own and own.ignored and self._is_one_run(clash, past):
+            return True
+        if any(leads & past for _, leads, _ in order.row(order.reach(places, inside=True))):
+            return False
+        if self.separators and not past & self.separators:
+            return True  # A blank sets the two apart.
+        # Else `short` may give nothing back, as with lark's default lexer, nor end at an escaped quote.
+        if clash.short == clash.long:
+            short = long = _without_backslash(short)
+        past = lexer.compare(short, long, True)[1] & follows
+        return not self._is_endless(clash) and (not past or self._is_one_run(clash, past))
+
+    def _is_one_run(self, clash: Clash, past: int) -> bool:
+        """Whether the long lexeme's loop takes only ignored text, or what is more of the same terminal."""
+        overrun = (piece for piece, leads, _ in self.order.row(clash.followers) if leads & past)
+        others = {each.offset for _, each in (clash.short, *overrun) if each and not each.ignored}
+        is_own = clash.long.terminal is not None and others <= {clash.long.terminal.offset}
+        return is_own and not past & clash.follows & ~self.lexer.leads(_last_loop(clash.long.tree))
+
+    def _is_endless(self, clash: Clash) -> bool:
+        taken = self.lexer.taken(_last_loop(clash.short.tree))
+        return STOP not in clash.followers and not clash.follows & ~taken
+
+
+def _last_loop(tree: Node) -> Node:
+    last = tree.parts[-1]
+    return last if isinstance(last, Repeat) and last.most is None else EMPTY
+
+
+def _without_terminals(tree: Node) -> Node:
+    """Without the ends of terminals, unless a count would make the lexer keep track of too much."""
+    if isinstance(tree, Terminal):
+        return _without_terminals(tree.body)
+    if not tree.features & IRREGULAR or (isinstance(tree, Repeat) and (tree.most or tree.least) > _LONG):
+        return tree
+    return tree.map(_without_terminals)
+
+
+def _without_backslash(tree: Node) -> Node:
+    if isinstance(tree, Chars):
+        return chars(charsets.without(tree.charset, charsets.of("\\")))
+    return tree.map(_without_backslash)
+
+
 class Split:
     """The rules with lexemes as long as `cuts` lets them be. None makes them all characters."""
 
-    def __init__(self, rules: dict[str, Node], cuts: Cuts | None) -> None:
+    def __init__(self, rules: Rules, cuts: Cuts | None) -> None:
         self.cuts = cuts
         self.pieces = [Piece(EMPTY, None)]  # By the numbers of the lexemes, after `STOP`.
-        self.rules: dict[str, Node] = {}
+        self.rules: Rules = {}
         self.pending = [TOP]
         for name in self.pending:
             if name not in self.rules:
@@ -185,7 +327,7 @@ class _Order:
     def _link(self, tree: Node, before: object, after: object) -> None:
         match tree:
             case Lexeme(body, number):
-                self.edges[before] += [number, after] if self.lexer.may_be_empty(body) else [number]
+                self.edges[before] += [number, after] if body.may_be_empty else [number]
                 self.edges[number].append(after)
             case Token():
                 self.edges[before].append(STOP)
@@ -217,18 +359,16 @@ class _Order:
 
     def _following(self, numbers: tuple[int, ...]) -> tuple[frozenset[int], int]:
         after = self.reach(numbers)
-        return after, _joined(leads for _, leads, _ in self.row(after))
+        return after, _union(leads for _, leads, _ in self.row(after))
 
     def reach(self, points: Iterable[object], inside: bool = False) -> frozenset[int]:
         """The lexemes that may come next: if `inside`, those of the same terminal."""
         seen: set[object] = set()
-        pending = list(points)
+        pending, last_points = list(points), (int, _TerminalEnd) if inside else (int,)
         for point in pending:
             fresh = [target for target in self.edges[point] if target not in seen]
             seen.update(fresh)
-            pending += (
-                to for to in fresh if type(to) is not int and not (inside and type(to) is _TerminalEnd)
-            )
+            pending += (target for target in fresh if type(target) not in last_points)
         self.lexer.spend(len(seen) // 8)
         return frozenset(point for point in seen if isinstance(point, int))
 
@@ -238,7 +378,6 @@ class _Lexer:
 
     def __init__(self, steps: int) -> None:
         self.steps_left = steps
-        self.may_be_empty = cache(self._may_be_empty)
         self.moves = cache(self._moves)
         self.leads = cache(self._leads)
         self.taken = cache(self._taken)
@@ -255,7 +394,7 @@ class _Lexer:
         while isinstance(long, Named):
             yield long, 0
             long = long.body
-        items = items_of(long)
+        items = long.parts
         clash = bisect(range(1, len(items)), False, key=lambda end: self._passes(short, items[:end], follows))
         yield long, max(clash, 1)
 
@@ -276,9 +415,10 @@ class _Lexer:
                     if _overlap(left_chars, right_chars) and (pair := (left_rest, right_rest)) not in seen:
                         seen.add(pair)
                         pending.append(pair)
-                        if self.may_be_empty(left_rest):
-                            same_end |= self.may_be_empty(right_rest)
-                            past_the_end |= self.leads(right_rest) & ~(is_greedy and self.taken(left_rest))
+                        if left_rest.may_be_empty:
+                            same_end |= right_rest.may_be_empty
+                            taken = self.taken(left_rest) if is_greedy else 0
+                            past_the_end |= self.leads(right_rest) & ~taken
         return same_end, past_the_end
 
     def _moves(self, tree: Node) -> list[tuple[Charset, Node]]:
@@ -296,31 +436,24 @@ class _Lexer:
             case Sequence(items):
                 for index, item in enumerate(items):
                     self.spend(1 + len(self.moves(item)) * len(items) // 32)
-                    moves += (
-                        (first, sequence(rest, *items[index + 1 :])) for first, rest in self.moves(item)
-                    )
-                    if not self.may_be_empty(item):
+                    later = items[index + 1 :]
+                    moves += ((first, sequence(rest, *later)) for first, rest in self.moves(item))
+                    if not item.may_be_empty:
                         break
         self.spend(1 + len(moves))
         return moves
 
     def _taken(self, tree: Node) -> int:
         """The bytes that start only characters which `tree` matches on their own."""
-        matched = charsets.union(first for first, rest in self.moves(tree) if self.may_be_empty(rest))
+        matched = charsets.union(first for first, rest in self.moves(tree) if rest.may_be_empty)
         return self.leads(tree) & ~_lead_bytes(charsets.inverse(matched))
 
     def _leads(self, tree: Node) -> int:
-        return _joined(_lead_bytes(first) for first, _ in self.moves(tree))
-
-    def _may_be_empty(self, tree: Node) -> bool:
-        if isinstance(tree, Opaque):
-            return self.may_be_empty(tree.outline)
-        if isinstance(tree, Sequence):
-            return all(map(self.may_be_empty, tree.items))
-        return (isinstance(tree, Repeat) and not tree.least) or any(map(self.may_be_empty, tree.children))
+        """The bytes that `tree` may start with, as bits."""
+        return _union(_lead_bytes(first) for first, _ in self.moves(tree))
 
 
-def _joined(masks: Iterator[int]) -> int:
+def _union(masks: Iterator[int]) -> int:
     return reduce(or_, masks, 0)
 
 
@@ -328,7 +461,7 @@ def _joined(masks: Iterator[int]) -> int:
 def _lead_bytes(charset: Charset) -> int:
     """One bit for each byte that a member may start with. To the lexer, `é` starts like `è`."""
     ends = ((chr(start).encode()[0], chr(stop - 1).encode()[0]) for start, stop in charsets.spans(charset))
-    return _joined((2 << last) - (1 << first) for first, last in ends)
+    return _union((2 << last) - (1 << first) for first, last in ends)
 
 
 @lru_cache(maxsize=16_384)

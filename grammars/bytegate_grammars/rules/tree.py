@@ -1,10 +1,13 @@
-"""The nodes that a grammar adds to a pattern's tree, and finding the rules that are regular."""
+"""The nodes that a grammar adds to a pattern's tree, and what can be told of its rules as a whole."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from math import inf
 
+from bytegate_grammars.regexes import SHORT
 from bytegate_grammars.regexes.tree import (
     AHEAD,
     EMPTY,
@@ -16,31 +19,33 @@ from bytegate_grammars.regexes.tree import (
     Sequence,
     Wrapper,
     either,
-    rebuilt,
     repeat,
     sequence,
 )
-from bytegate_grammars.rules import Marker
 
-NAMED, IRREGULAR, CALLS, PARAMETRIC, OPAQUE = 16, 32, 64, 128, 256  # More features of a tree.
+Rules = dict[str, Node]  # The body of each, by its name.
+
+# More bits of `features`. An irregular tree cannot be part of one lexeme.
+NAMED, IRREGULAR, CALLS, PARAMETRIC, OPAQUE = 16, 32, 64, 128, 256
 TOP = ""  # The rule that a grammar starts from. No user's rule has this name.
 
 # A regular rule past either stays a rule: both the engine and this package expand terminals in place.
 _DEEPEST_TERMINAL = 60
 _LARGEST_TERMINAL = 200_000
+_SHORT_IF_NESTED = 256
+_ROUNDS = 4
 
 
-@dataclass(eq=False)
 class Rule(Node):
     name: str
     argument: str = ""  # For a parametric rule, such as `::set_bit(3)`.
 
     @property
     def own_features(self) -> int:  # type: ignore[override]
-        return IRREGULAR | CALLS | AHEAD | PARAMETRIC * bool(self.argument)  # It may hold a look-ahead.
+        features = IRREGULAR | CALLS | AHEAD  # It may hold a look-ahead.
+        return features | PARAMETRIC if self.argument else features
 
 
-@dataclass(eq=False)
 class Guarded(Wrapper):
     """An option of a parametric rule."""
 
@@ -48,13 +53,14 @@ class Guarded(Wrapper):
     own_features = IRREGULAR | PARAMETRIC
 
 
-@dataclass(eq=False)
 class Token(Node):
-    marker: Marker
+    """A token that the grammar names, by its spelling or by its id, `offset` characters into its text."""
+
+    name: str | int
+    offset: int
     own_features = IRREGULAR
 
 
-@dataclass(eq=False)
 class Terminal(Wrapper):
     """Text that the grammar's author made one lexeme, `offset` characters into the grammar."""
 
@@ -63,7 +69,6 @@ class Terminal(Wrapper):
     own_features = IRREGULAR
 
 
-@dataclass(eq=False)
 class Opaque(Branch):
     """Text that only the engine can read, written as `words` with `items` between them."""
 
@@ -72,16 +77,18 @@ class Opaque(Branch):
     unread_repeats: int = field(default=0, kw_only=True)
     own_features = OPAQUE
 
+    @cached_property
+    def may_be_empty(self) -> bool:
+        return self.outline.may_be_empty
 
-@dataclass(eq=False)
+
 class Sealed(Opaque):
-    """The same, where the engine also decides where it ends. It is a rule with these options."""
+    """Opaque text of which the engine also decides the end. It is a rule with attributes such as `[lazy]`."""
 
-    options: str = ""
+    attributes: str = ""
     own_features = OPAQUE | IRREGULAR
 
 
-@dataclass(eq=False)
 class Named(Wrapper):
     """A rule that leads to no recursion and no token, so that it can be part of a lexeme."""
 
@@ -89,7 +96,6 @@ class Named(Wrapper):
     own_features = NAMED
 
 
-@dataclass(eq=False)
 class Lexeme(Wrapper):
     """One place where the engine's lexer reads `body` in one go."""
 
@@ -103,30 +109,35 @@ def calls(tree: Node) -> list[Rule]:
     return [call for child in tree.children if child.features & CALLS for call in calls(child)]
 
 
-def with_regular_rules_named(rules: Mapping[str, Node]) -> dict[str, Node]:
+def terminals_of(rules: Rules) -> set[Terminal]:
+    return {part for body in rules.values() for part in body.walk() if isinstance(part, Terminal)}
+
+
+def with_regular_rules_named(rules: Rules) -> Rules:
     """The same rules, in which a reference to a regular one holds its body."""
-    named: dict[str, Node] = {}
+    named: Rules = {}
 
     def resolved(tree: Node) -> Node:
         if isinstance(tree, Rule):
             return named.get(tree.name, tree)
-        return rebuilt(tree, resolved) if tree.features & CALLS else tree
+        return tree.map(resolved) if tree.features & CALLS else tree
 
     looped = {name: _as_loop(Rule(name), body) for name, body in rules.items()}
-    order = TopologicalSorter({name: [call.name for call in calls(body)] for name, body in looped.items()})
+    order = _callees_first(looped)
     with suppress(CycleError):  # It still yields each rule that leads to no cycle.
         order.prepare()
     while ready := order.get_ready():
         for name in ready:
             body = looped[name] = resolved(looped[name])
-            if (
-                not body.features & IRREGULAR
-                and body.depth < _DEEPEST_TERMINAL
-                and body.size < _LARGEST_TERMINAL
-            ):
+            fits = body.depth < _DEEPEST_TERMINAL and body.size < _LARGEST_TERMINAL
+            if fits and not body.features & IRREGULAR:
                 named[name] = Named(body, name) if body.size > 1 else body
         order.done(*ready)
     return {name: body if name in named else resolved(body) for name, body in looped.items()}
+
+
+def _callees_first(rules: Rules) -> TopologicalSorter[str]:
+    return TopologicalSorter({name: [call.name for call in calls(body)] for name, body in rules.items()})
 
 
 def _as_loop(rule: Rule, body: Node) -> Node:
@@ -151,3 +162,36 @@ def _ending_in(rule: Rule, tree: Node) -> tuple[Node, Node]:
             before, other = _ending_in(rule, body)
             return before, repeat(other, 0, 1)
     return NEVER, tree
+
+
+def forces_little(rules: Rules) -> bool:
+    """Whether all forced text is short, provided that the lexer loses no text. False means no proof.
+
+    Forced text is never longer than the shortest way to finish each rule that is open.
+    """
+    bodies = rules.values()
+    if any(body.features & (OPAQUE | PARAMETRIC) for body in bodies) or sum(b.size for b in bodies) > SHORT:
+        return False
+    shortest = dict.fromkeys(rules, inf)
+
+    def length(tree: Node, choose: Callable[..., float]) -> float:
+        """With `min`, of the shortest text. With `max`, of the shortest ending from the worst place."""
+        match tree:
+            case Rule(name):
+                return shortest[name]
+            case Either(items):
+                return choose([length(item, choose) for item in items])
+            case Repeat(body, least):
+                return length(body, choose) * max(least, 1) if least or choose is max else 0
+        return sum([length(child, choose) for child in tree.children]) if tree.children else 1
+
+    for _ in range(_ROUNDS):
+        for name in reversed(rules):
+            if shortest[name] == inf:
+                shortest[name] = length(rules[name], min)
+    total = sum(length(body, max) for body in bodies)
+    try:
+        _callees_first(rules).prepare()
+    except CycleError:  # Each byte of output may open each rule once more.
+        return total <= _SHORT_IF_NESTED
+    return total <= SHORT

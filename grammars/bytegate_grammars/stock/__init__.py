@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, JsonPart
+from bytegate_grammars.constraint import HEADER, Constraint, JsonPart
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.rules import Grammar
 
@@ -26,7 +26,7 @@ def stock(name: str) -> Constraint[str]:
 class _Stock(Grammar):
     def __init__(self, name: str) -> None:
         text = Path(__file__).with_name(f"{name}.lark").read_text(encoding="utf-8")
-        super().__init__([text, FORCES_LITTLE], (stock, (name,)))
+        super().__init__((stock, name), [HEADER, text], forces_little=True)
         self._name, self.shape = name, _SHAPES[name]
 
     def json_at(self, output: bytes) -> JsonPart | None:

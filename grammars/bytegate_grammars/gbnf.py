@@ -1,66 +1,86 @@
-"""GBNF text as a tree for each rule. It keeps its own stack: generated grammars nest thousands deep."""
+"""llama.cpp's grammars, with llama.cpp's meaning."""
 
+import os
 import re
 from functools import lru_cache
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.escaping import excerpt
+from bytegate_grammars.guards import compiling
 from bytegate_grammars.regexes import charsets
 from bytegate_grammars.regexes.tree import (
     ANY,
+    EMPTY,
     Node,
     Repeat,
+    character,
     chars,
     either,
-    items_of,
     repeat,
     sequence,
 )
-from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, Marker, refuse
-from bytegate_grammars.rules.tree import TOP, Rule, Token
+from bytegate_grammars.rules import MOST_ITEMS, MOST_REPEATS, Grammar, GrammarParser, as_lark, source_text
+from bytegate_grammars.rules.lexemes import split_into_lexemes
+from bytegate_grammars.rules.tree import TOP, Rule, Rules, Token, forces_little
+
+if TYPE_CHECKING:
+    from llama_cpp.llama_grammar import LlamaGrammar
 
 _WORD = re.compile(
     r"""(?P<blank>(?:[ \t]|\#[^\r\n]*)+) | (?P<newline>[\r\n]+) | (?P<head>[\w-]+)[ \t]*::= | (?P<name>[\w-]+)
     | "(?P<text>(?:[^"\\]|\\.)*+)" | \[(?P<set>(?:[^\]\\]|\\.)*+)\] | (?P<token>!?<[^>]+>)
-    | (?P<count>[*+?] | \{\s*(?P<least>\d{1,9})\s*(?:(?P<comma>,)\s*(?P<most>\d{1,9})?\s*)?\})
-    | (?P<mark>.)""",
+    | (?P<count>[*+?] | \{\s*\d{1,9}\s*(?:,\s*\d{0,9}\s*)?\}) | (?P<mark>.)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _CHARACTER = re.compile(
     r"""\\(?:x[0-9a-fA-F]{2}|(?:u|U0010|U000[0-9a-fA-F])[0-9a-fA-F]{4}|[trn\\"\[\]-])|(\\.)|.""",
     re.DOTALL,
 )
-_COUNTS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _STRAYS = {
     '"': ("this string is never closed", 'add a "'),
     "[": ("this class is never closed", "add a ]"),
     "{": ("this count is malformed", "write {2}, {2,} or {2,5}"),
     ")": ("this ) closes nothing", "remove it"),
 }
+_USE_A_COUNT = "use a count such as {0,100}"
 _DEEPEST = 10  # A deeper group becomes a rule, as the engine limits the nesting of parentheses.
 _WIDEST = 100  # So does a wider one, which each group around it would copy.
 
 
-def read_rules(text: str, root: str) -> dict[str, Node]:
-    return _GbnfParser(text).read(root)
+def gbnf(grammar: "str | os.PathLike[str] | LlamaGrammar", root: str = "root") -> Constraint[str]:
+    """Text that a GBNF grammar derives from its rule `root`. Takes text, a path or a `LlamaGrammar`."""
+    return _gbnf(source_text(getattr(grammar, "_grammar", grammar), "GBNF"), root)
 
 
-class _GbnfParser:
+class Gbnf(Grammar):
+    @compiling()
+    def __init__(self, text: str, root: str) -> None:
+        rules = split_into_lexemes(_GbnfParser(text).read(root))
+        super().__init__((gbnf, text, root), as_lark(rules), forces_little(rules))
+        self._show("GBNF grammar" if root == "root" else f"GBNF grammar, from its rule {root}")
+
+
+_gbnf = lru_cache(maxsize=limits.CACHED_GRAMMARS)(Gbnf)
+
+
+class _GbnfParser(GrammarParser):
+    """It keeps a stack of its own, because generated grammars nest thousands deep."""
+
+    syntax = "GBNF"
+
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.rules: dict[str, Node] = {}
+        super().__init__(text)
+        self.rules: Rules = {}
         self.uses: dict[str, int] = {}
         self.name = ""
         self.items = 0
         # For the rule and each open group in it: where it starts, and the items of each option so far.
         self.open: list[tuple[int, list[list[Node]]]] = []
 
-    def fail(self, offset: int, message: str, fix: str) -> NoReturn:
-        refuse("GBNF", self.text, offset, message, fix)
-
-    def read(self, root: str) -> dict[str, Node]:
-        line_ended = heads = 0
+    def read(self, root: str) -> Rules:
+        line_ended, heads = False, 0
         for word in _WORD.finditer(self.text):
             kind = word.lastgroup
             if kind == "blank":
@@ -70,7 +90,8 @@ class _GbnfParser:
             elif kind == "head":
                 self._close_rule()
                 self.name, self.open, line_ended = word["head"], [(word.start(), [[]])], False
-                if (heads := heads + 1) > limits.GBNF_RULES:
+                heads += 1
+                if heads > limits.GBNF_RULES:
                     self.fail(word.start(), f"there are over {limits.GBNF_RULES:,} rules", "merge some")
             elif not self.open or (line_ended and word[0] != "|"):
                 fix = "write `name ::= ...`, and put a rule that spans lines in parentheses"
@@ -93,9 +114,7 @@ class _GbnfParser:
     def _close_group(self) -> Node:
         start, options = self.open.pop()
         if any(sum(isinstance(item, Repeat) for item in items) > MOST_REPEATS for items in options):
-            self.fail(
-                start, f"this has over {MOST_REPEATS:,} repeats in a row", "use a count such as {0,100}"
-            )
+            self.fail(start, f"this has over {MOST_REPEATS:,} repeats in a row", _USE_A_COUNT)
         return either(*(sequence(*items) for items in options))
 
     def _add(self, word: re.Match[str]) -> None:
@@ -108,7 +127,7 @@ class _GbnfParser:
                 self.uses.setdefault(name, start)
                 items.append(Rule(name))
             case "text", _:
-                items.append(sequence(*map(_character, self._points(word, "text"))))
+                items.append(sequence(*map(character, self._points(word, "text"))))
             case "set", _:
                 items.append(self._set(word))
             case "token", _:
@@ -127,30 +146,24 @@ class _GbnfParser:
                 group = self._shallow(self._close_group())
                 self.open[-1][1][-1].append(group)
             case _, mark:
-                self.fail(
-                    start, *_STRAYS.get(mark, (f"{mark!r} means nothing here", "put text in double quotes"))
-                )
+                unknown = f"{mark!r} means nothing here", "put text in double quotes"
+                self.fail(start, *_STRAYS.get(mark, unknown))
 
     def _shallow(self, tree: Node) -> Node:
         if tree.depth < _DEEPEST and len(tree.children) < _WIDEST:
             return tree
         if len(self.rules) > limits.LARK_RULES:
-            self.fail(self.open[-1][0], "groups nest too deeply", "use a count such as {0,100}")
-        self.rules[name := f"{self.name}.{len(self.rules)}"] = tree
+            self.fail(self.open[-1][0], "groups nest too deeply", _USE_A_COUNT)
+        name = f"{self.name}.{len(self.rules)}"
+        self.rules[name] = tree
         return Rule(name)
 
     def _repeated(self, body: Node, word: re.Match[str]) -> Node:
-        if word[0] in _COUNTS:
-            least, most = _COUNTS[word[0]]
-        else:
-            least = int(word["least"])
-            most = int(word["most"]) if word["most"] else None if word["comma"] else least
-        if most is not None and most < least:
-            self.fail(word.start(), "the counts are out of order", "put the smaller first")
+        least, most = self.counts(word)
         if least > limits.PATTERN_REPEATS:
             self.fail(word.start(), f"the minimum count is over {limits.PATTERN_REPEATS:,}", "lower it")
-        match least, most, items_of(body):
-            case 0, 1, (*head, Repeat(again, 0, int(count))) if tuple(head) == items_of(again):
+        match least, most, body.parts:
+            case 0, 1, (*head, Repeat(again, 0, int(count))) if tuple(head) == again.parts:
                 return repeat(again, 0, count + 1)  # `(x (x)?)?`, as llama-cpp-python writes `x{0,2}`.
         return repeat(body, least, most)
 
@@ -170,7 +183,7 @@ class _GbnfParser:
         negated = word["set"].startswith("^")
         members = [*_CHARACTER.finditer(self.text, word.start("set") + negated, word.end("set"))]
         if not members:
-            return sequence()  # llama.cpp skips an empty class.
+            return EMPTY  # llama.cpp skips an empty class.
         spans, index = [], 0
         while index < len(members):
             last = index + 2 if index + 2 < len(members) and members[index + 1][0] == "-" else index
@@ -187,9 +200,4 @@ class _GbnfParser:
                 self.fail(word.start(), "any one token could be a control token", "follow it with * or +")
             return ANY
         number = re.fullmatch(r"<\[([0-9]{1,9})\]>", word[0])
-        return Token(Marker(int(number[1]) if number else word[0], self.text, word.start()))
-
-
-@lru_cache(maxsize=4096)
-def _character(point: int) -> Node:
-    return chars(charsets.span(point, point))
+        return Token(int(number[1]) if number else word[0], word.start())
