@@ -1,6 +1,5 @@
 """How a model writes reasoning, answers and tool calls, as data. Every string is marked text."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from bytegate_grammars.constraint import Constraint, Markers
-from bytegate_grammars.toolcalls import marked_text
-from bytegate_grammars.toolcalls.marked_text import ID, NAME, OPEN
+from bytegate_grammars.json_text import dump_json
+from bytegate_grammars.toolcalls.marked_text import ID, MARKER, NAME, TAG, mark_tags
 from bytegate_grammars.toolcalls.tools import Tool
 
 
@@ -44,14 +43,20 @@ class Fields(NamedTuple):
     wrappers: tuple[tuple[str, str], ...] = ()  # Such as two line breaks, or the ends of a CDATA section.
 
     @property
+    def declares_text(self) -> bool:
+        """Whether a field says that its value is a string."""
+        return self.before_text != self.before
+
+    @property
     def paddings(self) -> list[tuple[str, str]]:
         """The white space that may stand around a value of any type. The template's own way comes first."""
         return [*(wrapper for wrapper in self.wrappers if wrapper[0].isspace()), ("", "")]
 
     def write(self, arguments: dict[str, Any]) -> str:
-        notation, (opening, closing), fields = self.notation, self.paddings[0], []
+        notation, fields = self.notation, []
+        opening, closing = self.paddings[0]
         for key, value in arguments.items():
-            text = json.dumps(value, ensure_ascii=False)
+            text = dump_json(value)
             text = dict(zip(Notation().words, notation.words, strict=True)).get(text, text)
             if isinstance(value, str) and (self.after or len(notation.quote) > 1):
                 text = value if self.after else notation.quote + value + notation.quote
@@ -86,16 +91,14 @@ class Calls(NamedTuple):
     @property
     def bare(self) -> bool:
         """Whether a call begins as any JSON might, and so counts only at the start of a reply."""
-        return self.trigger.startswith(("{", "[")) and not marked_text.TAG.match(self.trigger)
+        return self.trigger.startswith(("{", "[")) and not TAG.match(self.trigger)
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """The text of calls, each given as its name and arguments."""
         text = ""
         for index, (name, arguments) in enumerate(calls):
             head = self.again if index and self.again else self.heads[0]
-            written = (
-                self.fields.write(arguments) if self.fields else json.dumps(arguments, ensure_ascii=False)
-            )
+            written = self.fields.write(arguments) if self.fields else dump_json(arguments)
             text += head.replace(NAME, name).replace(ID, str(index)) + written + self.end
         return text + self.finish
 
@@ -124,21 +127,16 @@ def fallback(vocab: Markers) -> Calls:
     if vocab.marker_id("<tool_call>") is None:
         return FALLBACK
     # A model that has this token has met it in the usual way, with one call inside.
-    head, end = (marked_text.mark_tags(text, vocab) for text in (f"<tool_call>\n{_CALL}", "}\n</tool_call>"))
+    head, end = (mark_tags(text, vocab) for text in (f"<tool_call>\n{_CALL}", "}\n</tool_call>"))
     return Calls((head,), "\n" + head, end, is_ours=True)
 
 
 def trigger_of(head: str) -> str:
+    """The start of a head, through its first tag or else up to its first blank or name."""
     head = head.lstrip()
     opening = re.split(f"[{NAME}{ID} ]", head)[0]
-    tag = marked_text.TAG.match(head) or marked_text.MARKER.search(opening)
+    tag = TAG.match(head) or MARKER.search(opening)
     return head[: tag.end()] if tag else opening.rstrip()
-
-
-def lead_text(text: str) -> tuple[str, str]:
-    """Splits before the first marker."""
-    lead = text.partition(OPEN)[0]
-    return lead, text[len(lead) :]
 
 
 @dataclass(frozen=True)
@@ -177,13 +175,8 @@ class ReplySpec:
     @property
     def has_text_between_calls(self) -> bool:
         """Whether free text may also follow a call. In our own syntax, that would be a made-up result."""
-        return bool(
-            self.inline_trigger
-            and not (self.required or self.frame.prefix)
-            and self.format == "native"
-            and self.calls
-            and self.calls.again
-        )
+        has_several = self.format == "native" and self.calls and self.calls.again
+        return bool(has_several and self.inline_trigger and not (self.required or self.frame.prefix))
 
     @property
     def wrapper(self) -> tuple[str, str]:
@@ -203,8 +196,5 @@ class ReplySpec:
     @property
     def skips_thought(self) -> bool:
         """Whether a call may begin a block that the prompt has opened, as some templates render it."""
-        return (
-            self.block == "open"
-            and not self.budget
-            and bool(self.tools and self.calls and not self.calls.bare)
-        )
+        has_trigger = bool(self.tools and self.calls and not self.calls.bare)
+        return has_trigger and self.block == "open" and not self.budget

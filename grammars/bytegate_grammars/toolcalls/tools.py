@@ -16,14 +16,14 @@ from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, 
 from bytegate_grammars.escaping import printable, require_unicode
 from bytegate_grammars.guards import compiling
 from bytegate_grammars.schema import JsonConstraint
-from bytegate_grammars.toolcalls.slips import mend
+from bytegate_grammars.toolcalls.corrections import corrected
 from bytegate_grammars.types import as_constraint, json_schema
 
-_LONGEST_ALIAS = 128
+_LONGEST_ALIAS = 128  # As MCP allows for a name.
 _KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _KEYS |= {"inputSchema": "parameters", "input_schema": "parameters"}
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_MOST_INLINED = 100
+_MOST_INLINED = 100  # Definitions that each use the next twice would double the prompt each time.
 # With one of these, an object's keys are not simply its `properties`.
 _OPENING = {"additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"}
 _OPENING |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
@@ -36,7 +36,11 @@ class Tool:
     json: JsonConstraint = field(repr=False)  # The parameters as they are enforced.
     typed: Constraint[Any] | None = field(default=None, repr=False)  # For a Python function or model.
     function: Callable[..., Any] | None = None
-    slips: tuple[str, ...] = field(default=(), repr=False)  # What in its schema was read by its meaning.
+    corrections: tuple[str, ...] = field(default=(), repr=False)  # A line for each mistake in its schema.
+
+    @property
+    def slips(self) -> tuple[str, ...]:
+        return self.corrections
 
     @property
     def alias(self) -> str:
@@ -56,9 +60,8 @@ class Tool:
         def brief(schema: Any) -> Any:
             if not isinstance(schema, dict):
                 return schema
-            is_closed = schema.get("additionalProperties") is False
-            idle = {"title", "$schema", *["additionalProperties"] * is_closed}
-            return {key: value for key, value in schema.items() if key not in idle}
+            kept = (item for item in schema.items() if item != ("additionalProperties", False))
+            return {key: value for key, value in kept if key not in ("title", "$schema")}
 
         parameters = brief(self.in_full["parameters"])
         parameters["properties"] = {key: brief(each) for key, each in parameters["properties"].items()}
@@ -83,10 +86,8 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise ConstraintError(f"tools is {reprlib.repr(tools)}: pass a list of tools.")
     tools = list(islice(tools, limits.BRANCHES + 1))
-    if len(tools) > limits.BRANCHES:
-        raise ConstraintError(
-            f"There are more than {limits.BRANCHES:,} tools, which is the limit: pass fewer."
-        )
+    if len(tools) > (most := limits.BRANCHES):
+        raise ConstraintError(f"There are more than {most:,} tools, which is the limit: pass fewer.")
     found: dict[str, Tool] = {}
     problems: list[Problem] = []
     for index, given in enumerate(tools):
@@ -105,17 +106,18 @@ def as_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
 
 
 def alias_of(name: str) -> str:
-    """With only the characters that every syntax can carry."""
+    """The name with only the characters that every syntax can carry."""
     kept = (c if c in "./-" or unicodedata.category(c)[0] in "LMN" else "_" for c in name[:_LONGEST_ALIAS])
     return "".join(kept)
 
 
 def with_distinct_aliases(tools: tuple[Tool, ...], reserved: str) -> tuple[Tool, ...]:
-    """A tool whose name needs no alias keeps it, unless that is `reserved`."""
+    """Numbers the aliases that are alike. A name that needs no alias stays, unless it is `reserved`."""
     taken, distinct = {reserved}, {}
     for tool in sorted(tools, key=lambda tool: tool.alias != tool.name or tool.alias == reserved):
         aliases = (f"{tool.alias}_{number}" if number > 1 else tool.alias for number in count(1))
-        taken.add(alias := next(alias for alias in aliases if alias not in taken))
+        alias = next(alias for alias in aliases if alias not in taken)
+        taken.add(alias)
         distinct[tool] = tool if alias == tool.alias else _with_alias(tool, alias)
     return tuple(map(distinct.__getitem__, tools))
 
@@ -165,41 +167,40 @@ def name_of(given: Any) -> Any:
 
 @lru_cache(limits.BRANCHES)
 def _from_json(text: str) -> Tool:
-    given = json.loads(text).items()
-    declared = {_KEYS[key]: value for key, value in given if key in _KEYS and value is not None}
+    given = json.loads(text)
+    declared = {_KEYS[key]: value for key, value in given.items() if key in _KEYS and value is not None}
     name = _checked(declared.get("name"))
-    misplaced = [
-        (key, value if key != "properties" else {key: value, "required": dict(given).get("required", [])})
-        for key, value in given
-        if key == "properties" or (isinstance(value, dict) and "properties" in value and "output" not in key)
-    ]
-    slips: tuple[str, ...] = ()
-    if misplaced and "parameters" not in declared:
-        (key, declared["parameters"]), *others = misplaced
-        if others:
-            raise _refusal(
-                key, "it is unclear what holds the arguments", 'put their schema under "parameters"'
-            )
-        slips = (f": {printable(key)} is read as the parameters",)
+    notes: tuple[str, ...] = ()
+    if "parameters" not in declared and (key := _misplaced_parameters(given)) is not None:
+        beside = {"properties": given[key], "required": given.get("required", [])}
+        declared["parameters"] = beside if key == "properties" else given[key]
+        notes = (f": {printable(key)} is read as the parameters",)
     if "parameters" in declared:
-        declared["parameters"], more = mend(declared["parameters"])
-        slips += more
-    if not isinstance(declared.get("description", ""), str):
-        raise _refusal("description", f"{reprlib.repr(declared['description'])} is no text", "pass a string")
-    require_unicode(declared.get("description", ""))
-    return Tool(
-        name, declared | {"name": alias_of(name)}, _enforced(declared.get("parameters", {})), slips=slips
-    )
+        declared["parameters"], more = corrected(declared["parameters"])
+        notes += more
+    if not isinstance(description := declared.get("description", ""), str):
+        raise _refusal("description", f"{reprlib.repr(description)} is no text", "pass a string")
+    require_unicode(description)
+    enforced = _enforced(declared.get("parameters", {}))
+    return Tool(name, declared | {"name": alias_of(name)}, enforced, corrections=notes)
+
+
+def _misplaced_parameters(given: dict[str, Any]) -> str | None:
+    schemas = {key for key, value in given.items() if isinstance(value, dict) and "properties" in value}
+    keys = [key for key in given if key == "properties" or (key in schemas and "output" not in key)]
+    if len(keys) > 1:
+        fix = 'put their schema under "parameters"'
+        raise _refusal(keys[0], "it is unclear what holds the arguments", fix)
+    return keys[0] if keys else None
 
 
 @lru_cache(limits.BRANCHES)
 def _from_python(source: Callable[..., Any]) -> Tool:
     name, constraint = _checked(name_of(source)), as_constraint(source)
-    schema = getattr(constraint, "schema", {})
+    schema = constraint.schema if isinstance(constraint, JsonConstraint) else {}
     root = schema.get("$defs", {}).get(schema.get("$ref", "").removeprefix("#/$defs/"), schema)
-    if isinstance(constraint, JsonConstraint) and (
-        root.get("properties") or root.get("additionalProperties")
-    ):
+    takes_arguments = root.get("properties") or root.get("additionalProperties")
+    if takes_arguments and isinstance(constraint, JsonConstraint):
         enforced = constraint.at(any_order=True)  # A type allows more spellings than its schema tells.
     else:
         enforced = _enforced(schema)
@@ -231,7 +232,8 @@ def _readable(schema: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(node, dict):
             return [show(item, path) for item in node] if isinstance(node, list) else node
         if (name := node.get("$ref", "").removeprefix("#/$defs/")) in definitions:
-            if name not in path and (room := room - 1) >= 0:
+            if name not in path and room > 0:
+                room -= 1
                 siblings = {key: value for key, value in node.items() if key != "$ref"}
                 return show(definitions[name] | siblings, (*path, name))
             kept.add(name)

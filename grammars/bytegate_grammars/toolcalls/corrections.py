@@ -1,4 +1,4 @@
-"""Reading the slips in a tool's schema by their evident meaning, since its user often cannot edit it.
+"""Correcting the evident mistakes in a tool's schema, since its user often cannot edit it.
 
     {"type": "int, str", "required": null}  is read as  {"type": ["integer", "string"]}
 
@@ -7,6 +7,7 @@ What has no evident meaning stays as it is, for the schema's own reader to refus
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from bytegate_grammars.escaping import printable
 from bytegate_grammars.json_text import dump_json, load_json, pointer_to
 from bytegate_grammars.schema.document import TYPES, read
 
+# Keywords, by what they hold: one schema, a list of them, schemas by name, or a number or a flag.
 _ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 _LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _DEFINED = {"$defs", "definitions"}
@@ -38,28 +40,31 @@ _TYPES = {name: name for name in TYPES} | {
 }
 
 
-def mend(parameters: Any) -> tuple[Any, tuple[str, ...]]:
-    """The schema that was meant, and a line for each slip."""
-    mender = _Mender()
+def corrected(parameters: Any) -> tuple[Any, tuple[str, ...]]:
+    """The schema that was meant, and a line for each correction."""
+    corrector = _Corrector()
     if isinstance(parameters, str):
         with suppress(ValueError):
-            parameters = mender.noting("", "parameters", parameters, load_json(parameters))
+            parameters = corrector.read_as("", "parameters", parameters, load_json(parameters))
     if _is_table(parameters):
-        parameters = mender.noting("", "parameters", parameters, {"type": "object", "properties": parameters})
-    schema = mender.schema(parameters, "")
-    while '"$ref"' in dump_json(schema) and mender.mend_references(schema):
+        parameters = corrector.read_as(
+            "", "parameters", parameters, {"type": "object", "properties": parameters}
+        )
+    schema = corrector.schema(parameters, "")
+    while '"$ref"' in dump_json(schema) and corrector.correct_references(schema):
         pass
-    return schema, tuple(mender.slips)
+    return schema, tuple(corrector.notes)
 
 
-class _Mender:
+class _Corrector:
     def __init__(self) -> None:
-        self.slips: list[str] = []
+        self.notes: list[str] = []
 
     def note(self, pointer: str, text: str) -> None:
-        self.slips.append(printable(f"{pointer}: {text}"))
+        self.notes.append(printable(f"{pointer}: {text}"))
 
-    def noting(self, pointer: str, keyword: str, given: Any, meant: Any) -> Any:
+    def read_as(self, pointer: str, keyword: str, given: Any, meant: Any) -> Any:
+        """Returns what was `meant`, with a note unless that is what was `given`."""
         if meant is None or meant is not given:
             reading = "ignored" if meant is None else f"read as {dump_json(meant):.80}"
             self.note(pointer, f"{keyword} {dump_json(given):.60} is {reading}")
@@ -67,33 +72,31 @@ class _Mender:
 
     def schema(self, node: Any, pointer: str) -> Any:
         if node is None or node == [] or isinstance(node, str):
-            node = self.noting(pointer, "the schema", node, _named_type(node) if node else {})
+            node = self.read_as(pointer, "the schema", node, _named_type(node) if node else {})
         if not isinstance(node, dict):
             return node
-        mended = {}
+        meant = {}
         for key, value in node.items():
             if key in _KEYWORDS:
-                value = self.noting(pointer, key, value, _meant(key, value))
+                value = self.read_as(pointer, key, value, _meant(key, value))
                 if value is None:
                     continue
-            mended[key] = value
-        self._mend_type(mended, pointer)
-        self._mend_required(mended, pointer)
-        for key, value in mended.items():
+            meant[key] = value
+        self._correct_type(meant, pointer)
+        self._correct_required(meant, pointer)
+        for key, value in meant.items():
             place = pointer + pointer_to(key)
             if key in _NAMED and isinstance(value, dict):
-                mended[key] = {
-                    name: self.schema(each, place + pointer_to(name)) for name, each in value.items()
-                }
+                meant[key] = {name: self.schema(value[name], place + pointer_to(name)) for name in value}
             elif key in _LISTED | {"items"} and isinstance(value, list):
-                mended[key] = [self.schema(each, f"{place}/{index}") for index, each in enumerate(value)]
+                meant[key] = [self.schema(each, f"{place}/{index}") for index, each in enumerate(value)]
             elif key in _ONE:
-                mended[key] = self.schema(value, place)
-        if isinstance(mended.get("enum"), list):
-            self._mend_options(mended, pointer)
-        return mended
+                meant[key] = self.schema(value, place)
+        if isinstance(meant.get("enum"), list):
+            self._correct_options(meant, pointer)
+        return meant
 
-    def _mend_options(self, node: dict[str, Any], pointer: str) -> None:
+    def _correct_options(self, node: dict[str, Any], pointer: str) -> None:
         """Options of which none has the stated type would leave the model nothing to write."""
         kind, options, items = node.get("type"), node["enum"], node.get("items", {})
         kinds = set(map(type, options))
@@ -101,28 +104,26 @@ class _Mender:
             node["items"] = {"enum": node.pop("enum")} | items
             self.note(pointer, "enum is read as the items' options")
         elif kind == "string" and kinds <= {int, float, bool}:
-            node["enum"] = self.noting(pointer, "enum", options, [*map(dump_json, options)])
+            node["enum"] = self.read_as(pointer, "enum", options, [*map(dump_json, options)])
         elif kind in ("integer", "number", "boolean") and kinds == {str}:
             with suppress(ValueError):
-                node["enum"] = self.noting(
-                    pointer, "enum", options, [load_json(each.lower()) for each in options]
-                )
+                values = [load_json(option.lower()) for option in options]
+                node["enum"] = self.read_as(pointer, "enum", options, values)
 
-    def _mend_type(self, node: dict[str, Any], pointer: str) -> None:
+    def _correct_type(self, node: dict[str, Any], pointer: str) -> None:
         given = node.get("type", [])
         names = given if isinstance(given, list) else [given]
-        if not all(name in TYPES for name in names):
-            meant = (
-                self.schema(given, pointer) if isinstance(given, dict) else _type("|".join(map(str, names)))
-            )
-            if meant is not None:
-                del node["type"]
-                node |= self.noting(pointer, "type", given, meant) | node
+        if all(name in TYPES for name in names):
+            return
+        meant = self.schema(given, pointer) if isinstance(given, dict) else _type("|".join(map(str, names)))
+        if meant is not None:
+            del node["type"]
+            node |= self.read_as(pointer, "type", given, meant) | node
 
-    def _mend_required(self, node: dict[str, Any], pointer: str) -> None:
+    def _correct_required(self, node: dict[str, Any], pointer: str) -> None:
         """Its place is beside `properties`, and not among them or inside one of them."""
         if isinstance(node.get("required"), bool):
-            self.noting(pointer, "required", node.pop("required"), None)
+            self.read_as(pointer, "required", node.pop("required"), None)
         properties = node.get("properties")
         if not isinstance(properties, dict) or not isinstance(node.get("required", []), list):
             return
@@ -136,20 +137,20 @@ class _Mender:
         for name, each in properties.items():
             if isinstance(each, dict) and isinstance(flag := _meant("required", each.get("required")), bool):
                 del each["required"]
-                required += [name] * flag
+                required += [name] if flag else []
                 meaning = "required" if flag or name in node.get("required", ()) else "optional"
                 self.note(pointer + pointer_to("properties", name), f"required is read as: it is {meaning}")
         if required:
             node["required"] = [*node.get("required", ()), *required]
 
-    def mend_references(self, root: Any) -> bool:
-        """Whether any that leads nowhere was mended. Leaving out a definition may break others."""
+    def correct_references(self, root: Any) -> bool:
+        """Whether any that leads nowhere was corrected. Leaving out a definition may break others."""
         try:
             read(root)
             return False
         except ConstraintError as error:
             broken = {problem.pointer for problem in error.problems if problem.keyword == "$ref"}
-        places, count = dict(_objects(root, "")), len(self.slips)
+        places, count = dict(_objects(root, "")), len(self.notes)
         defined = defaultdict(list)
         for place in places:
             if place.count("/") > 1 and place.split("/")[-2] in _DEFINED:
@@ -158,10 +159,10 @@ class _Mender:
             given = str(places[pointer].get("$ref"))
             found = defined[given.rpartition("/")[2]]
             if len(found) == 1 and found != [given]:
-                places[pointer]["$ref"] = self.noting(pointer, "$ref", given, found[0])
+                places[pointer]["$ref"] = self.read_as(pointer, "$ref", given, found[0])
             elif left_out := _leave_out(pointer, places):
                 self.note(left_out, f"it is left out, since $ref {dump_json(given):.60} leads nowhere")
-        return len(self.slips) > count
+        return len(self.notes) > count
 
 
 def _leave_out(pointer: str, places: dict[str, dict[str, Any]]) -> str | None:
@@ -177,7 +178,7 @@ def _leave_out(pointer: str, places: dict[str, dict[str, Any]]) -> str | None:
 
 
 def _meant(keyword: str, value: Any) -> Any:
-    """`value` itself if it has no slip, and None if it says nothing."""
+    """`value` itself if it is sound, and None if it says nothing."""
     if keyword in _NAMED and isinstance(value, list):
         entries = [{"name": each} if isinstance(each, str) else each for each in value]
         if all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in entries):
@@ -202,15 +203,18 @@ def _named_type(text: str) -> dict[str, Any]:
 
 
 def _type(text: str) -> dict[str, Any] | None:
+    """The schema for a type as programmers write it, such as `Optional[int]` or `str[]`."""
     text = re.sub(r"optional\[(.+)\]", r"\1|null", text.strip().lower())
     if listed := re.fullmatch(r"(\w+)\[\]|(?:list|array|set)(?:[\[<]| of )(\w+?)s?[\]>]?", text):
         items = _type(listed[1] or listed[2])
         return None if items is None else {"type": "array", "items": items}
-    names = set(words := re.findall(r"[\w\[\]<>-]+", text)) - {"or", "optional"}
+    names = [word for word in re.findall(r"[\w\[\]<>-]+", text) if word not in ("or", "optional")]
     if "any" in names:
         return {}
-    kinds = [*dict.fromkeys(_TYPES.get(word) for word in words if word in names)]
-    return None if not kinds or None in kinds else {"type": kinds[0] if len(kinds) == 1 else kinds}
+    kinds = [*dict.fromkeys(map(_TYPES.get, names))]
+    if not kinds or None in kinds:
+        return None
+    return {"type": kinds[0] if len(kinds) == 1 else kinds}
 
 
 def _is_table(given: Any) -> bool:
@@ -218,19 +222,16 @@ def _is_table(given: Any) -> bool:
     if not isinstance(given, dict):
         return isinstance(given, list) and bool(given) and isinstance(_meant("properties", given), dict)
     is_typed = given.get("type") is not None and not isinstance(given["type"], dict)
-    unknown = (
-        value for key, value in given.items() if key not in _KEYWORDS and not key.startswith(("$", "x-"))
-    )
-    return (
-        not is_typed
-        and given.keys().isdisjoint({"properties", "$ref", "additionalProperties", *_LISTED})
-        and any(
-            "type" in value if isinstance(value, dict) else _type(str(value)) for value in unknown if value
-        )
-    )
+    if is_typed or not given.keys().isdisjoint({"properties", "$ref", "additionalProperties", *_LISTED}):
+        return False
+    values = (given[key] for key in given if key not in _KEYWORDS and not key.startswith(("$", "x-")))
+    return any("type" in value if isinstance(value, dict) else _type(str(value)) for value in values if value)
 
 
-def _objects(node: Any, pointer: str) -> list[tuple[str, dict[str, Any]]]:
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    found = [each for key, child in children for each in _objects(child, pointer + pointer_to(str(key)))]
-    return [(pointer, node), *found] if isinstance(node, dict) else found
+def _objects(node: Any, pointer: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object in some JSON, with its pointer."""
+    if isinstance(node, dict):
+        yield pointer, node
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield from _objects(node[key], pointer + pointer_to(key))

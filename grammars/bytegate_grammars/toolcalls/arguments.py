@@ -1,16 +1,20 @@
-"""The grammar of a call's arguments: one JSON object, or fields such as `<parameter=city>Paris</parameter>`.
+"""A call's arguments: their grammar, and their JSON text where the model writes them in another way.
 
-Fields' values may be in a model's own notation, such as Python's or `{city:<|"|>Paris<|"|>}`.
+They are one JSON object, or fields such as `<parameter=city>Paris</parameter>`. A field's value may have no
+quotes, or be in a model's own notation, such as Python's or `{city:<|"|>Paris<|"|>}`.
 """
 
+import ast
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Markers
+from bytegate_grammars.errors import GenerationError
 from bytegate_grammars.escaping import literal
 from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.lark_writer import LarkWriter, Shuffle
@@ -18,12 +22,24 @@ from bytegate_grammars.schema.domains import UNBOUNDED, Constants, Object, Strin
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant
 from bytegate_grammars.schema.json_grammar import JsonGrammar, Punctuation
 from bytegate_grammars.schema.strings import RAW, write_string
-from bytegate_grammars.toolcalls.argument_values import KEY, kind_of, kinds_of, parameters_of
-from bytegate_grammars.toolcalls.marked_text import GAP, with_gaps
-from bytegate_grammars.toolcalls.marked_writer import ANY, BLANKS, MarkedWriter
+from bytegate_grammars.toolcalls.marked_text import (
+    ANY,
+    BLANKS,
+    GAP,
+    MARKS,
+    MarkedWriter,
+    from_bytes,
+    to_bytes,
+    with_gaps,
+)
 from bytegate_grammars.toolcalls.syntax import Fields, Notation
 from bytegate_grammars.toolcalls.tools import Tool
+from bytegate_grammars.types import json_schema
 
+KEY = r"""[^\s{}\[\](),:<>='"][^\n{}\[\](),:<>='"]*"""  # One that can stand without quotes.
+
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPED = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
 _ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-ce-f][0-9a-f]{3})"""
 _ANY_LAYOUT = Punctuation(
     comma=f"/ ?,{BLANKS}?/",
@@ -33,6 +49,94 @@ _ANY_LAYOUT = Punctuation(
 )
 
 
+def escaped(data: bytes) -> bytes:
+    """Part of a string, even part of a character, as it stands between JSON's quotes."""
+    return dump_json(data.translate(None, MARKS).decode("latin-1"))[1:-1].encode("latin-1")
+
+
+def translate(text: str, notation: Notation) -> str:
+    """JSON for marked text in a notation. It goes token by token, so digits and repeated keys are kept."""
+    if notation.is_json:
+        return _WORDS.get(text, text)
+    width = len(notation.quote)
+
+    def token(found: re.Match[str]) -> str:
+        if found["string"]:
+            return dump_json(found[0][width:-width] if width > 1 else _unescaped(found[0]))
+        if found["key"]:
+            return dump_json(found["key"])
+        return _WORDS.get(found[0]) or found[0][0] + " "
+
+    return _tokens(notation).sub(token, text)
+
+
+def _unescaped(quoted: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return str(ast.literal_eval(quoted.replace("\n", r"\n")))
+    except (SyntaxError, ValueError):
+        return quoted[1:-1]
+
+
+@cache
+def _tokens(notation: Notation) -> re.Pattern[str]:
+    quote = re.escape(notation.quote)
+    string = _ESCAPED if len(notation.quote) == 1 else f"{quote}.*?{quote}"
+    key = f"{KEY}(?=:)" if notation.bare_keys else "(?!)"
+    return re.compile(rf"(?P<string>{string})|(?P<key>{key})|True|False|None|[,:] ?", re.DOTALL)
+
+
+class Parameter:
+    """What an argument may be: a value that satisfies any one of `terms`."""
+
+    def __init__(self, plan: Plan, terms: Iterable[Term]) -> None:
+        self._plan = plan
+        self._terms = [term for term in dict.fromkeys(terms) if term in plan.forms]
+        self.kinds = {kind for term in self._terms for form in plan.forms[term] for kind in _kinds_of(form)}
+
+    def accepts(self, text: str) -> bool:
+        try:
+            value = json_schema({}).parse(text)
+        except GenerationError:
+            return False
+        return any(self._plan.validator.satisfies(term, value) for term in self._terms)
+
+    def from_raw(self, data: bytes, notation: Notation) -> bytes:
+        """JSON for a value written without quotes. It is a string unless it reads as another valid value."""
+        other = translate(from_bytes(data), notation)
+        is_other = other == other.strip() and not other.startswith('"') and self.accepts(other)
+        return to_bytes(other) if is_other else b'"%s"' % escaped(data)
+
+
+class Parameters:
+    """The objects that a tool's arguments may be, and what the `listed` keys and any `other` may hold."""
+
+    def __init__(self, tool: Tool) -> None:
+        self.plan = plan = tool.json.plan
+        forms = plan.forms[plan.root]
+        self.objects = [(form, form.domain) for form in forms if isinstance(form.domain, Object)]
+        domains = [domain for _, domain in self.objects]
+        keys = dict.fromkeys(key for domain in domains for key in domain.properties)
+        self.listed = {key: Parameter(plan, (domain.child(key) for domain in domains)) for key in keys}
+        self.other = Parameter(plan, (term for form, _ in self.objects for _, term in form.extras))
+
+
+parameters_of = lru_cache(limits.BRANCHES)(Parameters)
+
+
+def _kind_of(constant: object) -> str:
+    """Without quotes, a value can be told only as "text", a "word" such as null, or "other"."""
+    if isinstance(constant, str):
+        return "text"
+    return "word" if constant is None or isinstance(constant, bool) else "other"
+
+
+def _kinds_of(form: Form) -> set[str]:
+    if isinstance(form.domain, Constants):
+        return set(map(_kind_of, form.domain.values.values()))
+    return {"text" if isinstance(form.domain, String) else "other"}
+
+
 @lru_cache(limits.BRANCHES)
 def object_grammar(tool: Tool) -> str:
     """For arguments that are one JSON object: compact, spaced or indented."""
@@ -40,7 +144,7 @@ def object_grammar(tool: Tool) -> str:
 
 
 class FieldsGrammar:
-    """For one tool. `loose` has the keywords that JSON's grammar enforces and this one cannot.
+    """The `expression` for one tool's fields. `loose` has the keywords that it cannot enforce and JSON's can.
 
     They are listed by key, or under None where only the whole call can be checked.
     """
@@ -75,20 +179,15 @@ class FieldsGrammar:
 
     def _field(self, key: str, term: Term, loose: list[str]) -> str:
         syntax, writer, forms = self._syntax, self._writer, self._plan.forms[term]
-        before, before_text = (
-            writer.text(key + with_gaps(each).lstrip(GAP)) for each in (syntax.before, syntax.before_text)
-        )
+        before = writer.text(key + with_gaps(syntax.before).lstrip(GAP))
+        before_text = writer.text(key + with_gaps(syntax.before_text).lstrip(GAP))
         if not syntax.after:
             return f"{before} {writer.text(GAP)} {self._written(forms, loose)}"
-        constants = [
-            value
-            for form in forms
-            if isinstance(form.domain, Constants)
-            for value in form.domain.values.values()
-        ]
-        others = [form for form in forms if "other" in kinds_of(form) and not form.is_decimal]
+        lists = [form.domain.values.values() for form in forms if isinstance(form.domain, Constants)]
+        constants = [value for values in lists for value in values]
+        others = [form for form in forms if "other" in _kinds_of(form) and not form.is_decimal]
         texts = [_characters(form.domain, loose) for form in forms if isinstance(form.domain, String)]
-        if others and set(texts) - {ANY} and syntax.before == syntax.before_text:
+        if others and set(texts) - {ANY} and not syntax.declares_text:
             texts = [ANY]  # The lexer would follow a string that begins like a list, and never come back.
             loose.append("type")
         if listed := [literal(value) for value in constants if isinstance(value, str)]:
@@ -96,10 +195,8 @@ class FieldsGrammar:
         ways = [f"{before_text} {way}" for text in texts for way in self._unquoted(text)]
         for opening, closing in syntax.paddings:
             # A word is one lexeme with its end, or a string that begins alike would win.
-            ways += [
-                f"{before} {writer.text(opening + word + closing + syntax.after)}"
-                for word in _words(constants, syntax.notation)
-            ]
+            for word in _words(constants, syntax.notation):
+                ways.append(f"{before} {writer.text(opening + word + closing + syntax.after)}")
             if others:
                 value = self._written([*map(_only_numbers, others)], loose)
                 ways.append(f"{before} {writer.text(opening)} {value} {writer.text(closing + syntax.after)}")
@@ -115,15 +212,14 @@ class FieldsGrammar:
         return [*wrapped, writer.through(bare if wrappers else text, after)]
 
     def _written(self, forms: list[Form], loose: list[str]) -> str:
-        return self._writer.inline(
-            _NotationGrammar(self._plan, self._syntax.notation, self._writer, loose).write(forms)
-        )
+        grammar = _NotationGrammar(self._plan, self._syntax.notation, self._writer, loose)
+        return self._writer.inline(grammar.write(forms))
 
 
 def _only_numbers(form: Form) -> Form:
     if not isinstance(form.domain, Constants):
         return form
-    numbers = {mark: value for mark, value in form.domain.values.items() if kind_of(value) == "other"}
+    numbers = {mark: value for mark, value in form.domain.values.items() if _kind_of(value) == "other"}
     return replace(form, domain=Constants(numbers), text=" | ".join(map(write_constant, numbers.values())))
 
 
@@ -186,10 +282,8 @@ class _NotationGrammar(JsonGrammar):
 def _words(values: Iterable[Any], notation: Notation) -> list[str]:
     """Each spelling of the true, false and null among these values."""
     theirs = dict(zip((True, False, None), notation.words, strict=True))
-    spellings = (
-        word for value in values if kind_of(value) == "word" for word in (dump_json(value), theirs[value])
-    )
-    return list(dict.fromkeys(spellings))
+    words = [value for value in values if _kind_of(value) == "word"]
+    return list(dict.fromkeys(text for word in words for text in (dump_json(word), theirs[word])))
 
 
 def _characters(domain: String, loose: list[str]) -> str:
