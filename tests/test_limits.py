@@ -156,7 +156,7 @@ def test_a_pattern_or_grammar_is_its_own_shape_while_it_is_short(make, form):
 
 def test_forced_text_comes_whole_until_it_fills_a_stretch():
     def forced(length):
-        return len(byte_vocab().matcher(lark(f'start: A "."?\nA: /a{{{length}}}/')).forced())
+        return len(byte_vocab().matcher(lark(f'start: A "."?\nA: /a{{{length}}}/ & /a+/')).forced())
 
     assert forced(limits.FORCED_BYTES - 1) == limits.FORCED_BYTES - 1
     assert limits.FORCED_BYTES // 2 < forced(limits.FORCED_BYTES + 1) <= limits.FORCED_BYTES

@@ -70,6 +70,7 @@ class Regex(Constraint[str]):
         self._arguments = pattern, flags, module
         self._meaning = from_python(pattern, flags, import_module(module))
         self._recognizer = self._meaning.recognizer
+        self.forces_little = self._meaning.forces_little
         if not self._meaning.parts_exact:
             self.deferred = (Deferred("", "pattern"),)
         if len(pattern) <= limits.SHOWN_CHARACTERS and pattern.isprintable():
@@ -138,7 +139,8 @@ class Choice(Constraint[T]):
         for text in *self._options, *self._notes.values():
             require_unicode(text)
         self._grammar = f"{HEADER}start: /(?:{'|'.join(map(pattern_for, self._options))})/\n"
-        self._grammar += FORCES_LITTLE * (max(map(len, self._options)) <= SHORT)
+        self.forces_little = max(map(len, self._options)) <= SHORT
+        self._grammar += FORCES_LITTLE * self.forces_little
 
     @cached_property
     def shape(self) -> str | None:  # type: ignore[override]

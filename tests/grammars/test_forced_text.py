@@ -128,9 +128,15 @@ def test_the_engine_looks_for_forced_text_only_where_there_is_little(schema, is_
         ("gbnf", 'root ::= "id" number\nnumber ::= [0-9]+', True),
         ("gbnf", 'root ::= [xy] ("a"{300}){300}', False),
         ("gbnf", 'root ::= "a" root', False),
+        ("gbnf", 'root ::= "[" (root ("," root)*)? "]" | [0-9]+', True),
+        ("gbnf", 'root ::= "a" root "b"{70} | "c"', False),
+        ("gbnf", 'root ::= "a" root "b" | "c" loop\nloop ::= "d" loop "e"', False),
+        ("gbnf", 'root ::= "a"{400} list "b"{400}\nlist ::= "[" list? "]"', True),
+        ("lark", 'start: ("Question " T "\\nAnswer: " ("yes" | "no") | "(" start ")")+\nT: /.+/', True),
+        ("lark", 'start: A r\nA: /a+/ & /[a-z]+/\nr: "a" r "b" | "a"', False),
         ("stock", "json", True),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_so_it_does_in_text(kind, source, is_little):
     assert byte_vocab().matcher(getattr(bytegate, kind)(source)).grammar.engine_forces == is_little

@@ -252,7 +252,7 @@ def test_garbage_is_refused_or_lets_no_control_token_in(marked):
 def test_each_kind_pickles_and_nests_in_another_grammar(constraint):
     inner = pickle.loads(pickle.dumps(constraint()))
     assert inner is constraint()
-    outer = Grammar([f'start: "<" %lark {{\n{inner.grammar}}} ">"'], remake=None)
+    outer = Grammar((), [f'start: "<" %lark {{\n{inner.grammar}}} ">"'], forces_little=False)
     assert llguidance.grammar_from("ebnf", inner.grammar) == llguidance.grammar_from("lark", inner.grammar)
     walks = [random_walk(byte_vocab().matcher(outer), 257, seed) for seed in range(10)]
     texts = [bytes(tokens[1:-2]).decode() for tokens in walks if tokens]

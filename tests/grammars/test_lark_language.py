@@ -9,7 +9,7 @@ import lark
 import pytest
 
 import bytegate
-from bytegate_grammars.lark.terminals import LIBRARIES
+from bytegate_grammars.lark.reading import LIBRARIES
 from support import STOP, accepts, byte_vocab, random_walk
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
@@ -58,7 +58,7 @@ def earley(grammar, lexer="dynamic_complete"):
 
 
 def drawn_cases(leaves, ignored, count):
-    """Grammars with texts: all the short ones, some that a mask leads to, and those with a slip."""
+    """Grammars with texts: all the short ones, some that a mask leads to, and those with a typo."""
     rng, bias = random.Random(0), [0 if byte in "ab ()éè".encode() else -30 for byte in range(STOP)]
     for _ in range(count * ROUNDS):
         grammar = drawn_grammar(rng, leaves, ignored)

@@ -50,7 +50,10 @@ def engine_accepts(parts):
 
 def check_against(expected, meaning):
     """`expected` says which of TEXTS match. Returns whether the translation claimed to be exact."""
-    for parts, exact in ([meaning.render()], meaning.exact), (meaning.render_parts(), meaning.parts_exact):
+    for parts, exact in (
+        ([meaning.engine[1:-1]], meaning.exact),
+        (meaning.render_parts(), meaning.parts_exact),
+    ):
         allowed = engine_accepts(parts)
         for text, matches in zip(TEXTS, expected, strict=True):
             assert allowed(text) == matches or (not exact and not matches), (meaning.pattern, text, parts)

@@ -56,6 +56,7 @@ class Lark(Grammar):
             parser.fail(0, complaint(error), "correct the parametric rule that this names")
         self._show("Lark grammar")
         self._schemas = parser.schemas
+        self.needs_source = any(schema.needs_source for _, schema in self._schemas.values())
         self.deferred = tuple(
             Deferred(f"{place}: {check.pointer}", check.keyword)
             for place, schema in self._schemas.values()

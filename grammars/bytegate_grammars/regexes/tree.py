@@ -6,7 +6,7 @@ tidy as they go, keeping the order in which options are tried.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, dataclass_transform
 
@@ -21,7 +21,7 @@ DEEPEST = 120  # The engine's parser allows 250 levels, and counts a group and i
 _COUNT_MARKS = {counts: mark for mark, counts in COUNTS.items()}
 
 
-@dataclass_transform(eq_default=False)
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 class Node:
     """Each subclass is a dataclass. Nodes never change and are shared, so measures are worked out once."""
 

@@ -1,6 +1,6 @@
 """The nodes that a grammar adds to a pattern's tree, and what can be told of its rules as a whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import field
 from functools import cached_property
@@ -32,8 +32,7 @@ TOP = ""  # The rule that a grammar starts from. No user's rule has this name.
 # A regular rule past either stays a rule: both the engine and this package expand terminals in place.
 _DEEPEST_TERMINAL = 60
 _LARGEST_TERMINAL = 200_000
-_SHORT_IF_NESTED = 256
-_ROUNDS = 4
+_SHORT_IF_RECURSIVE = 64  # Characters, of which each byte of output may add as many again. JSON fits.
 
 
 class Rule(Node):
@@ -123,21 +122,26 @@ def with_regular_rules_named(rules: Rules) -> Rules:
         return tree.map(resolved) if tree.features & CALLS else tree
 
     looped = {name: _as_loop(Rule(name), body) for name, body in rules.items()}
-    order = _callees_first(looped)
-    with suppress(CycleError):  # It still yields each rule that leads to no cycle.
-        order.prepare()
-    while ready := order.get_ready():
-        for name in ready:
-            body = looped[name] = resolved(looped[name])
-            fits = body.depth < _DEEPEST_TERMINAL and body.size < _LARGEST_TERMINAL
-            if fits and not body.features & IRREGULAR:
-                named[name] = Named(body, name) if body.size > 1 else body
-        order.done(*ready)
+    for name in _without_cycles(_callees(looped)):
+        body = looped[name] = resolved(looped[name])
+        fits = body.depth < _DEEPEST_TERMINAL and body.size < _LARGEST_TERMINAL
+        if fits and not body.features & IRREGULAR:
+            named[name] = Named(body, name) if body.size > 1 else body
     return {name: body if name in named else resolved(body) for name, body in looped.items()}
 
 
-def _callees_first(rules: Rules) -> TopologicalSorter[str]:
-    return TopologicalSorter({name: [call.name for call in calls(body)] for name, body in rules.items()})
+def _callees(rules: Rules) -> dict[str, list[str]]:
+    return {name: [call.name for call in calls(body)] for name, body in rules.items()}
+
+
+def _without_cycles(graph: dict[str, list[str]]) -> Iterator[str]:
+    """The names that lead to no cycle, each after all that it leads to."""
+    order = TopologicalSorter(graph)
+    with suppress(CycleError):
+        order.prepare()
+    while ready := order.get_ready():
+        yield from ready
+        order.done(*ready)
 
 
 def _as_loop(rule: Rule, body: Node) -> Node:
@@ -185,13 +189,14 @@ def forces_little(rules: Rules) -> bool:
                 return length(body, choose) * max(least, 1) if least or choose is max else 0
         return sum([length(child, choose) for child in tree.children]) if tree.children else 1
 
-    for _ in range(_ROUNDS):
-        for name in reversed(rules):
-            if shortest[name] == inf:
-                shortest[name] = length(rules[name], min)
-    total = sum(length(body, max) for body in bodies)
-    try:
-        _callees_first(rules).prepare()
-    except CycleError:  # Each byte of output may open each rule once more.
-        return total <= _SHORT_IF_NESTED
-    return total <= SHORT
+    callees, callers = _callees(rules), {name: list[str]() for name in rules}
+    for name in rules:
+        for callee in callees[name]:
+            callers[callee].append(name)
+    recursive = rules.keys() - {*_without_cycles(callees), *_without_cycles(callers)}
+    # The callees of a recursive rule are known after a few rounds, or else the proof fails.
+    for name in [*_without_cycles(callees), *[*reversed(rules)] * 3]:
+        if shortest[name] == inf:
+            shortest[name] = length(rules[name], min)
+    longest = {name: length(body, max) for name, body in rules.items()}
+    return sum(longest.values()) <= SHORT and sum(longest[name] for name in recursive) <= _SHORT_IF_RECURSIVE

@@ -21,7 +21,8 @@ from bytegate_grammars.toolcalls.syntax import FALLBACK, Fields, Notation, Reply
 from bytegate_grammars.toolcalls.tools import Tool
 
 State = Callable[[Any], "State"]  # A method that reads some bytes, and returns the one that reads on.
-Pattern = Match = Any  # The regex module has no types. It can tell a mismatch from a match that is not over.
+Pattern = Any  # The regex module has no types. It can tell a mismatch from a match that is not over.
+Match = Any
 
 _SCALAR = regex.compile(rb"[\w.+-]++(?=[^\w.+-])")
 _LONGEST_WORD = len("false")
@@ -197,9 +198,8 @@ class ReplyParser:
         suffix = self.spec.frame.suffix  # It may also be how a call begins.
         heads = (*self._heads, self.calls.after_answer) if self._heads else ()
         self.in_call = self.unread.strip() != to_bytes(suffix)
-        return self._call_or_end(
-            self._peek(_one_of(*heads)) or self._expect(_one_of(*heads, suffix), "a call")
-        )
+        found = self._peek(_one_of(*heads)) or self._expect(_one_of(*heads, suffix), "a call")
+        return self._call_or_end(found)
 
     def _between_calls(self) -> State:
         if self.spec.has_text_between_calls and self.calls.repeats_trigger:

@@ -45,6 +45,9 @@ class ReplyConstraint(Constraint[Reply]):
         self._loose, self.deferred = made.loose, tuple(dict.fromkeys(made.deferred))
         parts = [*filter(None, [spec.output]), *(tool.json for tool in spec.tools)]
         self._is_watched = bool(self.deferred) or any(part.watcher() for part in parts)
+        self.forces_little = made.is_short
+        self.needs_source = any(part.needs_source for part in parts)
+        self.holds_source = any(part.holds_source for part in parts)
         may_answer = spec.output and not (spec.required or spec.frame.prefix)
         if may_answer and spec.tools and spec.calls and not spec.calls.bare:
             self.call_openings = [marked_text.spelled(trigger_of(head)).encode() for head in spec.calls.heads]
@@ -111,7 +114,7 @@ class _ReplyGrammar:
             opening = writer.through(self.space, thinking.open.strip())
             ways = [f"{opening} {self._thought(thinking)} {body(True)}", body(False)]
         is_short = not spec.output or spec.output.grammar_for(writer).endswith(FORCES_LITTLE)
-        is_short = is_short and all(forces_little(tool.json.plan) for tool in spec.tools)
+        self.is_short = is_short = is_short and all(forces_little(tool.json.plan) for tool in spec.tools)
         self.grammar = writer.grammar(" | ".join(ways)) + FORCES_LITTLE * is_short
 
     def _thought(self, thinking: Thinking) -> str:
