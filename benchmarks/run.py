@@ -10,6 +10,7 @@ from pathlib import Path
 ALL = [
     "whole_requests",
     "passes",
+    "speculation",
     "steps",
     "loading",
     "overhead",

@@ -118,6 +118,16 @@ def paragraph_tasks(count, part="report"):
         yield f"Copy this text exactly:\n{' '.join(texts[start : start + 4])}", record(text=TEXT)
 
 
+def receipt_tasks(count):
+    for case in answers("receipts", "report", count):
+        yield case["text"], record(company=TEXT, date=TEXT, address=TEXT, total=TEXT)
+
+
+def slot_tasks(count):
+    for case in answers("slots", "report", count):
+        yield case["text"], case["schema"] | {"additionalProperties": False}
+
+
 def label_tasks(count):
     cases = [case for case in answers("labels", "report", 300) if case["task"] == "credit_cards"]
     for case in cases[:count]:

@@ -44,17 +44,17 @@ def tiny(request, make):
 
 
 def counted(tiny, *sources, **options):
-    """A model that counts the tokens that it is fed, its `readings` of the hundredth, and its `guesses`."""
+    """A model that counts the tokens that it is fed, its `readings` of the hundredth, and its `drafted`."""
     options = {"n_ctx": 4096} | tiny.options | options
     model = bytegate.load(*sources) if sources else bytegate.load(*tiny.sources, **options)
-    model.runtime, model.fed, model.readings, model.guesses = model.scheduler.runtime, 0, 0, 0
+    model.runtime, model.fed, model.readings, model.drafted = model.scheduler.runtime, 0, 0, 0
     forward = model.runtime.forward
 
     def counting(feeds):
         starts = [len(model.runtime.held(feed.slot)) for feed in feeds]
         rows = forward(feeds)
         model.readings += sum(a < 100 <= a + len(b.tokens) for a, b in zip(starts, feeds, strict=True))
-        model.guesses += sum(len(feed.outputs[1:]) for feed in feeds)
+        model.drafted += sum(len(feed.outputs[1:]) for feed in feeds)
         model.fed += sum(len(feed.tokens) for feed in feeds)
         return rows
 
@@ -338,7 +338,7 @@ def test_another_process_starts_from_the_saved_system_prompt(make, tmp_path, kin
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_guesses_leave_no_trace(tiny):
+def test_drafts_leave_no_trace(tiny):
     fields = {key: {"type": "string", "pattern": "^[a-z]{1,3}$"} for key in "abcd"}
     prompt, output = (
         (RULES * 2)[: SWITCH - 50],
@@ -347,7 +347,7 @@ def test_guesses_leave_no_trace(tiny):
     with counted(tiny) as model:
         model.scheduler.costs = CHEAP
         results = [model.generate(prompt, output, **PLAIN), *model.batch([prompt, "a, b, "], output, **PLAIN)]
-        assert model.guesses > 3
+        assert model.drafted > 3
         for each, result in zip([prompt, prompt, "a, b, "], results, strict=True):
             assert_fresh(tiny, model, each, result)
 

@@ -369,3 +369,9 @@ def test_an_output_that_needs_no_repair_takes_no_more_passes():
     result = model.generate([0], record(s=str, n=int))
     assert len(model.runtime.passes) == sum(step.source == "sampled" for step in result.steps)
     assert random_model(0)("Hi", bytegate.regex("[a-z]{500}"))
+
+
+@pytest.mark.parametrize("output", [list[bytegate.Quote], set[str]])
+def test_a_repeat_that_is_left_out_costs_the_item_before_it_no_confidence(vocab, output):
+    result = writing('["Ana", "Ana"]', vocab).generate("Ana left.", output, logprobs=True)
+    assert result.text == '["Ana"]' and result.fields["/0"].confidence > 0.99

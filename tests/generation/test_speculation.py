@@ -1,6 +1,10 @@
-"""Guessing ahead saves passes, and changes no output."""
+"""Speculation saves passes, and changes no output."""
 
 import json
+import os
+import random
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +12,9 @@ import pytest
 import bytegate
 from bytegate.decoding.batching import choose_drafts
 from bytegate.decoding.task import DraftToken
+from bytegate.runtimes import costs
 from chat_formats import chat_format, tokens
-from scripted import CHEAP, DEAR, FOURS, meaning, random_model, scripted_model
+from scripted import CHEAP, DEAR, FOURS, ScriptedRuntime, meaning, random_model, scripted_model
 
 TEXT = {"type": "string"}
 RECORD = {"properties": {"name": TEXT, "age": {"type": "integer", "maximum": 120}, "ok": {"type": "boolean"}}}
@@ -39,25 +44,27 @@ def passes_and_tokens(model):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-@pytest.mark.parametrize("costs", [CHEAP, FOURS])
+@pytest.mark.parametrize("prices", [CHEAP, FOURS])
 @pytest.mark.parametrize(
     "output",
     [RECORD, {"type": "array", "items": TEXT, "uniqueItems": True}, bytegate.regex(r"(\w)\w{9}\1"), None],
     ids=["record", "deferred", "regex", "free"],
 )
-def test_every_seed_gives_what_it_gives_without_guessing(output, costs, temperature):
-    plain, guessing = copying_model(), copying_model(costs=costs)
+def test_every_seed_gives_what_it_gives_without_speculation(output, prices, temperature):
+    plain, speculating = copying_model(), copying_model(costs=prices)
     prompts = [f"{PARAGRAPH[n:]} {n}" for n in range(12)]
     for seed, prompt in enumerate(prompts):
         options = {"temperature": temperature, "seed": seed, "max_tokens": 90}
         expected, chunks = (
             plain.batch([prompt], output, **options)[0],
-            list(guessing.start(prompt, output, **options)),
+            list(speculating.start(prompt, output, **options)),
         )
         assert chunks[-1].result.steps == expected.steps
         assert "".join(chunk.text for chunk in chunks) == expected.text
-    assert passes_and_tokens(guessing)[0] <= passes_and_tokens(plain)[0] - (costs == CHEAP and bool(output))
-    assert [r.steps for r in guessing.batch(prompts, output, **options)] == [
+    assert passes_and_tokens(speculating)[0] <= passes_and_tokens(plain)[0] - (
+        prices == CHEAP and bool(output)
+    )
+    assert [r.steps for r in speculating.batch(prompts, output, **options)] == [
         r.steps for r in plain.batch(prompts, output, **options)
     ]
 
@@ -70,6 +77,108 @@ def test_a_copy_takes_few_passes(vocab):
     assert result.value == {"text": PARAGRAPH} and len(model.runtime.passes) < len(result.tokens) / 3
 
 
+@pytest.mark.parametrize("output", [RECORD, None], ids=["record", "free"])
+def test_logprobs_are_the_same_in_fewer_passes(output):
+    plain, speculating = copying_model(), copying_model(costs=CHEAP)
+    for n in range(12):
+        expected, result = (
+            model.batch([f"{PARAGRAPH[n:]} {n}"], output, max_tokens=90, top_logprobs=2)[0]
+            for model in (plain, speculating)
+        )
+        assert result.steps == expected.steps and None not in {step.logprob for step in result.steps}
+    assert len(speculating.runtime.passes) <= len(plain.runtime.passes) - bool(output)
+
+
+def test_logprobs_cost_a_copy_one_more_pass_at_most(vocab):
+    schema, passes = (
+        {"properties": {"text": TEXT, "more": TEXT}, "required": ["text", "more"], "type": "object"},
+        [],
+    )
+    for logprobs in (False, True):
+        model = meaning(json.dumps({"text": PARAGRAPH, "more": "Copy"}), vocab, costs=CHEAP)
+        model.generate(f"Copy: {PARAGRAPH}", schema, logprobs=logprobs)
+        passes.append(len(model.runtime.passes))
+    assert passes[1] <= passes[0] + 1 < 10
+
+
+def timed(monkeypatch, seconds):
+    """A runtime with a clock that only its passes move, by `seconds(tokens, rows)`."""
+    runtime, clock = ScriptedRuntime(lambda ids: [0]), [0]
+    forward = runtime.forward
+
+    def timed_forward(feeds):
+        clock[0] += seconds(len(feeds[0].tokens), len(feeds[0].outputs))
+        return forward(feeds)
+
+    runtime.forward = timed_forward
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock[0], time=time.time))
+    return runtime, clock
+
+
+def in_fours(tokens, rows):
+    return 0.01 * (0.4 + tokens // 4 + 0.6 * (tokens % 4) + 0.1 * (rows - 1))
+
+
+@pytest.fixture
+def cache_home(monkeypatch, tmp_path):
+    monkeypatch.setattr(costs, "user_cache_path", lambda name: tmp_path / name)
+    return tmp_path
+
+
+def test_measured_costs_predict_every_size_despite_a_busy_spell(monkeypatch):
+    spell = iter([1, 1, 3, 1, 1, 9, 1, 4])
+    runtime, clock = timed(monkeypatch, lambda *size: in_fours(*size) * next(spell, 1))
+    runtime.slots[0] = [5, 6]
+    measured, _ = costs.measure(runtime)
+    for size in range(1, 40):
+        assert measured.of(size, 3) == pytest.approx(in_fours(size, 3) / in_fours(1, 1))
+    assert clock[0] < 1.3 and runtime.held(0) == [5, 6]
+
+
+def test_costs_are_measured_once_for_each_setup(monkeypatch, cache_home):
+    first = costs.measured_costs(timed(monkeypatch, in_fours)[0], "two threads")
+    runtime, _ = timed(monkeypatch, lambda tokens, rows: 0.01 * tokens)
+    assert costs.measured_costs(runtime, "two threads") == first and not runtime.passes
+    assert costs.measured_costs(runtime, "one thread").sizes == pytest.approx(range(1, 9))
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_only_costs_from_a_busy_machine_are_measured_again_and_not_at_once(monkeypatch, cache_home, is_busy):
+    dice = random.Random(0)
+    first = costs.measured_costs(
+        timed(monkeypatch, lambda *size: in_fours(*size) * (1 + is_busy * dice.random()))[0]
+    )
+    idle, _ = timed(monkeypatch, lambda tokens, rows: 0.001 * tokens)
+    assert costs.measured_costs(idle) == first
+    os.utime(next(cache_home.rglob("*.json")), (0, 0))
+    assert (costs.measured_costs(idle) != first) == is_busy
+
+
+@pytest.mark.parametrize("text", ["", "[[1, 2", "null", "[[1], 0, 0, 0]", '[[1,1,1,1,1,1,1,"x"], 0, 0, 0]'])
+def test_a_torn_file_of_costs_is_made_anew(monkeypatch, cache_home, text):
+    first = costs.measured_costs(timed(monkeypatch, in_fours)[0])
+    [file] = cache_home.rglob("*.json")
+    whole = file.read_text()
+    file.write_text(text)
+    assert costs.measured_costs(timed(monkeypatch, in_fours)[0]) == first and file.read_text() == whole
+
+
+def test_costs_need_no_cache_folder_but_room_for_a_pass(monkeypatch, cache_home):
+    (cache_home / "bytegate").write_text("A file is in the way.")
+    assert costs.measured_costs(timed(monkeypatch, in_fours)[0]).token == pytest.approx(0.25)
+    assert costs.measured_costs(ScriptedRuntime(lambda ids: [0], n_batch=8)) is None
+
+
+def test_a_real_model_is_measured_once_for_each_setting_that_changes_its_speed(gguf_path, cache_home):
+    found = []
+    for options in [{}, {"n_ctx": 256}, {"n_threads_batch": 2, "speculate": False}, {"flash_attn": False}]:
+        with bytegate.load(gguf_path, **{"n_threads": 1, "n_ctx": 512} | options) as model:
+            found.append(model.scheduler.costs)
+            assert not model.scheduler.runtime.held(0)
+    assert found[0] == found[1] != found[3] and found[2] is None
+    assert len(list(cache_home.rglob("*.json"))) == 2
+
+
 def test_earlier_outputs_teach_it(vocab):
     model, counts = meaning('{"name": "unknown", "age": 7, "ok": false}', vocab, costs=FOURS), []
     for n in range(6):
@@ -78,7 +187,7 @@ def test_earlier_outputs_teach_it(vocab):
     assert counts[-1] <= 2 < counts[0]
 
 
-def test_reasoning_and_calls_are_guessed_too():
+def test_reasoning_and_calls_are_drafted_too():
     def save(text: str): ...
 
     chat = chat_format("may think")
@@ -96,19 +205,19 @@ def test_reasoning_and_calls_are_guessed_too():
     assert len(model.runtime.passes) < len(text) / 3
 
 
-def test_guesses_that_do_not_come_true_stop():
-    plain, guessing = random_model(0), random_model(0, costs=FOURS)
+def test_drafts_that_do_not_come_true_stop():
+    plain, speculating = random_model(0), random_model(0, costs=FOURS)
     for n in range(5):
-        for model in plain, guessing:
+        for model in plain, speculating:
             model(f"{PARAGRAPH} {n}", bytegate.regex("[a-z ]{300}"))
-    assert passes_and_tokens(guessing)[1] < 1.03 * passes_and_tokens(plain)[1]
+    assert passes_and_tokens(speculating)[1] < 1.03 * passes_and_tokens(plain)[1]
 
 
-def test_a_cache_that_cannot_be_cut_gets_no_guesses():
-    plain, guessing = copying_model(can_trim=False), copying_model(can_trim=False, costs=CHEAP)
-    for model in plain, guessing:
+def test_a_cache_that_cannot_be_cut_gets_no_drafts():
+    plain, speculating = copying_model(can_trim=False), copying_model(can_trim=False, costs=CHEAP)
+    for model in plain, speculating:
         model.batch([PARAGRAPH], max_tokens=50)
-    assert plain.runtime.passes == guessing.runtime.passes
+    assert plain.runtime.passes == speculating.runtime.passes
 
 
 def test_the_same_call_again_runs_the_same_passes():
@@ -122,7 +231,7 @@ def test_the_same_call_again_runs_the_same_passes():
 
 
 @pytest.mark.parametrize(
-    ("costs", "tokens", "odds", "added"),
+    ("prices", "tokens", "odds", "added"),
     [
         (FOURS, 3, [], 1),
         (FOURS, 1, [], 0),
@@ -132,9 +241,9 @@ def test_the_same_call_again_runs_the_same_passes():
         (DEAR, 1, [0.9, 0.8, 0.7], 0),
     ],
 )
-def test_a_pass_takes_the_guesses_that_pay(costs, tokens, odds, added):
+def test_a_pass_takes_the_drafts_that_pay(prices, tokens, odds, added):
     chosen = choose_drafts(
-        {0: lambda: [DraftToken(5, each, True, True) for each in odds]}, tokens, 512, costs
+        {0: lambda: [DraftToken(5, each, True, True) for each in odds]}, tokens, 512, prices
     )
     assert len(chosen.get(0, [])) == added
 

@@ -14,7 +14,6 @@ from time import thread_time
 from bytegate.matching.matcher import Matcher
 from bytegate.vocab.table import Table, TokenKind
 from bytegate_grammars import limits
-from bytegate_grammars.regexes.samples import sample_texts
 
 _PLAIN = (string.digits + ":=" + string.ascii_letters + string.punctuation + " \n").encode()
 _CLOSERS = b"}])"
@@ -66,10 +65,10 @@ class _Search:
             if moves is not None:
                 if best_length is None:
                     self.effort = min(self.effort, _EFFORT_TO_SHORTEN + 8 * (allowance - self.effort))
-                tokens = self.respell(moves)
+                tokens = self.retokenize(moves)
                 if len(tokens) > room:
                     moves = self.shorten(moves)
-                    tokens = self.respell(moves)
+                    tokens = self.retokenize(moves)
                 if len(tokens) <= room:
                     return tokens
                 if best_length is None or len(tokens) <= best_length:
@@ -139,6 +138,8 @@ class _Search:
 
     def witness(self, matcher: Matcher, looping: int) -> list[int] | None:
         """A text of the grammar's own that ends the loop, or after which a quote or the end is allowed."""
+        from bytegate_grammars.regexes.samples import sample_texts  # Slow to import, and seldom needed.
+
         closers = [self.stop, *(self.bytes[byte] for byte in b'"\n' if byte in self.bytes)]
         closers = [closer for closer in closers if not matcher.allows(closer)]
         for text in sample_texts(matcher.grammar.text):
@@ -180,7 +181,7 @@ class _Search:
             moves += [self.bytes[byte] for byte in piece] if splits else [token]
         return moves
 
-    def respell(self, moves: list[int]) -> list[int]:
+    def retokenize(self, moves: list[int]) -> list[int]:
         """The same text in the tokenizer's own, longer tokens."""
         tokens = []
         for is_text, group in groupby(moves, lambda token: self.table.kinds[token] == TokenKind.TEXT):

@@ -8,8 +8,8 @@ import os
 import threading
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Reversible, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Reversible, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from bytegate.decoding.batching import Group, choose_drafts, share_pass, sitting_out, weight
@@ -21,7 +21,7 @@ from bytegate_grammars.errors import GenerationError, Option, UsageError
 T = TypeVar("T")
 
 _WORTH_WAITING = 8  # Tokens of a prompt that another task is about to compute.
-_HEADER = 12
+_HEADER = 12  # Tokens. A reply's header, such as `<|im_start|>assistant`, has no more.
 _STUCK_SECONDS = 120  # For one step. A pass of the largest models on a CPU takes under a minute.
 _WORTH_KEEPING = 256  # Cached tokens that a new task should not overwrite while another slot is free.
 
@@ -34,13 +34,17 @@ class _Seat:
     task: Task
     query: Query
     reused: int
-    rows: list[Logits] = field(default_factory=list)  # From earlier passes, if one could not take it all.
+    rows: Sequence[Logits] = ()  # From earlier passes, if one could not take it all.
     drafted: Sequence[DraftToken] = ()
     stops: Sequence[int] = ()  # The lengths at which a pass must end, for a checkpoint or a file.
     to_save: int = 0  # The length at which the state goes to the prompt cache.
 
-    def next_stop(self, start: int) -> int:
-        return min((stop for stop in self.stops if stop > start), default=len(self.query.ids))
+    def unread(self, start: int) -> int:
+        """The tokens from `start` up to its next stop."""
+        for stop in self.stops:
+            if stop > start:
+                return stop - start
+        return len(self.query.ids) - start
 
     def draft(self) -> list[DraftToken]:
         try:
@@ -146,31 +150,32 @@ class Scheduler:
         for task in list(self._arrivals):
             self._groups.setdefault(_request_of(task), Group()).tasks.setdefault(task, False)
             self._arrivals.pop(task, None)
-        at_stake: Iterable[Task] = self._tasks()  # If the model is closed, none can go on.
+        at_stake: Iterable[int] | None = None  # Slots. If the model is closed, no task at all can go on.
         try:
             self._clear_seats()
             waiting = self._waiting()
             with self.runtime.using():
                 has_work = self._admit(waiting)
-                at_stake = [seat.task for seat in self._seats.values()]
+                at_stake = self._seats
                 if feeds := self._feeds():
-                    at_stake = [self._seats[feed.slot].task for feed in feeds]
+                    at_stake = (feed.slot for feed in feeds)
                     self._run(feeds)
                 return has_work
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
             self._failure = repr(error)
-            failed = [task for task in at_stake if not task.done]
+            if at_stake is None:
+                tasks = [task for group in self._groups.values() for task in group.tasks]
+            else:
+                tasks = [self._seats[slot].task for slot in at_stake if slot in self._seats]
+            failed = [task for task in tasks if not task.done]
             for task in failed:
                 task.fail(error)
             return bool(failed)
 
-    def _tasks(self) -> Iterator[Task]:
-        for group in self._groups.values():
-            yield from group.tasks
-
     def _run(self, feeds: list[Feed]) -> None:
+        """One pass, and then the code of each task that it has given all its rows."""
         began = time.monotonic()
         try:
             outputs = self.runtime.forward(feeds)
@@ -178,33 +183,36 @@ class Scheduler:
             self._make_room()
             return
         self._failure = None
-        groups = {self._seats[feed.slot].group for feed in feeds}
-        for group in groups:
-            group.own_seconds = 0
+        seconds: dict[Group, float] = {}
+        now = time.monotonic()
         for feed, rows in zip(feeds, outputs, strict=True):
-            seat = self._seats[feed.slot]
-            if seat.stops and (length := len(self.runtime.held(feed.slot))) in seat.stops:
-                if self.runtime.needs_checkpoints:
-                    self.runtime.checkpoint(feed.slot)
-                if self.prompt_cache and length == seat.to_save:
-                    self.prompt_cache.save(feed.slot)
+            seat, start = self._seats[feed.slot], now
+            if seat.stops:
+                self._keep_state(feed.slot, seat)
             if len(seat.rows) + len(rows) < len(seat.query.places):
-                seat.rows += [row.copy() for row in rows]
+                seat.rows = [*seat.rows, *(row.copy() for row in rows)]  # The next pass overwrites them.
             else:
                 self._answer(feed.slot, [*seat.rows, *rows])
-        now = time.monotonic()
-        for group in groups:
-            group.rests_until = now + (now - began)
+            now = time.monotonic()
+            seconds[seat.group] = seconds.get(seat.group, 0) + now - start
+        for group, own in seconds.items():
+            group.own_seconds, group.rests_until = own, now + (now - began)
+
+    def _keep_state(self, slot: int, seat: _Seat) -> None:
+        length = len(self.runtime.held(slot))
+        if length in seat.stops and self.runtime.needs_checkpoints:
+            self.runtime.checkpoint(slot)
+        if length == seat.to_save and self.prompt_cache:
+            self.prompt_cache.save(slot)
 
     def _answer(self, slot: int, rows: list[Logits]) -> None:
+        """Resumes a seat's task. If it asks for one sequence again, that keeps the slot."""
         seat = self._seats[slot]
         task, was_alone = seat.task, len(seat.task.queries) == 1
         if seat.query.is_opening:
-            asked = Query(seat.query.ids, seat.query.places)  # Without its drafter, which holds the task.
+            asked = Query(seat.query.ids, seat.query.places)  # Without its `draft`, which holds the task.
             self._opening = asked, Answer([row.copy() for row in rows], 0, seat.drafted)
-        began = time.monotonic()
         task.answer(seat.query, Answer(rows, seat.reused, seat.drafted))
-        seat.group.own_seconds += time.monotonic() - began
         if was_alone and len(task.queries) == 1 and not task.done:
             self._seats[slot] = _Seat(seat.group, task, task.queries[0], len(task.queries[0].ids))
 
@@ -228,6 +236,8 @@ class Scheduler:
 
     def _waiting(self) -> list[_Waiting]:
         """The queries that want a slot: each request's first, then each one's second, and so on."""
+        if self._is_all_seated():
+            return []
         seated = {seat.query for seat in self._seats.values()}
         slots_of = Counter(seat.group for seat in self._seats.values())
         waiting: list[_Waiting] = []
@@ -248,6 +258,16 @@ class Scheduler:
         for task in finished:
             self._forget(task)
         return sorted(waiting, key=lambda each: each.rank)
+
+    def _is_all_seated(self) -> bool:
+        """A quick test for the usual step, in which nothing has changed since the last."""
+        unseated = -len(self._seats)
+        for group in self._groups.values():
+            for task in group.tasks:
+                unseated += len(task.queries) or 1
+                if unseated > 0:
+                    return False
+        return True
 
     def _admit(self, waiting: list[_Waiting]) -> bool:
         """Seats queries in order. After one that waits for room, only much smaller ones may come."""
@@ -296,7 +316,7 @@ class Scheduler:
         if runtime.needs_checkpoints:
             # Where it parts from another sequence, and before the reply's header, which a template may drop.
             stops = {max(common), query.places[0] - _HEADER}
-            self._seats[slot].stops = [stop for stop in stops if stop >= max(shared) + _WORTH_WAITING]
+            self._seats[slot].stops = sorted(stop for stop in stops if stop >= max(shared) + _WORTH_WAITING)
         try:
             if self.prompt_cache and self._restore(self.prompt_cache, slot, wanted, max(shared)):
                 return
@@ -310,7 +330,7 @@ class Scheduler:
         if opening and common_length(runtime.held(slot), wanted) == len(wanted):
             self._seats[slot].drafted = drafted = opening[1].drafted
             # Leave the cache as the first call had it, so that the passes that follow are the same too.
-            read = query.ids + [guess.token for guess in drafted]
+            read = query.ids + [each.token for each in drafted]
             runtime.trim(slot, common_length(runtime.held(slot), read))
             self._answer(slot, list(opening[1].rows))
 
@@ -322,49 +342,54 @@ class Scheduler:
             cache.restore(slot, prefix, known)
         restored = common_length(self.runtime.held(slot), prefix)
         if cache.wanted(prefix, restored):
-            seat.stops, seat.to_save = [*seat.stops, len(prefix)], len(prefix)
+            seat.stops, seat.to_save = sorted([*seat.stops, len(prefix)]), len(prefix)
         return restored > known
 
     def _feeds(self) -> list[Feed]:
         """What the next pass reads."""
-        runtime, starts = self.runtime, {}
-        for slot, seat in self._seats.items():
+        runtime, seats = self.runtime, self._seats
+        starts, wanted = {}, {}
+        for slot, seat in seats.items():
             if seat.task.waits_for(seat.query):
-                kept = common_length(runtime.held(slot), seat.query.ids)
-                kept = min(kept, seat.query.places[len(seat.rows)] - 1)
-                if kept < len(runtime.held(slot)):
+                held = runtime.held(slot)
+                kept = min(common_length(held, seat.query.ids), seat.query.places[len(seat.rows)] - 1)
+                if kept < len(held):
                     runtime.trim(slot, kept)
-                starts[slot] = len(runtime.held(slot))
-                seat.reused = min(seat.reused, starts[slot])
+                    kept = len(runtime.held(slot))
+                starts[slot], wanted[slot], seat.reused = kept, seat.unread(kept), min(seat.reused, kept)
         if len(self._groups) > 1:
-            starts = self._in_turn(starts)
-        wanted = {slot: self._seats[slot].next_stop(start) - start for slot, start in starts.items()}
-        sizes, guesses = share_pass(wanted, runtime), {}
+            wanted = {slot: wanted[slot] for slot in self._in_turn(starts)}
+        sizes, drafts = share_pass(wanted, runtime), {}
         if self.costs and sizes == wanted and (runtime.packs or len(sizes) == 1):
-            drafters = {
-                slot: seat.draft
-                for slot, seat in self._seats.items()
-                if slot in sizes and seat.query.draft and starts[slot] + sizes[slot] == len(seat.query.ids)
-            }
-            room = min(runtime.n_batch - sum(sizes.values()), runtime.n_ctx - self._load())
-            guesses = choose_drafts(drafters, sum(sizes.values()), max(room, 0), self.costs)
-        return [self._feed(slot, starts[slot], size, guesses.get(slot, [])) for slot, size in sizes.items()]
+            ending = (
+                slot for slot, size in sizes.items() if starts[slot] + size == len(seats[slot].query.ids)
+            )
+            drafters = {slot: seats[slot].draft for slot in ending if seats[slot].query.draft}
+            tokens = sum(sizes.values())
+            room = min(runtime.n_batch - tokens, runtime.n_ctx - self._load())
+            drafts = choose_drafts(drafters, tokens, max(room, 0), self.costs)
+        return [self._feed(slot, starts[slot], size, drafts.get(slot, ())) for slot, size in sizes.items()]
 
-    def _in_turn(self, starts: dict[int, int]) -> dict[int, int]:
-        """Leaves out the slots of the requests that sit this pass out."""
+    def _in_turn(self, starts: dict[int, int]) -> list[int]:
+        """The slots, without those of the requests that sit this pass out."""
         unread: dict[Group, float] = defaultdict(float)
         for slot, start in starts.items():
             seat = self._seats[slot]
             unread[seat.group] += weight(len(seat.query.ids) - start, start)
         resting = sitting_out(unread)
-        return {slot: start for slot, start in starts.items() if self._seats[slot].group not in resting}
+        return [slot for slot in starts if self._seats[slot].group not in resting]
 
-    def _feed(self, slot: int, start: int, size: int, guesses: list[DraftToken]) -> Feed:
+    def _feed(self, slot: int, start: int, size: int, draft: Sequence[DraftToken]) -> Feed:
         seat = self._seats[slot]
-        places, seat.drafted = seat.query.places[len(seat.rows) :], guesses
-        outputs = [place - start - 1 for place in places if place <= start + size]
-        outputs += [size + index for index, guess in enumerate(guesses) if guess.needs_logits]
-        return Feed(slot, seat.query.ids[start : start + size] + [guess.token for guess in guesses], outputs)
+        seat.drafted, tokens, outputs = draft, seat.query.ids[start : start + size], []
+        for place in seat.query.places[len(seat.rows) :]:
+            if place <= start + size:
+                outputs.append(place - start - 1)
+        for each in draft:
+            if each.needs_logits:
+                outputs.append(len(tokens))
+            tokens.append(each.token)
+        return Feed(slot, tokens, outputs)
 
     def _make_room(self) -> None:
         """Drops an idle slot's cache, or else puts out a long sequence."""

@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 
 class DraftToken(NamedTuple):
+    """A token that may come next. A pass reads it in the hope that its logits will be needed."""
+
     token: int
-    odds: float  # That it comes true, and all before it.
+    odds: float  # That the model takes it, and all before it in the draft.
     saves_pass: bool  # False if the grammar forces what follows.
     needs_logits: bool
 
@@ -66,8 +68,10 @@ class Task:
             return
         if len(self._answers) + 1 < len(self.queries):  # The next pass would overwrite the rows.
             self._answers[query] = answer._replace(rows=[row.copy() for row in answer.rows])
-        else:
+        elif self._answers:
             self._resume([self._answers.get(each, answer) for each in self.queries])
+        else:
+            self._resume([answer])
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

@@ -1,5 +1,6 @@
 """The state of one output: its tokens so far, and what the model reads to go on from them."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -51,26 +52,30 @@ class LogitsCache:
         if known := self.known(ids, places):
             return known
         ids = ids[: places[-1]] if places[-1] < len(ids) else ids  # A copy for each token would add up.
-        [answer] = yield from self.ask(
-            [Query(ids, places, self.reused is None, self.draft if drafts else None)]
-        )
-        drafted = [len(ids) + count for count, each in enumerate(answer.drafted, 1) if each.needs_logits]
-        self._read = ids + [each.token for each in answer.drafted] if answer.drafted else ids
-        self._rows = dict(zip(places + drafted, answer.rows, strict=True))
+        query = Query(ids, places, self.reused is None, self.draft if drafts else None)
+        [answer] = yield from self.ask([query])
+        self._read = ids
+        if answer.drafted:
+            self._read = ids + [each.token for each in answer.drafted]
+            places = places + [
+                at for at, each in enumerate(answer.drafted, len(ids) + 1) if each.needs_logits
+            ]
+        self._rows = dict(zip(places, answer.rows, strict=True))
         return answer.rows
 
     def known(self, ids: list[int], places: list[int]) -> list[Logits]:
         """Like `at`, from the last pass alone. It is empty unless that had them all."""
         last = places[-1]
-        if all(place in self._rows for place in places) and self._read[:last] == ids[:last]:
+        if last in self._rows and self._rows.keys() >= {*places} and self._read[:last] == ids[:last]:
             return [self._rows[place] for place in places]
         return []
 
     def ask(self, queries: list[Query]) -> Work[list[Answer]]:
         self._rows = {}  # The next pass overwrites them.
         answers = yield queries
-        reused = min(answer.reused for answer in answers)
-        self.reused = reused if self.reused is None else min(self.reused, reused)
+        for answer in answers:
+            if self.reused is None or answer.reused < self.reused:
+                self.reused = answer.reused
         return answers
 
 
@@ -103,13 +108,14 @@ class Transcript:
         self.repeated: bytes | None = None  # What the model went round in, if that ended the output.
         self.is_cut = False  # The tokens ran out inside a repair, so the text is only the start of a value.
         self._seed = seed
+        self._ranked: tuple[Logits, Logits, int] | None = None
         self._readings = [(0, prompt)]  # A number of steps, and what the model reads up to there.
 
     def __len__(self) -> int:
         return len(self.steps)
 
     @cached_property
-    def random(self) -> np.random.Generator:
+    def random(self) -> "np.random.Generator":
         """Going back draws numbers too, and a greedy call must give the same each time."""
         return np.random.default_rng(self._seed if self.sampling.temperature else 0)
 
@@ -129,9 +135,15 @@ class Transcript:
 
     def ids_at(self, length: int) -> list[int]:
         """What it reads for the first `length` steps."""
-        start, ids = next(reading for reading in reversed(self._readings) if reading[0] <= length)
-        ids = ids + self.matcher.tokens[start:length]
-        return ids if len(ids) <= self.n_ctx else self.prompt + self.matcher.tokens[:length]
+        tokens = self.matcher.tokens
+        if length < len(tokens):
+            tokens = tokens[:length]
+        for start, ids in reversed(self._readings):
+            if start <= length:
+                if len(ids) + length - start <= self.n_ctx:
+                    return ids + (tokens[start:] if start else tokens)
+                break
+        return self.prompt + tokens
 
     def ids_around(self, index: int) -> list[int]:
         """Like `ids`, but sure to end with the steps from `index` on."""
@@ -146,6 +158,26 @@ class Transcript:
         earlier.rollback(len(earlier.tokens) - length)
         return earlier
 
+    def ranked(self, logits: Logits) -> tuple[Logits, int]:
+        """The logits with the user's bias and penalties, and the best token by them, allowed or not."""
+        if self._ranked is None or self._ranked[0] is not logits:  # Several policies ask about each row.
+            scores = self.sampling.adjust(logits, self.matcher.tokens)
+            self._ranked = logits, scores, int(scores.argmax())
+        return self._ranked[1:]
+
+    def choose(self, logits: Logits, sampling: Sampling | None = None) -> int:
+        """An allowed token. Raises `DeadEnd`."""
+        sampling, (scores, best) = sampling or self.sampling, self.ranked(logits)
+        if sampling.temperature:
+            return self.matcher.choose(scores, sampling, self.random)
+        if math.isfinite(scores[best]) and self.matcher.allows(best):
+            return best
+        return self.matcher.choose(scores, sampling, None)
+
+    def draw(self, scores: Logits) -> int:
+        """An index into `scores`, by the user's sampling options."""
+        return self.sampling.draw(scores, self.random) if self.sampling.temperature else int(scores.argmax())
+
     def with_odds(self, step: Step, logits: Logits, read: int | None = None) -> Step:
         """With the odds in the logits that came before it. `read` is what the model chose in its place."""
         odds = log_softmax(logits)
@@ -156,7 +188,9 @@ class Transcript:
         )
 
     def take(self, step: Step) -> None:
-        """A stop token ends the output and is no step of it, so the last step gets its marks."""
+        """Raises `DeadEnd`. A stop token is no step of the output, so the last step gets its marks."""
+        if not self.matcher.allows(step.token):
+            raise self.matcher.dead_end(self.matcher.violation_in([step.token]))
         self.matcher.advance(step.token)
         if not self.matcher.stopped:
             self.steps.append(step)
@@ -168,7 +202,7 @@ class Transcript:
             self.steps[-1] = last._replace(source=source, overruled=last.overruled or step.overruled)
 
     def read_as(self, ids: list[int]) -> None:
-        """Has the model read `ids` in place of the prompt and the steps so far."""
+        """From now on the model reads `ids` in place of the prompt and the steps so far."""
         self._readings.append((len(self), ids))
 
     def rewind(self, length: int) -> None:

@@ -7,7 +7,6 @@ from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Task, Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.cursor import DeadEnd
-from bytegate_grammars.errors import TokenRejected
 
 _MOST_UNREAD = 32  # Steps. A stream that is this far behind is not being read, so its task waits.
 
@@ -19,6 +18,11 @@ class Writing(Task):
         self.transcript = transcript
         self.finish_reason: FinishReason | None = None
         self._policies = policies
+        # These hooks run for every token, and most policies leave most of them out.
+        self._wants = _overriding(policies, "wants_logits")
+        self._before_pass = _overriding(policies, "before_pass")
+        self._on_logits = _overriding(policies, "on_logits")
+        self._on_choice = _overriding(policies, "on_choice")
         self._taken: int | None = None  # None while nobody streams it.
         self._released = 0
         super().__init__(self._run())
@@ -45,11 +49,9 @@ class Writing(Task):
         while True:
             try:
                 reason = reason or (yield from self._write_token())
-            except (DeadEnd, TokenRejected) as dead_end:
-                matcher = self.transcript.matcher
-                error = matcher.dead_end() if matcher.violation else dead_end
-                if not any(policy.on_dead_end() for policy in self._policies):
-                    raise error from None
+            except DeadEnd as dead_end:
+                if not any(policy.on_dead_end(dead_end.violation) for policy in self._policies):
+                    raise
             for policy in self._policies if reason else ():
                 reason = reason and (yield from policy.on_finish(reason))
             if reason:
@@ -60,30 +62,37 @@ class Writing(Task):
         """Writes what is forced, and then the model's choice. Says why the output ends, if it does."""
         transcript = self.transcript
         forced = self._take_forced()
-        if transcript.matcher.stopped or (transcript.matcher.must_stop and not self._wants_logits()):
+        text, matcher = transcript.text, transcript.matcher
+        if matcher.stopped or (matcher.must_stop and not self._wants_logits()):
             return "stop"
-        if len(transcript) >= transcript.max_tokens and not transcript.matcher.can_stop:
+        is_full = len(transcript.steps) >= transcript.max_tokens
+        if is_full and not matcher.can_stop:
             return "length"
 
-        before = transcript.text, transcript.matcher
-        for policy in self._policies:
+        for policy in self._before_pass:
             if reason := (yield from policy.before_pass()):
                 return reason
-            if before[0] is not transcript.text or before[1] is not transcript.matcher:
+            if text is not transcript.text or matcher is not transcript.matcher:
                 return None
         self._release()
 
-        logits: Logits | None = yield from self._next_logits(forced)
-        for policy in self._policies:
-            assert logits is not None
-            if (logits := (yield from policy.on_logits(logits))) is None:
+        ids = transcript.ids
+        places = [len(ids)]
+        if forced and not transcript.logits.draft and not transcript.logits.known(ids, places):
+            # The model may yet disagree with these, but most often it goes on from them.
+            ids = (ids + forced)[: transcript.n_ctx]
+            places = sorted({*places, len(ids)})
+        logits = (yield from transcript.logits.at(ids, places, drafts=True))[0]
+        for policy in self._on_logits:
+            changed = yield from policy.on_logits(logits)
+            if changed is None:
                 return "length" if transcript.is_cut else None
-        assert logits is not None
+            logits = changed
 
         step = self._choose(logits, forced)
-        if len(transcript) >= transcript.max_tokens and step.token not in transcript.matcher.table.eos_ids:
+        if is_full and step.token not in matcher.table.eos_ids:
             return "length"
-        for policy in self._policies:
+        for policy in self._on_choice:
             step = policy.on_choice(step, logits)
         transcript.take(step)
         return None
@@ -91,7 +100,8 @@ class Writing(Task):
     def _take_forced(self) -> list[int]:
         """Takes what the grammar forces, up to where the model has to be asked. Gives what is left of it."""
         transcript, matcher = self.transcript, self.transcript.matcher
-        while forced := matcher.forced()[: max(transcript.max_tokens - len(transcript), 0)]:
+        while (forced := matcher.forced()) and (room := transcript.max_tokens - len(transcript)) > 0:
+            del forced[room:]
             for index, token in enumerate(forced):
                 if self._wants_logits() or not matcher.allows(token):
                     return forced[index:]
@@ -99,21 +109,14 @@ class Writing(Task):
         return []
 
     def _wants_logits(self) -> bool:
-        return any(policy.wants_logits() for policy in self._policies)
-
-    def _next_logits(self, forced: list[int]) -> Work[Logits]:
-        """Forced tokens that the model may yet disagree with ride along, in a draft if there is one."""
-        transcript, ids = self.transcript, self.transcript.ids
-        places = [len(ids)]
-        if forced and not transcript.logits.draft and not transcript.logits.known(ids, places):
-            ids = (ids + forced)[: transcript.n_ctx]
-            places = sorted({*places, len(ids)})
-        return (yield from transcript.logits.at(ids, places, drafts=True))[0]
+        return any(policy.wants_logits() for policy in self._wants)
 
     def _choose(self, logits: Logits, forced: list[int]) -> Step:
-        transcript, best = self.transcript, int(logits.argmax())
-        matcher = transcript.matcher
-        token = forced[0] if forced else matcher.choose(logits, transcript.sampling, transcript.random)
+        transcript, matcher = self.transcript, self.transcript.matcher
+        scores, best = transcript.ranked(logits)
+        if scores is not logits:  # `refused` is the model's own favourite, whatever the bias.
+            best = int(logits.argmax())
+        token = forced[0] if forced else transcript.choose(logits)
         refused = None if best == token or matcher.allows(best) else best
         return Step(token, "forced" if forced else "sampled", refused)
 
@@ -125,3 +128,7 @@ class Writing(Task):
         for policy in self._policies:
             length = policy.settled(length)
         self._released = transcript.floor = max(length, transcript.floor)
+
+
+def _overriding(policies: Sequence[Policy], hook: str) -> list[Policy]:
+    return [policy for policy in policies if getattr(type(policy), hook) is not getattr(Policy, hook)]

@@ -16,7 +16,7 @@ from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.places import JsonFollower
 from bytegate.matching.repair import Repairer, follows_lone_space
-from bytegate.matching.rewriting import Draft
+from bytegate.matching.rewriting import Lookahead
 from bytegate.matching.sampling import top
 from bytegate.matching.vocabulary import Vocabulary
 from bytegate_grammars.constraint import Constraint
@@ -124,8 +124,8 @@ class Steering:
         """Gives the logit of the model's refused favourite to the first token of its valid spelling."""
         matcher, table = self.matcher, self.matcher.table
         text = b"".join(map(table.pieces.__getitem__, matcher.tokens))
-        draft = Draft(b"", refused) if table.kinds[refused] else Draft(table.pieces[refused])
-        repairs = self._repairer.repairs(matcher, text, draft, len(matcher.tokens))
+        lookahead = Lookahead(b"", refused) if table.kinds[refused] else Lookahead(table.pieces[refused])
+        repairs = self._repairer.repairs(matcher, text, lookahead, len(matcher.tokens))
         spellings = [each.tokens for each in repairs if each.tokens]
         self._repair = max(spellings, key=lambda tokens: logits[tokens[0]], default=[])
         self._repair_start = len(matcher.tokens)

@@ -1,6 +1,6 @@
 """One output's place in a constraint: what may come next, and whether it may end.
 
-This is the care of the engine, which fails quietly, keeps stale masks and mishandles stop tokens.
+It wraps the engine's matcher, which fails quietly, keeps stale masks and mishandles stop tokens.
 """
 
 import ctypes
@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from time import thread_time
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -25,13 +25,15 @@ from bytegate_grammars.errors import GenerationError, TokenRejected, UsageError,
 
 T = TypeVar("T")
 
-_SLOW_MASK_SECONDS = 2e-4
-_SNAPSHOT_GAP = 32
+_SLOW_MASK_SECONDS = 2e-4  # With slices, a mask inside a string takes a tenth of this.
+_SNAPSHOT_GAP = 32  # Tokens. Most rollbacks are shorter, and replaying as many takes microseconds.
 _UNASKED: tuple[int | None, Watcher | None] = (None, None)
 
 
 class DeadEnd(GenerationError):
     """No token may come next."""
+
+    violation: Violation | None = None  # The deferred check that is the cause, if one is.
 
 
 class _Snapshot(NamedTuple):
@@ -54,6 +56,8 @@ class Cursor:
         self._start = self._snapshot = _Snapshot(0, grammar.start, watcher)
         self._size = len(self.table.pieces)
         self._stops = self.table.eos_ids
+        self._buffer: tuple[bytearray, int] | None = None  # For the engine's masks, with its address.
+        self._was_slow = True  # Of the last mask.
         self._last_bits = b""  # A string's tokens all have one mask, and the same object is hashed only once.
 
     @property
@@ -84,6 +88,8 @@ class Cursor:
         return self.stopped or (self._engine.is_stopped() and self.can_stop)
 
     def allows(self, token_id: int) -> bool:
+        if token_id == self._next[0]:
+            return True
         if self.stopped or token_id in self._stops or not 0 <= token_id < self._size:
             return self.count_allowed((token_id,)) == 1
         if not (self._engine.validate_tokens([token_id]) or self._validate_again([token_id])):
@@ -97,7 +103,15 @@ class Cursor:
 
     def count_allowed(self, draft: Iterable[int]) -> int:
         """How many of these ids, in turn, could be advanced."""
-        ids = list(draft)
+        count, violation = self._check(list(draft))
+        self.violation = violation or self.violation
+        return count
+
+    def violation_in(self, draft: Iterable[int]) -> Violation | None:
+        """The deferred check that keeps these ids from being advanced, if it is one that does."""
+        return self._check(list(draft))[1] if self._watcher else None
+
+    def _check(self, ids: list[int]) -> tuple[int, Violation | None]:
         text: list[int] = []
         for token in ids:
             if self.stopped or token in self._stops or not 0 <= token < self._size:
@@ -114,11 +128,10 @@ class Cursor:
                 if ends:
                     watcher.finish()
             except Violation as violation:
-                self.violation = violation
-                return passed
+                return passed, violation
         while ends and count < len(ids) and ids[count] in self._stops:
             count += 1
-        return count
+        return count, None
 
     def completes(self, text: list[int]) -> bool:
         """Whether the output may stop after these ids. Unlike `count_allowed`, it is quick to say no."""
@@ -131,9 +144,9 @@ class Cursor:
         """Moves past one token, or raises `TokenRejected` and changes nothing."""
         token = operator.index(token_id)
         self.violation = None
-        if token != self._next[0] and not self.allows(token):
+        if not self.allows(token):
             piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
-            reason = self.violation or "choose one that matcher.mask() allows"
+            reason = self.violation_in([token]) or "choose one that matcher.mask() allows"
             raise TokenRejected(f"Token {token} ({piece}) may not come {self._place()}: {reason}.")
         start = thread_time() if len(self.tokens) % 8 == 7 else None  # The clock costs as much as a token.
         if token in self._stops:
@@ -191,7 +204,7 @@ class Cursor:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         twin.tokens = self.tokens.copy()
-        twin._engine = self._engine.deep_copy()
+        twin._engine, twin._buffer = self._engine.deep_copy(), None
         return twin
 
     __copy__ = fork
@@ -273,21 +286,24 @@ class Cursor:
             return _only(tuple(self._stops), self._size)
         if forced := self.forced():
             return _only((forced[0],), self._size)
-        words = (ctypes.c_uint32 * ((self._size + 31) // 32))()
-        address, size = ctypes.addressof(words), ctypes.sizeof(words)
-        start = thread_time()
-        self._engine.unsafe_compute_mask_ptr(address, size)  # `compute_bitmask` spends 5 µs on copying.
-        seconds = self._seconds_since(start)
+        if self._buffer is None:  # `compute_bitmask` would spend 5 µs on copying.
+            bits = bytearray((self._size + 31) // 32 * 4)
+            self._buffer = bits, ctypes.addressof(ctypes.c_char.from_buffer(bits))
+        bits, address = self._buffer
+        # Processor time takes a system call, so it is read only once the wall clock has seen a slow mask.
+        began, start = perf_counter(), thread_time() if self._was_slow else None
+        self._engine.unsafe_compute_mask_ptr(address, len(bits))
+        seconds = perf_counter() - began if start is None else self._seconds_since(start)
+        self._was_slow = seconds > _SLOW_MASK_SECONDS
         if self._engine.is_error():
-            self._again(LLMatcher.unsafe_compute_mask_ptr, address, size)
-        elif seconds > _SLOW_MASK_SECONDS and self.grammar.cache.note_slow_mask(seconds, self.grammar):
+            self._again(LLMatcher.unsafe_compute_mask_ptr, address, len(bits))
+        elif self._was_slow and self.grammar.cache.note_slow_mask(seconds, self.grammar):
             self._recompile()
-        if self.grammar.names_stop:
-            for token in self._stops:
-                if words[token >> 5] >> (token & 31) & 1 and not self._may_end([], token):
-                    words[token >> 5] ^= 1 << (token & 31)
-        if (bits := bytes(words)) != self._last_bits:
-            self._last_bits = bits
+        for token in self._stops if self.grammar.names_stop else ():
+            if bits[token >> 3] >> (token & 7) & 1 and not self._may_end([], token):
+                bits[token >> 3] ^= 1 << (token & 7)
+        if bits != self._last_bits:
+            self._last_bits = self.grammar.cache.interned(bits)
         return self._last_bits
 
     def _seconds_since(self, start: float) -> float:
@@ -297,20 +313,24 @@ class Cursor:
             raise self._error(f"one token took the engine {seconds:.1f} s. Make the grammar less ambiguous")
         return seconds
 
-    def dead_end(self) -> GenerationError:
+    def dead_end(self, violation: Violation | None = None) -> DeadEnd:
         """The error to raise when no token may come next."""
-        return self._error(str(self.violation or "the constraint allows no token here"), DeadEnd)
+        error = DeadEnd(self._message(str(violation or "the constraint allows no token here")), self.text)
+        error.violation = violation
+        return error
 
-    def _error(self, reason: str, kind: type[GenerationError] = GenerationError) -> GenerationError:
-        return kind(f"Generation cannot go on {self._place()}: {reason}.", self.text)
+    def _error(self, reason: str) -> GenerationError:
+        return GenerationError(self._message(reason), self.text)
+
+    def _message(self, reason: str) -> str:
+        return f"Generation cannot go on {self._place()}: {reason}."
 
     def _place(self) -> str:
         return f"after {self._text(self.tokens[-12:])!r}" if self.tokens else "at the start"
 
     def _text(self, tokens: list[int]) -> str:
-        return b"".join(self.table.pieces[token] for token in tokens if token not in self._stops).decode(
-            errors="replace"
-        )
+        pieces = (self.table.pieces[token] for token in tokens if token not in self._stops)
+        return b"".join(pieces).decode(errors="replace")
 
 
 @lru_cache(256)  # The same object is hashed only once.

@@ -4,7 +4,6 @@ import math
 import reprlib
 from collections.abc import Sequence
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from bytegate_grammars.constraint import Violation
 from bytegate_grammars.errors import UsageError
 
 _GREEDY = Sampling()
-_UNSEEDED = np.random.default_rng()
 
 
 class Matcher(Cursor):
@@ -36,7 +34,7 @@ class Matcher(Cursor):
     def prepared(self, width: int) -> masks.Prepared:
         return masks.prepare(self._bits(), width)
 
-    def pick(self, logits: Logits, *, seed: int | np.random.Generator | None = None, **options: Any) -> int:
+    def pick(self, logits: Logits, *, seed: "int | np.random.Generator | None" = None, **options: Any) -> int:
         """The best allowed id, or with `temperature` and other `Sampling` options, a drawn one.
 
         Changes neither the matcher nor the logits. To reproduce a run, pass one `Generator` to every call.
@@ -47,17 +45,17 @@ class Matcher(Cursor):
         sampling = Sampling(**options) if options else _GREEDY
         if forced := self.forced():
             if not self.allows(forced[0]):
-                raise self.dead_end()
+                raise self.dead_end(self.violation_in(forced[:1]))
             self.check_logit(row[forced[0]] if forced[0] < len(row) else -math.inf)
             return forced[0]
         if not (seed is None or isinstance(seed, np.random.Generator)):
             check_counts(0, seed=seed)
             seed = np.random.default_rng([seed, len(self.tokens)])  # Not the same draw at every place.
-        return self.choose(row, sampling, seed or _UNSEEDED)
+        random = (seed or _unseeded()) if sampling.temperature else None
+        return self.choose(sampling.adjust(row, self.tokens), sampling, random)
 
-    def choose(self, logits: Logits, sampling: Sampling, random: np.random.Generator) -> int:
-        """`pick`, for a caller that has taken the forced tokens and checked its options."""
-        logits, self.violation = sampling.adjust(logits, self.tokens), None
+    def choose(self, logits: Logits, sampling: Sampling, random: Any) -> int:
+        """`pick`, for a caller that has taken the forced tokens, and adjusted the logits by `sampling`."""
         token = sampling.check_first(logits, self.allows, random)
         if token is not None:
             return token
@@ -70,24 +68,18 @@ class Matcher(Cursor):
             row = logits[ids]
             self.check_logit(row.max(initial=-np.inf))
         # Only deferred checks can refuse a draw now. Each time they do, weed out more.
+        violation = None
         for weeded in (16, 256, 4096, len(row), 0):
             token = sampling.draw(row, random)
             token = token if ids is None else int(ids[token])
             if self._watcher is None or self.allows(token):
                 return token
+            violation = violation or self.violation_in([token])
             likely = top(row, weeded)
             row[likely[self._refused((likely if ids is None else ids[likely]).tolist())]] = -np.inf
             if row.max() == -np.inf:
                 break
-        raise self.dead_end()
-
-    def likeliest(self, logits: Logits, count: int) -> list[int]:
-        """Up to `count` allowed ids, best first."""
-        found = list(islice(filter(self.allows, top(logits, 64).tolist()), count))
-        if not found:
-            masks.apply(self._bits(), row := logits.copy())
-            found = list(islice(filter(self.allows, top(row, 64).tolist()), count))
-        return found
+        raise self.dead_end(violation)
 
     def _refused(self, tokens: list[int]) -> list[bool]:
         """Which of these fail a deferred check. One look at a first byte often settles thousands."""
@@ -96,8 +88,7 @@ class Matcher(Cursor):
         def may_start(byte: bytes) -> bool:
             try:
                 return self._watcher is None or bool(self._watcher.after(byte))
-            except Violation as violation:
-                self.violation = violation
+            except Violation:
                 return False
 
         pieces, kinds = self.table.pieces, self.table.kinds
@@ -117,6 +108,12 @@ class Matcher(Cursor):
             "every allowed token is at -inf or past the end of the logits. "
             "Drop the other filters (minimum length, banned words), or pass the whole row"
         )
+
+
+@cache
+def _unseeded() -> "np.random.Generator":
+    """numpy.random is slow to import, and a greedy choice does not need it."""
+    return np.random.default_rng()
 
 
 def bitmasks(matchers: Sequence[Matcher], out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:

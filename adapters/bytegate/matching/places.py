@@ -93,7 +93,7 @@ class JsonFollower:
         scan = place.scan
         if not found[0].startswith(b'"'):
             is_unsure = scan.inside == "scalar" and scan.open.parent.first != BRACKET
-        elif found["comma"]:  # That is how most strings end, so only an open quotation casts doubt on it.
+        elif found["comma"]:  # That is how most strings end, so it counts only inside an open quotation.
             is_unsure = scan.inside == "string" and has_open_quotation(text[place.start_of(scan.open) :])
         else:
             is_unsure = scan.inside == "string" and not scan.escaped

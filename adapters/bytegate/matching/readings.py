@@ -132,9 +132,9 @@ def has_stray_backslash(text: bytes) -> bool:
 def with_valid_escapes(text: bytes) -> bytes:
     """Part of a JSON string, with each control character and stray backslash escaped."""
 
-    def mend(found: re.Match[bytes]) -> bytes:
+    def repair(found: re.Match[bytes]) -> bytes:
         if not found["invalid"]:
             return found[0]
         return b"'" if found[0] == rb"\'" else escaped(found[0])
 
-    return _ESCAPE.sub(mend, text)
+    return _ESCAPE.sub(repair, text)

@@ -3,7 +3,7 @@ r"""Working out what a model means, once the mask has refused its favourite toke
     ["a","b     ->  ["a", "b        {"n": 1,234}  ->  {"n": 1234}        {"n": None  ->  {"n": null
     "Click "Sa  ->  "Click \"Sa     150, if le=120  ->  120              [1, 2, 1]   ->  [1, 2], for a set
 
-The refused token begins a draft. Our own loop makes the draft longer until its meaning is clear. A host's
+The refused token begins a lookahead. Our own loop makes that longer until its meaning is clear. A host's
 loop has only its first token, and cannot go back.
 """
 
@@ -18,7 +18,7 @@ from bytegate.matching import readings
 from bytegate.matching.masks import Logits
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.places import JsonFollower, Place, has_open_quotation
-from bytegate.matching.rewriting import BLANKS, Draft, Repair, Rewriter, before_comma, spell_exactly
+from bytegate.matching.rewriting import BLANKS, Lookahead, Repair, Rewriter, before_comma, spell_exactly
 from bytegate.vocab.table import TokenKind
 from bytegate_grammars.json_text import BRACE, BRACKET, JsonScan, OpenValue, Path, Rope
 from bytegate_grammars.quotes import Quoting, Source
@@ -52,12 +52,12 @@ class Repairer:
         self._source = self._quoting.source if self._quoting else None
         self._repeats = Counter[int]()  # How many were left out, by where their container begins.
 
-    def repairs(self, matcher: Matcher, text: bytes, draft: Draft, floor: int) -> list[Repair]:
-        """One for each reading of `draft` after the output `text`. The first `floor` tokens stay.
+    def repairs(self, matcher: Matcher, text: bytes, lookahead: Lookahead, floor: int) -> list[Repair]:
+        """One for each reading of `lookahead` after the output `text`. The first `floor` tokens stay.
 
-        Raises `Unclear`, unless the draft is final.
+        Raises `Unclear`, unless the lookahead is final.
         """
-        return next(filter(None, self._attempts(Rewriter(matcher, text, draft, floor))), [])
+        return next(filter(None, self._attempts(Rewriter(matcher, text, lookahead, floor))), [])
 
     def without_wrong_turns(self, matcher: Matcher, text: bytes, refused: int, logits: Logits) -> Logits:
         """The logits for the mask to choose from, where a refusal has no repair.
@@ -130,9 +130,9 @@ class Repairer:
                 yield from _in_word(out, place)
 
     def _in_string(self, out: Rewriter, place: Place) -> Attempts:
-        opening, marker, table = place.start_of(place.scan.open), out.draft.marker, out.matcher.table
+        opening, marker, table = place.start_of(place.scan.open), out.lookahead.marker, out.matcher.table
         start = _start_of_path(out.text[: place.end], opening)
-        raw = out.text[start:] + out.draft.text
+        raw = out.text[start:] + out.lookahead.text
         if marker is not None and table.kinds[marker] == TokenKind.USER_DEFINED:
             raw, marker = raw + table.pieces[marker], None  # In a string, a tag such as <think> is text.
 
@@ -143,7 +143,7 @@ class Repairer:
             return [each._replace(is_whole=each.is_whole and is_whole) for each in found]
 
         body, rest = first, after_first = _split_at_quote(raw)
-        while rest and _is_text(out.draft, place, out.text[opening:start] + body, rest[1:]):
+        while rest and _is_text(out.lookahead, place, out.text[opening:start] + body, rest[1:]):
             more, rest = _split_at_quote(rest[1:])
             body += rb"\"" + more
         if marker is not None and not rest:  # The model stops inside the string.
@@ -152,7 +152,7 @@ class Repairer:
         # After a stray backslash the model reads our spelling, and so it escapes the next one by itself.
         has_stray = readings.has_stray_backslash(body)
         if has_stray and (path := readings.WINDOWS_PATH.search(body)):
-            out.draft.read_on_if(path.end() == len(raw))
+            out.lookahead.read_on_if(path.end() == len(raw))
             before, _, after = map(readings.with_valid_escapes, body.partition(path[0]))
             yield written(before + readings.escaped(path[0]) + after, rest, is_whole=False)
         yield written(readings.with_valid_escapes(body), rest, is_whole=not has_stray)
@@ -170,8 +170,8 @@ class Repairer:
 
     def _without_repeat(self, out: Rewriter, place: Place) -> list[Repair]:
         """Leaves out a member that a set, an object or a list of quotes cannot have again."""
-        whole, value = out.text + out.draft.text, place.scan.open
-        if place.scan.inside == "between" and (member := re.match(rb"[,\s]*[^,\s\]}]", out.draft.text)):
+        whole, value = out.text + out.lookahead.text, place.scan.open
+        if place.scan.inside == "between" and (member := re.match(rb"[,\s]*[^,\s\]}]", out.lookahead.text)):
             value = place.scan.after(member[0]).open
         while (container := value.parent) is not None:
             is_set = place.is_set(container)
@@ -180,15 +180,18 @@ class Repairer:
                 comma = before_comma(whole, start)
                 earlier = whole[place.start_of(container) : comma]
                 quoting = self._quoting if self._quoting and self._quoting.is_answer(place.part) else None
-                size = _size_of_repeat(out.draft, earlier, whole[start:], quoting, container.path)
+                size = _size_of_repeat(out.lookahead, earlier, whole[start:], quoting, container.path)
                 if size and comma <= len(out.text):
                     rest = whole[start + size :]
-                    out.draft.read_on_if(not rest.strip())
+                    out.lookahead.read_on_if(not rest.strip())
                     self._repeats[place.start_of(container)] += 1
                     if self._repeats[place.start_of(container)] > _MOST_REPEATS + container.closed:
                         found = out.write(comma, b"]" if container.first == BRACKET else b"}")
-                        return [each._replace(is_whole=False, overruled=True) for each in found]
-                    return [each._replace(overruled=not is_set) for each in out.write(comma, b"", rest)]
+                        return [
+                            each._replace(is_whole=False, overruled=True, leaves_out=True) for each in found
+                        ]
+                    found = out.write(comma, b"", rest)
+                    return [each._replace(overruled=not is_set, leaves_out=True) for each in found]
             value = container
         return []
 
@@ -205,45 +208,45 @@ def follows_lone_space(matcher: Matcher) -> bool:
 def _in_text(out: Rewriter) -> Attempts:
     """Outside JSON, only white space and the marks between a number's thousands are repaired."""
     if digits := re.search(rb"\d+\Z", out.text[-_LONGEST_DATE:]):
-        number = readings.find_number(digits[0] + out.draft.text, in_array=False)
-        out.draft.read_on_if(number.may_go_on)
+        number = readings.find_number(digits[0] + out.lookahead.text, in_array=False)
+        out.lookahead.read_on_if(number.may_go_on)
         for whole in filter(str.isdigit, readings.read_digits(number.digits)):
             if len(number.text) > len(digits[0]) and whole.encode().startswith(digits[0]):
                 yield out.write(len(out.text) - len(digits[0]), whole.encode(), number.after)
-    out.draft.read_on_if(out.draft.text.isspace())
-    yield out.lay_out(len(out.text), out.draft.text)
-    if out.text and out.draft.text[:1].isspace() and out.matcher.can_stop:
+    out.lookahead.read_on_if(out.lookahead.text.isspace())
+    yield out.lay_out(len(out.text), out.lookahead.text)
+    if out.text and out.lookahead.text[:1].isspace() and out.matcher.can_stop:
         yield [Repair(len(out.matcher.tokens), [min(out.matcher.table.eos_ids)])]
 
 
 def _with_comma(out: Rewriter, place: Place) -> list[Repair]:
     """Where only white space parts two members."""
     container = place.scan.open if place.scan.inside == "between" else place.scan.open.parent
-    rest = b" " * out.text[-1:].isspace() + out.draft.text
+    rest = b" " * out.text[-1:].isspace() + out.lookahead.text
     if not (container.parent and rest[:1].isspace() and spell_exactly(out.matcher, b",")):
         return []
-    out.draft.read_on_if(rest.isspace())
+    out.lookahead.read_on_if(rest.isspace())
     begins_member = re.match(rb'\s+[-\d"{\[]' if container.first == BRACKET else rb'\s+"', rest)
-    return out.write(len(out.text), b",", out.draft.text) if begins_member else []
+    return out.write(len(out.text), b",", out.lookahead.text) if begins_member else []
 
 
 def _in_layout(out: Rewriter) -> Attempts:
-    end, comma, draft = len(out.text), before_comma(out.text, len(out.text)), out.draft.text
-    out.draft.read_on_if(draft.isspace())
-    yield out.lay_out(end, draft)
-    if draft.isspace() and comma == end and not out.text.endswith((b"[", b"{")):
+    end, comma, lookahead = len(out.text), before_comma(out.text, len(out.text)), out.lookahead.text
+    out.lookahead.read_on_if(lookahead.isspace())
+    yield out.lay_out(end, lookahead)
+    if lookahead.isspace() and comma == end and not out.text.endswith((b"[", b"{")):
         # People put white space before a closing bracket, and never before a comma.
         yield out.lay_out(end, b"]") or out.lay_out(end, b"}")
-    if draft.lstrip().startswith((b"]", b"}")) and b"," in out.text[comma:]:
-        yield out.lay_out(comma, draft)
+    if lookahead.lstrip().startswith((b"]", b"}")) and b"," in out.text[comma:]:
+        yield out.lay_out(comma, lookahead)
 
 
 def _in_word(out: Rewriter, place: Place) -> Attempts:
     """Where a value must begin: one of Python's words, or a string without its opening mark."""
-    if not (word := re.match(rb"\s*([\w\x80-\xff']+)(.*)", out.draft.text, re.DOTALL)):
+    if not (word := re.match(rb"\s*([\w\x80-\xff']+)(.*)", out.lookahead.text, re.DOTALL)):
         return
     lower, after = word[1].lower(), word[2]
-    out.draft.read_on_if(not after and any(known.startswith(lower) for known in _WORDS.keys() - {lower}))
+    out.lookahead.read_on_if(not after and any(known.startswith(lower) for known in _WORDS.keys() - {lower}))
     if lower in _WORDS:
         yield out.write(len(out.text), _WORDS[lower], after)
     if place.scan.open.parent:  # At the very start, a word begins a sentence about the value.
@@ -254,8 +257,8 @@ def _in_number(out: Rewriter, place: Place) -> Attempts:
     is_begun = place.scan.inside == "scalar"
     start = place.start_of(place.scan.open) if is_begun else place.end
     container = place.scan.open.parent if is_begun else place.scan.open
-    number = readings.find_number(out.text[start:] + out.draft.text, in_array=container.first == BRACKET)
-    out.draft.read_on_if(number.may_go_on)
+    number = readings.find_number(out.text[start:] + out.lookahead.text, in_array=container.first == BRACKET)
+    out.lookahead.read_on_if(number.may_go_on)
     if not number.text:
         return
     # A unit or a remark may stand between the number and what follows it.
@@ -282,23 +285,23 @@ def _as_in_source(source: Source, out: Rewriter, start: int, body: bytes, rest: 
     try:
         quote = json.loads(b'"%s"' % readings.with_valid_escapes(body))
     except ValueError:  # It stops inside a character or an escape.
-        out.draft.read_on_if(not rest)
+        out.lookahead.read_on_if(not rest)
         return
-    out.draft.read_on_if(not rest and (quote[-1:].isspace() or not quote))
+    out.lookahead.read_on_if(not rest and (quote[-1:].isspace() or not quote))
     found = {
         readings.escaped(own.encode()): is_cut for own, is_cut in source.spellings(quote, bool(rest)).items()
     }
     for own in sorted(found, key=lambda own: not own.startswith(out.text[start:]))[:_MOST_SPELLINGS]:
-        out.draft.read_on_if(found[own])
+        out.lookahead.read_on_if(found[own])
         yield out.write(start, own + rest[:1], rest[1:])
 
 
 def _in_format(out: Rewriter, opening: int) -> list[Repair]:
     """A date, a time or a decimal number in a string."""
-    body, rest = _split_at_quote(out.text[opening + 1 :] + out.draft.text)
+    body, rest = _split_at_quote(out.text[opening + 1 :] + out.lookahead.text)
     if len(body) >= _LONGEST_DATE or not _DATE_START.fullmatch(body):
         return []
-    out.draft.read_on_if(not rest)
+    out.lookahead.read_on_if(not rest)
     found = [*readings.read_date_or_time(body.decode()), *readings.read_digits(body.decode())] if rest else []
     return [
         each._replace(reading=out.text[: opening + 1] + reading)
@@ -307,7 +310,7 @@ def _in_format(out: Rewriter, opening: int) -> list[Repair]:
     ]
 
 
-def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
+def _is_text(lookahead: Lookahead, place: Place, string: bytes, after: bytes) -> bool:
     """Whether the quotation mark between `string` and `after` is part of the string."""
     if place.scan.inside == "key" or _AFTER_STRING[place.scan.open.parent.first].match(after):
         return False
@@ -315,7 +318,7 @@ def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
     if re.fullmatch(rb"\s*(?:,\s*)?", after) or (
         re.fullmatch(rb",\s*(?:tr?u?|fa?l?s?|nu?l?)", after) and is_open
     ):
-        draft.read_on_if(is_open or not after.strip(b" "))
+        lookahead.read_on_if(is_open or not after.strip(b" "))
         return False
     if is_open or re.match(rb'[\w"\x80-\xff]', after):
         return True
@@ -323,11 +326,13 @@ def _is_text(draft: Draft, place: Place, string: bytes, after: bytes) -> bool:
     more, rest = _split_at_quote(after)
     if b"\n" in more:
         return False
-    draft.read_on_if(not rest)
+    lookahead.read_on_if(not rest)
     return bool(rest) and not re.search(rb"(?:^|[,:])\s*\Z", more)
 
 
-def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes, quoting: Quoting | None, path: Path) -> int:
+def _size_of_repeat(
+    lookahead: Lookahead, earlier: bytes, text: bytes, quoting: Quoting | None, path: Path
+) -> int:
     """The bytes of the member that begins `text`, if the unclosed container `earlier` has it. Else 0."""
     opener, ends = earlier[:1], list[int]()
     closer, parts = (b"]", 1) if opener == b"[" else (b"}", 2)  # An object's member is a key and a value.
@@ -338,7 +343,7 @@ def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes, quoting: Quoting 
 
     JsonScan().after(opener + text, listener=note)
     if not ends:
-        draft.read_on_if(text.translate(None, BLANKS) in earlier.translate(None, BLANKS))
+        lookahead.read_on_if(text.translate(None, BLANKS) in earlier.translate(None, BLANKS))
         return 0
     try:
         is_repeat = json.loads(text[: ends[0]]) in json.loads(earlier + closer)
@@ -346,7 +351,7 @@ def _size_of_repeat(draft: Draft, earlier: bytes, text: bytes, quoting: Quoting 
             is_repeat = quoting.repeats(path, f"{earlier.decode()},", text[: ends[0]].decode()) > 0
     except ValueError:
         return 0
-    draft.read_on_if(is_repeat and len(ends) < parts)
+    lookahead.read_on_if(is_repeat and len(ends) < parts)
     return ends[parts - 1] if is_repeat and len(ends) >= parts else 0
 
 

@@ -16,7 +16,7 @@ _TWO_LETTERS = re.compile(rb"[\w\x80-\xff]{2}")
 _LONGEST_SEPARATOR = 90  # Bytes. Flexible white space has up to 40 blanks on each side of a comma.
 
 
-class Draft(NamedTuple):
+class Lookahead(NamedTuple):
     """What the model would write with no mask, from a token that the mask refused."""
 
     text: bytes
@@ -29,15 +29,16 @@ class Draft(NamedTuple):
 
 
 class Unclear(Exception):
-    """Only more of the draft can tell what it means."""
+    """Only more of the lookahead can tell what it means."""
 
 
 class Repair(NamedTuple):
     kept: int  # How many tokens of the output stay,
     tokens: list[int]  # and those that follow them.
-    changed: int = 0  # How many of these respell a value. The others are the model's text in our layout.
-    is_whole: bool = False  # It stands for all of the draft, so the model can go on from its own text.
+    changed: int = 0  # How many of these spell a value anew. The others are the model's text in our layout.
+    is_whole: bool = False  # It stands for all of the lookahead, so the model can go on from its own text.
     overruled: bool = False  # The value is no longer the model's.
+    leaves_out: bool = False  # It drops a member, so the lookahead's odds are those of no value.
     reading: bytes = b""  # Of two readings: the output, as far as tells this one from the other.
 
 
@@ -46,7 +47,7 @@ class Rewriter(NamedTuple):
 
     matcher: Matcher
     text: bytes  # All that the matcher has taken.
-    draft: Draft
+    lookahead: Lookahead
     floor: int  # This many tokens must stay.
 
     def write(
@@ -63,8 +64,8 @@ class Rewriter(NamedTuple):
         text, left = _laid_out(matcher, earlier, head, rest)
         changed = max(len(matcher.spell(head)), 1) if is_changed else 0
         repair = Repair(kept, matcher.spell(text), changed, is_whole=not left)
-        if self.draft.marker is not None and not left:
-            tokens = [*repair.tokens, self.draft.marker]
+        if self.lookahead.marker is not None and not left:
+            tokens = [*repair.tokens, self.lookahead.marker]
             if matcher.count_allowed(tokens) == len(tokens):
                 return [repair._replace(tokens=tokens)]
         if is_number and text == head:
@@ -81,7 +82,7 @@ class Rewriter(NamedTuple):
         ways = {end: tokens for end in (b"}", b"]", b",") if (tokens := spell_exactly(matcher, number + end))}
         if matcher.completes(repair.tokens):
             ways[b""] = [*repair.tokens, min(matcher.table.eos_ids)]
-        self.draft.read_on_if(len(ways) > 1 and not left)
+        self.lookahead.read_on_if(len(ways) > 1 and not left)
         for end, tokens in ways.items():
             changes_length = {end, left[:1]} == {b",", b"]"}
             return [repair._replace(tokens=tokens, is_whole=False, overruled=changes_length)]

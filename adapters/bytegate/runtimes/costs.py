@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import time
+from bisect import insort
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from bytegate.decoding.runtime import CacheFull, Feed, PassCosts, Runtime
 _PASSES = [(1, 1), (1, 1), *((size, 1) for size in range(2, 9)), (16, 1), (8, 8)]
 _ROUNDS = 5  # The fastest time of each counts, since other programs can only add to it.
 _SECONDS = 0.8  # No round begins after this.
+_STEADY = 1.2  # On an idle machine, the two fastest times of a pass are closer than this.
+_BUSY_SECONDS = 3600  # For so long, costs from a busy machine are kept. For ever, they could slow every call.
 
 
 def measured_costs(runtime: Runtime, *setup: object) -> PassCosts | None:
@@ -30,19 +33,19 @@ def measured_costs(runtime: Runtime, *setup: object) -> PassCosts | None:
     if costs := _read(path):
         return costs
     try:
-        costs = measure(runtime)
+        costs, was_busy = measure(runtime)
     except CacheFull:
         return None
     with suppress(OSError):  # Without a cache folder, each process measures.
         path.parent.mkdir(parents=True, exist_ok=True)
         if not _read(path):  # Another process may have been quicker, and both should use the same.
-            path.write_text(json.dumps(costs))
+            path.write_text(json.dumps([*costs, was_busy]))
     return _read(path) or costs
 
 
-def measure(runtime: Runtime) -> PassCosts:
-    """Times passes of each size after what the first slot holds, and leaves that as it was."""
-    seconds: dict[tuple[int, int], float] = {}
+def measure(runtime: Runtime) -> tuple[PassCosts, bool]:
+    """The costs, and whether other programs disturbed them. The runtime's cache stays as it was."""
+    times: dict[tuple[int, int], list[float]] = {size: [] for size in _PASSES}
     with runtime.using():
         length = len(runtime.held(0))
         if min(runtime.n_batch, runtime.n_ctx - length) < max(_PASSES)[0]:
@@ -60,21 +63,23 @@ def measure(runtime: Runtime) -> PassCosts:
         end = time.perf_counter() + _SECONDS
         for _ in range(_ROUNDS):
             for size in _PASSES:
-                seconds[size] = min(run(*size), seconds.get(size, float("inf")))
+                insort(times[size], run(*size))
             if time.perf_counter() > end:
                 break
-    one = seconds[1, 1]
-    return PassCosts(
-        sizes=[max(seconds[size, 1] / one, 1) for size in range(1, 9)],
-        token=max(seconds[16, 1] - seconds[4, 1], 0) / 12 / one,
-        row=max(seconds[8, 8] - seconds[8, 1], 0) / 7 / one,
+    cost = {size: seconds[0] / times[1, 1][0] for size, seconds in times.items()}
+    costs = PassCosts(
+        sizes=[max(cost[size, 1], 1) for size in range(1, 9)],
+        token=max(cost[16, 1] - cost[4, 1], 0) / 12,
+        row=max(cost[8, 8] - cost[8, 1], 0) / 7,
     )
+    return costs, any(seconds[1] > _STEADY * seconds[0] for seconds in times.values() if len(seconds) > 1)
 
 
 def _read(path: Path) -> PassCosts | None:
     with suppress(OSError, ValueError, TypeError):
-        sizes, token, row = json.loads(path.read_bytes())
-        if len(sizes) == 8 and all(cost >= 0 for cost in (*sizes, token, row)):
+        sizes, token, row, was_busy = json.loads(path.read_bytes())
+        is_stale = was_busy and time.time() > path.stat().st_mtime + _BUSY_SECONDS
+        if not is_stale and len(sizes) == 8 and all(cost >= 0 for cost in (*sizes, token, row)):
             return PassCosts(sizes, token, row)
     return None
 

@@ -3,6 +3,7 @@
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
+from bytegate_grammars.constraint import Violation
 
 
 class Policy:
@@ -37,8 +38,8 @@ class Policy:
         """The step that is about to be taken, perhaps with more noted in it."""
         return step
 
-    def on_dead_end(self) -> bool:
-        """Whether this policy has found a way on, where no token was allowed."""
+    def on_dead_end(self, violation: Violation | None) -> bool:
+        """Whether this policy has found a way on, where no token was allowed. A deferred check may be why."""
         return False
 
     def on_finish(self, reason: FinishReason) -> Work[FinishReason | None]:

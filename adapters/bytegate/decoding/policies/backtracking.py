@@ -1,6 +1,6 @@
 """Going back when a deferred check fails, and not walking the same path again.
 
-In a set of `red | blue`, after `["red", "r` the duplicate is forced: only going back can mend it.
+In a set of `red | blue`, after `["red", "r` the duplicate is forced: only going back can fix that.
 """
 
 from collections import Counter
@@ -12,9 +12,12 @@ from bytegate.decoding.policies import Policy
 from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import Step, Transcript
+from bytegate.matching.sampling import top
 from bytegate_grammars import limits
+from bytegate_grammars.constraint import Violation
 
 _PATIENCE = 6  # Refusals within one value before it is begun again.
+_RIVALS = 16  # Of the tokens that the model liked better than the one taken, so many are checked.
 _TRIES_INSIDE = 8  # After these, the choices made before the value are suspect too.
 _DISCOURAGEMENT = 100.0  # In logits. Not a ban, so that once all have failed the least tried goes next.
 
@@ -36,25 +39,32 @@ class Backtracking(Policy):
         if failed := self._failed.get(_place(matcher.tokens)):
             logits = logits.copy()
             logits[list(failed)] -= _DISCOURAGEMENT * np.array(list(failed.values()), np.float32)
-        heat = min(1.5, 0.2 * (self._count - 1))  # A model that keeps failing has to leave its habits.
+        heat = min(
+            1.5, 0.2 * (self._count - 1)
+        )  # A model that keeps failing has to leave its likeliest paths.
         sampling = replace(transcript.sampling, temperature=max(transcript.sampling.temperature, heat))
-        step = Step(matcher.choose(logits, sampling, transcript.random), "sampled")
+        step = Step(transcript.choose(logits, sampling), "sampled")
         transcript.take(self.on_choice(step, logits))
         return None
 
     def on_choice(self, step: Step, logits: Logits) -> Step:
         """Raises `DeadEnd` if one value is refused too often."""
         matcher = self.transcript.matcher
-        if matcher.violation is not None and step.source == "sampled":
-            self._refusals[matcher.violation.start] += 1
+        if not (matcher.watched and step.source == "sampled"):
+            return step
+        if step.token == self.transcript.ranked(logits)[1]:
+            return step
+        likelier = (token for token in top(logits, _RIVALS).tolist() if logits[token] > logits[step.token])
+        if violation := next(filter(None, (matcher.violation_in([token]) for token in likelier)), None):
+            self._refusals[violation.start] += 1
             # Half the retries are kept for true dead ends.
-            if self._refusals[matcher.violation.start] > _PATIENCE and self._count < limits.RETRIES // 2:
-                raise matcher.dead_end()
+            if self._refusals[violation.start] > _PATIENCE and self._count < limits.RETRIES // 2:
+                raise matcher.dead_end(violation)
         return step
 
-    def on_dead_end(self) -> bool:
+    def on_dead_end(self, violation: Violation | None) -> bool:
         """Rewinds to a choice: at first the refused value's first, later any."""
-        transcript, violation = self.transcript, self.transcript.matcher.violation
+        transcript = self.transcript
         choices = [
             i for i in range(transcript.floor, len(transcript)) if transcript.steps[i].source != "forced"
         ]

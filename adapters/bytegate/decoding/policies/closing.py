@@ -10,6 +10,7 @@ from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.cursor import DeadEnd
 from bytegate.matching.matcher import Matcher
 from bytegate.matching.rewriting import before_comma, rewound, spell_exactly
+from bytegate_grammars.constraint import Violation
 from bytegate_grammars.errors import Option, UsageError
 from bytegate_grammars.json_text import BRACKET, JsonScan, OpenValue, Rope
 
@@ -44,7 +45,7 @@ class Closing(Policy):
             self._next_search = length + max(_TOKENS_BETWEEN_SEARCHES, cost)
         return min(length, self._safe)
 
-    def on_dead_end(self) -> bool:
+    def on_dead_end(self, violation: Violation | None) -> bool:
         self._write_ending()
         self.transcript.take(Step(min(self.transcript.matcher.table.eos_ids), "closing"))
         return True
@@ -70,7 +71,7 @@ class Closing(Policy):
             else:
                 logits = yield from transcript.logits.after(transcript.ids)
                 try:
-                    step = Step(matcher.choose(logits, transcript.sampling, transcript.random), "sampled")
+                    step = Step(transcript.choose(logits), "sampled")
                 except DeadEnd:
                     return
             if step.token in matcher.table.eos_ids:

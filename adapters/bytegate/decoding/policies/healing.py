@@ -29,7 +29,7 @@ class Healing(Policy):
         row, allowed = sampling.adjust(logits, ())[ids], matcher.mask()[: len(logits)]
         # A lone space may be likely only as the start of a number, which the constraint may not allow.
         row[0] += np.log(np.exp(log_softmax(after_last)[: len(allowed)][allowed]).sum() + 1e-30)
-        while np.isfinite(row.max()) and ids[index := sampling.draw(row, transcript.random)] != last:
+        while np.isfinite(row.max()) and ids[index := transcript.draw(row)] != last:
             token = int(ids[index])
             added = table.pieces[token][len(table.pieces[last]) :]
             if (tokens := spell_exactly(matcher, added)) is not None:

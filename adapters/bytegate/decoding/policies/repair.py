@@ -1,9 +1,10 @@
 """Writing what the model means where the mask refuses its favourite token: the next best may be nonsense.
 
-The model drafts on with no mask until its meaning is clear. The output gets a valid spelling of the draft,
-and the model goes on from its own. Nothing here runs while the favourite is allowed.
+The model writes on with no mask until its meaning is clear. The output gets a valid spelling of that
+lookahead, and the model goes on from its own. Nothing here runs while the favourite is allowed.
 """
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -13,11 +14,11 @@ from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import Work
 from bytegate.decoding.transcript import Step, Transcript
 from bytegate.matching.repair import Repairer, follows_lone_space
-from bytegate.matching.rewriting import Draft, Repair, Unclear, rewound
+from bytegate.matching.rewriting import Lookahead, Repair, Unclear, rewound
 from bytegate.matching.sampling import log_softmax, top
 
-_LONGEST_DRAFT = 64  # Tokens. One that is still unclear is left to the mask.
-_FREE_DRAFTS = 128  # Tokens of drafts that led to no repair. Beyond these, as many as the output has.
+_LONGEST_LOOKAHEAD = 64  # Tokens. One that is still unclear is left to the mask.
+_FREE_LOOKAHEAD = 128  # Tokens of lookaheads that led to no repair. Beyond these, as many as the output has.
 _UNLIKELY = 5.0  # In logits below the best: under a hundredth of its odds.
 _MOST_TRIES = 80  # At one place. Leaving out repeats takes many, and beyond these the model is stuck.
 
@@ -45,7 +46,7 @@ class Repairing(Policy):
             return None if self._takes_own_split(logits) else logits
         self._tries[len(transcript.text)] += 1
         if self._tries[len(transcript.text)] <= _MOST_TRIES:
-            logits = logits.copy()  # Drafting runs passes, which overwrite it.
+            logits = logits.copy()  # Looking ahead runs passes, which overwrite it.
             if (yield from self._repair(wanted, logits)):
                 return None
         return self._repairer.without_wrong_turns(matcher, transcript.text, wanted, logits)
@@ -56,15 +57,14 @@ class Repairing(Policy):
         Otherwise the mask draws again, which gives each allowed token the odds that it has here.
         """
         transcript, sampling = self.transcript, self.transcript.sampling
-        scores = sampling.adjust(logits, transcript.matcher.tokens)
-        token = int(scores.argmax())
-        if not np.isfinite(scores[token]):
+        scores, token = transcript.ranked(logits)
+        if not math.isfinite(scores[token]):
             return None
         if sampling.temperature:
             least = scores[token] - _UNLIKELY * sampling.temperature
             if all(self._may_take(each) for each in top(scores, 8).tolist() if scores[each] > least):
                 return None  # A draw from all tokens is dear.
-            token = sampling.draw(scores, transcript.random)
+            token = transcript.draw(scores)
         return None if self._may_take(token) else token
 
     def _may_take(self, token: int) -> bool:
@@ -95,7 +95,7 @@ class Repairing(Policy):
         transcript, table = self.transcript, self.transcript.matcher.table
         ids, text, logprob = transcript.ids, b"", 0.0
         token, row = best, logits
-        longest = min(_LONGEST_DRAFT, max(_FREE_DRAFTS + len(transcript) - self._wasted, 1))
+        longest = min(_LONGEST_LOOKAHEAD, max(_FREE_LOOKAHEAD + len(transcript) - self._wasted, 1))
         for count in range(1, longest + 1):
             ids = [*ids, token]
             is_marker = bool(table.kinds[token])
@@ -103,16 +103,18 @@ class Repairing(Policy):
                 text += table.pieces[token]
                 logprob += 0 if transcript.top_logprobs is None else float(log_softmax(row)[token])
             is_final = is_marker or count == longest
-            draft = Draft(text, token if is_marker else None, is_final)
+            lookahead = Lookahead(text, token if is_marker else None, is_final)
             try:
-                repairs = self._repairer.repairs(transcript.matcher, transcript.text, draft, transcript.floor)
+                repairs = self._repairer.repairs(
+                    transcript.matcher, transcript.text, lookahead, transcript.floor
+                )
                 break
             except Unclear:
                 if len(ids) > transcript.n_ctx:
                     transcript.is_cut = True
                     return True
                 row = yield from transcript.logits.after(ids)
-                token = int(transcript.sampling.adjust(row, transcript.matcher.tokens).argmax())
+                _, token = transcript.ranked(row)
         if not repairs:
             self._wasted += count - 1
             return False
@@ -138,24 +140,33 @@ class Repairing(Policy):
         rows = yield from transcript.logits.at(ids + tokens, [*range(len(ids), len(ids) + len(tokens))])
         return sum(float(log_softmax(row)[token]) for row, token in zip(rows, tokens, strict=True))
 
+    def _logprob(self, repair: Repair, first: Step) -> float | None:
+        """For all of a repair's tokens together. None if the model is to be asked about them."""
+        replaced = [step.logprob or 0 for step in self.transcript.steps[repair.kept :]]
+        if first.logprob is None:
+            return None
+        if repair.leaves_out:  # Its first token may hold the end of the member before.
+            return sum(replaced[:1], 0.0)
+        if repair.overruled or not (repair.is_whole or repair.changed):
+            return None
+        return first.logprob + sum(replaced)  # The same value has the same odds in another spelling.
+
     def _write(self, repair: Repair, first: Step, own: list[int]) -> None:
-        """`first` has the refused token, and the odds of the draft. `own` is the model's text with it."""
+        """`first` has the refused token, and the odds of the lookahead. `own` is the model's text with it."""
         transcript = self.transcript
-        # The model's odds for what it wrote are the odds of the same value in another spelling.
-        has_odds = first.logprob is not None and not repair.overruled and (repair.is_whole or repair.changed)
-        taken_back = sum(step.logprob or 0 for step in transcript.steps[repair.kept :])
+        logprob = self._logprob(repair, first)
         transcript.rewind(repair.kept)
         for index, token in enumerate(repair.tokens):
             if len(transcript) == transcript.max_tokens and token not in transcript.matcher.table.eos_ids:
                 transcript.is_cut = True
                 return
             step = Step(token, "repaired" if index < repair.changed else "sampled")
-            if has_odds:
-                step = step._replace(logprob=0.0, top=((token, 0.0),) if first.top else ())
-            if not index:
+            if index == 0:
                 step = step._replace(refused=first.refused, overruled=repair.overruled)
-            if has_odds and not index:
-                step = step._replace(logprob=(first.logprob or 0) + taken_back, top=first.top)
+                if logprob is not None:
+                    step = step._replace(logprob=logprob, top=first.top)
+            elif logprob is not None:
+                step = step._replace(logprob=0.0, top=((token, 0.0),) if first.top else ())
             transcript.take(step)
         if repair.is_whole and not transcript.matcher.stopped:
             transcript.read_as(own)

@@ -174,7 +174,7 @@ class Scoring(Policy):
         odds = np.exp(scores - np.logaddexp.reduce(scores))
         transcript.probabilities = dict(zip(self._options, odds.tolist(), strict=True))
 
-        chosen = self._options[transcript.sampling.draw(scores, transcript.random)]
+        chosen = self._options[transcript.draw(scores)]
         tokens, (first, *rest) = table.encode(chosen), table.encode(tail + chosen) or [-1]
         if tail and len(table.pieces[first]) > len(tail.encode()):
             logits = None if transcript.top_logprobs is None else (yield from transcript.logits.after(stem))

@@ -1,9 +1,9 @@
-"""Speculation: guessing the next tokens, so that one pass gives the logits after each of them too.
+"""Speculation: drafting the next tokens, so that one pass gives the logits after each of them too.
 
-A guess only fetches logits early. Every token is still chosen from the model's own, so a wrong guess
-costs time and changes nothing. Four advisers propose a token, and the one with the best record is heard:
+A draft only fetches logits early. Every token is still chosen from the model's own, so a wrong draft costs
+time and changes nothing. Four rules propose a token, and the one with the best record in that field wins:
 
-    habit   what followed here before             "city": -> null
+    usual   what followed here before             "city": -> null
     copy    what follows the value in the prompt  "New -> York
     end     what ended this value before          "New York -> ",
     start   a word of the prompt to begin with    "city": " -> New
@@ -22,17 +22,22 @@ from bytegate.decoding.task import DraftToken, Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.matcher import Matcher
 
-_MOST_GUESSES = 24
-_LEAST_ODDS = 0.12
-_MOST_RECORDS = 20_000
+_LONGEST_DRAFT = 24  # Tokens. The odds seldom last longer, and one miss wastes all after it.
+_LEAST_ODDS = 0.12  # On a CPU, no token that is less likely pays for its place in a pass.
+_MOST_RECORDS = 20_000  # For one constraint. That is about 6 MB.
+_MEMORY = 0.98  # A record reflects about the last fifty tries, so it follows a change of task.
+_PRIOR_TRIES = 1.5  # A rule's prior odds count for this many tries, so two misses outweigh them.
 _WORD = re.compile(rb"(?<![\w\x80-\xff])([\w\x80-\xff]+)")
 _ENDS_VALUE = re.compile(rb'["}\]]|^,$').search
 _LAST_WORDS = 80  # Of the prompt, where a value may start.
 # The odds before there is any record, by what the copy would go on with.
 _COPY_ODDS = {"letter": 0.9, "name": 0.7, "word": 0.4, "mark": 0.15, "line": 0.1}
+_COPY_OR_END = 0.85  # The odds that a value does one of the two. A long one is a passage, and goes on.
 
 
 class Record(NamedTuple):
+    """How often a rule was right. For a vote, `hits` is the lead of its `favourite`."""
+
     hits: float = 0
     tries: float = 0
     favourite: Any = None
@@ -63,6 +68,8 @@ class History:
 
 
 class _Place(NamedTuple):
+    """Where an output stands, as far as the rules care."""
+
     field: tuple[int, ...]  # The last forced tokens, which most often are a key.
     last: int
     value: bytes  # What the model has written since, or since a quotation mark.
@@ -70,11 +77,11 @@ class _Place(NamedTuple):
     copied: int  # Where in the prompt the last copy stands.
 
 
-class _Advice(NamedTuple):
+class _Proposal(NamedTuple):
     token: int
-    key: Hashable  # Of its record.
-    prior: float
-    copied: int = -1
+    key: Hashable  # Of its rule's record.
+    prior: float  # Its odds before there is any record.
+    copied: int = -1  # Where in the prompt it comes from, if it does.
 
 
 class _Word(NamedTuple):
@@ -106,13 +113,13 @@ class Speculation(Policy):
         return reason
 
     def _learn(self, token: int) -> None:
-        """From a token that the model chose, before the transcript takes it."""
+        """Updates the records with a token that the model chose, before the transcript takes it."""
         place = self._catch_up()
         copied = place.copied
-        for advice in self._advise(place, self.transcript.matcher):
-            hits, tries, _ = self._record(advice.key)
-            self._own[advice.key] = Record(0.98 * hits + (advice.token == token), 0.98 * tries + 1)
-            copied = advice.copied if advice.token == token and advice.copied >= 0 else copied
+        for proposal in self._proposals(place, self.transcript.matcher):
+            hits, tries, _ = self._record(proposal.key)
+            self._own[proposal.key] = Record(_MEMORY * hits + (proposal.token == token), _MEMORY * tries + 1)
+            copied = proposal.copied if proposal.token == token and proposal.copied >= 0 else copied
         self._vote(("next", place.field, place.last), token)
         piece, prompt = self._pieces[token], self.transcript.prompt_text
         if place.value.strip():
@@ -125,53 +132,62 @@ class Speculation(Policy):
         self._place, self._length = self._after(place._replace(copied=copied), token, False), self._length + 1
 
     def draft(self) -> list[DraftToken]:
-        """The best advice, again and again, with all that the grammar forces after it."""
-        transcript, place, guesses = self.transcript, self._catch_up(), list[DraftToken]()
+        """The best proposal, again and again, with all that the grammar forces after it."""
+        transcript, place, draft = self.transcript, self._catch_up(), list[DraftToken]()
         matcher, odds, forced = transcript.matcher, 1.0, transcript.matcher.forced()
-        while len(guesses) < min(_MOST_GUESSES, transcript.max_tokens - len(transcript) - 1):
-            if is_forced := bool(forced):
-                advice: _Advice | None = _Advice(forced.pop(0), None, 1)
+        while len(draft) < min(_LONGEST_DRAFT, transcript.max_tokens - len(transcript) - 1):
+            is_forced = bool(forced)
+            if is_forced:
+                proposal: _Proposal | None = _Proposal(forced.pop(0), None, 1)
             else:
-                advice, odds = self._best(place, matcher, odds)
-            if advice is None or advice.token in matcher.table.eos_ids or not matcher.allows(advice.token):
+                proposal, odds = self._best(place, matcher, odds)
+            if (
+                proposal is None
+                or proposal.token in matcher.table.eos_ids
+                or not matcher.allows(proposal.token)
+            ):
                 break
-            matcher = matcher if guesses else matcher.fork()
-            matcher.advance(advice.token)
-            place = place._replace(copied=advice.copied) if advice.copied >= 0 else place
-            place, forced = self._after(place, advice.token, is_forced), forced or matcher.forced()
+            matcher = matcher if draft else matcher.fork()
+            matcher.advance(proposal.token)
+            place = place._replace(copied=proposal.copied) if proposal.copied >= 0 else place
+            place = self._after(place, proposal.token, is_forced)
+            forced = forced or matcher.forced()
             is_asked = not is_forced and bool(self._record(("asked", place.field)).hits)
             saves_pass = is_asked or not (forced or matcher.must_stop)
             gives_odds = transcript.top_logprobs is not None and bool(forced)
-            guesses.append(DraftToken(advice.token, odds, saves_pass, saves_pass or gives_odds))
-        while guesses and not guesses[-1].needs_logits:
-            guesses.pop()
-        return guesses
+            draft.append(DraftToken(proposal.token, odds, saves_pass, saves_pass or gives_odds))
+        while draft and not draft[-1].needs_logits:
+            draft.pop()
+        return draft
 
-    def _best(self, place: _Place, matcher: Matcher, odds: float) -> tuple[_Advice | None, float]:
-        """The likeliest advice, and the odds of it after guesses that have `odds`."""
+    def _best(self, place: _Place, matcher: Matcher, odds: float) -> tuple[_Proposal | None, float]:
+        """The likeliest proposal, and the odds of it after a draft that has `odds`."""
         best, most = None, _LEAST_ODDS / odds
-        for advice in self._advise(place, matcher):
-            if (chance := self._odds(advice)) > most and matcher.allows(advice.token):
-                best, most = advice, chance
+        for proposal in self._proposals(place, matcher):
+            if (chance := self._odds(proposal)) > most and matcher.allows(proposal.token):
+                best, most = proposal, chance
         return best, odds * most
 
-    def _advise(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
+    def _proposals(self, place: _Place, matcher: Matcher) -> Iterator[_Proposal]:
         field, value = place.field, place.value.lstrip()
-        if (habit := self._record(("next", field, place.last)).favourite) is not None:
-            yield _Advice(habit, ("habit", field, place.last), 0.5 if field else 0.2)
+        if (usual := self._record(("next", field, place.last)).favourite) is not None:
+            yield _Proposal(usual, ("usual", field, place.last), 0.5 if field else 0.2)
         if not value:
             yield from self._starts(place, matcher)
             return
         token, end = self._copy(value, place.copied)
         kind = "none" if token is None else _kind(self._pieces[token])
-        stage = min(place.length, 3) + (place.length > 7)
-        prior = max(_COPY_ODDS.get(kind, 0), 0.85 * (stage > 3 and token is not None))
+        is_long = place.length > 7
+        stage = "long" if is_long else min(place.length, 3)  # A value is likelier to end as it grows.
+        prior = _COPY_ODDS.get(kind, 0)
         if token is not None:
-            yield _Advice(token, ("copy", field, kind, stage), prior, end)
+            prior = max(prior, _COPY_OR_END) if is_long else prior
+            yield _Proposal(token, ("copy", field, kind, stage), prior, end)
         ender = self._record(("ender", field)).favourite or self._usual_ender(value)
-        yield _Advice(ender, ("end", field, kind, stage), (0.85 - prior) * bool(field))
+        yield _Proposal(ender, ("end", field, kind, stage), _COPY_OR_END - prior if field else 0)
 
-    def _starts(self, place: _Place, matcher: Matcher) -> Iterator[_Advice]:
+    def _starts(self, place: _Place, matcher: Matcher) -> Iterator[_Proposal]:
+        """Proposes how a value begins: a quotation mark, an option that the prompt names, or a word of it."""
         field, last = place.field, self._pieces[place.last]
         if not field:
             return
@@ -196,8 +212,8 @@ class Speculation(Policy):
             if word:
                 yield from self._beginning(word.text, (name, field), 0.4, word.start)
 
-    def _beginning(self, text: bytes, key: Hashable, prior: float, copied: int = -1) -> list[_Advice]:
-        return [_Advice(token, key, prior, copied) for token in self._spelled(text)[:1]]
+    def _beginning(self, text: bytes, key: Hashable, prior: float, copied: int = -1) -> list[_Proposal]:
+        return [_Proposal(token, key, prior, copied) for token in self._spelled(text)[:1]]
 
     def _copy(self, value: bytes, copied: int) -> tuple[int | None, int]:
         """The token that follows the end of `value` in the prompt or the output, and where that ends."""
@@ -231,6 +247,7 @@ class Speculation(Policy):
         return self._place
 
     def _after(self, place: _Place, token: int, is_forced: bool) -> _Place:
+        """The place after one more token."""
         piece = self._pieces[token]
         if is_forced:
             field = (*place.field[-3:], token) if not place.length else (token,)
@@ -241,9 +258,9 @@ class Speculation(Policy):
     def _record(self, key: Hashable) -> Record:
         return self._own.get(key) or self._shared.get(key) or Record()
 
-    def _odds(self, advice: _Advice) -> float:
-        hits, tries, _ = self._record(advice.key)
-        return (hits + 1.5 * advice.prior) / (tries + 1.5)
+    def _odds(self, proposal: _Proposal) -> float:
+        hits, tries, _ = self._record(proposal.key)
+        return (hits + _PRIOR_TRIES * proposal.prior) / (tries + _PRIOR_TRIES)
 
     def _vote(self, key: Hashable, choice: Hashable) -> None:
         """Keeps the choice that is made most, if any is made half the time."""
@@ -262,7 +279,7 @@ class Speculation(Policy):
 
     @cached_property
     def _words(self) -> list[_Word]:
-        """The last of the prompt."""
+        """The last words of the prompt, after any sketch of the output."""
         text = self.transcript.prompt_text
         found = list(_WORD.finditer(text, max(len(text) - 8 * _LAST_WORDS, text.rfind(b"}\n") + 1, 0)))
         befores = [b"", *(word[0].lower() for word in found)]
@@ -270,6 +287,7 @@ class Speculation(Policy):
 
 
 def _kind(piece: bytes) -> str:
+    """What a token does in a text: go on with a word, begin a name or a word, or end something."""
     if piece[:1].isalnum() or piece[:1] > b"\x7f":
         return "letter"
     if piece[:1] == b" " and (piece[1:2].isalnum() or piece == b" "):
