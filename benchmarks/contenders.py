@@ -58,7 +58,7 @@ def with_bytegate(path, threads, **options):
     return run
 
 
-def with_no_guessing(path, threads):
+def with_no_speculation(path, threads):
     return with_bytegate(path, threads, speculate=False)
 
 
@@ -81,7 +81,7 @@ def with_server(path, threads, *arguments):
     return lambda tasks: list(pool.map(complete, tasks))
 
 
-def with_guessing_server(path, threads):
+def with_ngram_server(path, threads):
     return with_server(
         path,
         threads,

@@ -19,13 +19,13 @@ from timing import print_table
 HERE = Path(__file__).parent
 NAMES = {
     "bytegate": "bytegate",
-    "no_guessing": "`speculate=False`",
+    "no_speculation": "`speculate=False`",
     "built_in": "llama-cpp-python's grammar",
     "llguidance": "llguidance",
     "outlines": "outlines",
     "guidance": "guidance",
     "server": "llama-server",
-    "guessing_server": "llama-server, n-grams",
+    "ngram_server": "llama-server, n-grams",
 }
 WARM_UPS = 2
 
@@ -44,6 +44,10 @@ WORKLOADS = {
     "unseen": lambda: singly(workloads.unseen_tasks(7)),
     "call": lambda: singly(workloads.call_tasks(8)),
     "choice": lambda: singly(workloads.label_tasks(14)),
+    "receipt": lambda: singly(workloads.receipt_tasks(6)),
+    "slots": lambda: singly(workloads.slot_tasks(10)),
+    "bfcl": lambda: singly(workloads.bfcl_tasks(10)),
+    "conversation": lambda: singly(workloads.conversation_tasks(8)),
     "batch": lambda: in_sixteens(list(workloads.record_tasks(60))[20:]),
 }
 
@@ -92,7 +96,7 @@ def is_valid(text, schema):
 
 
 def floor(rounds, vocab, costs):
-    """Seconds if every guess were right: each token that is not cached, in one pass with all its logits."""
+    """Seconds if every draft were right: each token that is not cached, in one pass with all its logits."""
     seconds, before = 0, []
     for index, outcome in enumerate(rounds):
         tokens = written = 0
@@ -149,9 +153,10 @@ def compare(path, threads, chosen=tuple(WORKLOADS), names=tuple(NAMES)):
 
 
 def main():
-    compare(cached_gguf("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_0"), 2)
-    for quantization in ("Q4_0", "Q8_0"):
-        compare(cached_gguf(quantization=quantization), 2)
+    for_agents = ["bfcl", "conversation"]  # Granite has a tool syntax of its own.
+    others = [name for name in WORKLOADS if name not in for_agents]
+    compare(cached_gguf("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_0"), 2, others)
+    compare(workloads.family_gguf("Granite"), 2, for_agents)
 
 
 if __name__ == "__main__":

@@ -138,3 +138,28 @@ def call_tasks(count):
     """One tool, asked for by name. Its arguments are the schema."""
     for text, schema in record_tasks(count):
         yield text, schema, {"name": "save_venue", "description": "Saves a venue.", "parameters": schema}
+
+
+def bfcl_tasks(count):
+    """Another tool each time, with only its required arguments, so that every library writes the same."""
+    cases = [case for case in answers("calls", "report", 300) if case["task"] == "simple_python"]
+    for case in cases[:count]:
+        tool = case["tools"][0]["function"]
+        properties = tool["parameters"]["properties"]
+        schema = record(**{name: properties[name] for name in tool["parameters"]["required"]})
+        yield case["messages"], schema, tool | {"parameters": schema}
+
+
+def conversation_tasks(count, earlier=12):
+    """One conversation that has had `earlier` calls already, and gets one more at each turn."""
+    messages = []
+    cases = answers("records", "report", earlier + count)
+    for index, (case, (text, schema, tool)) in enumerate(zip(cases, call_tasks(len(cases)), strict=True)):
+        messages.append({"role": "user", "content": text})
+        if index >= earlier:
+            yield list(messages), schema, tool
+        function = {"name": tool["name"], "arguments": json.dumps(case["expected"])}
+        call = {"id": f"call{index}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Saved."})
+        messages.append({"role": "assistant", "content": "I have saved it."})

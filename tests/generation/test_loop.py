@@ -13,6 +13,8 @@ import pytest
 import bytegate
 from bytegate import GenerationError, Truncated, UsageError
 from bytegate.decoding.streams import blocking
+from bytegate.decoding.task import Task
+from bytegate_grammars.engine import make_tokenizer
 from scripted import preferring, random_model, saying, scripted_model
 from support import ROOT, byte_vocab, run_python
 
@@ -206,6 +208,21 @@ def test_interrupts_at_any_moment_never_hang_a_model():
         print(same)
     """
     assert run_python(source, ROOT / "tests", timeout=30) == "300"
+
+
+def test_an_interrupt_in_the_tokenizer_that_the_engine_calls_is_still_an_interrupt():
+    def interrupted(text):
+        if text == "now":
+            raise KeyboardInterrupt
+        return list(text.encode())
+
+    def work():
+        yield make_tokenizer(
+            [*(bytes([n]) for n in range(255)), b"\xffend"], [255], interrupted, []
+        ).tokenize_bytes(b"now")
+
+    with pytest.raises(KeyboardInterrupt):
+        Task(work())
 
 
 def test_an_interrupt_never_changes_another_callers_output():

@@ -94,10 +94,10 @@ class Task:
             self.queries, self._answers = self._work.send(answers), {}  # type: ignore[arg-type]
         except StopIteration:
             self.done = True
-        except (KeyboardInterrupt, SystemExit):
-            self.fail(GenerationError("This output was interrupted halfway through a token."))
-            raise
         except BaseException as error:  # A panic in Rust is no Exception.
+            if interrupt := _interrupt_in(error):
+                self.fail(GenerationError("This output was interrupted halfway through a token."))
+                raise interrupt from None
             self.fail(error)
         self._tell()
 
@@ -105,3 +105,11 @@ class Task:
         listener, self._listener = self._listener, None
         if listener is not None:
             listener()
+
+
+def _interrupt_in(error: BaseException) -> BaseException | None:
+    """The engine calls our tokenizer, and turns a Ctrl-C in there into a panic that only names it."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return error
+    is_named = not isinstance(error, Exception) and "KeyboardInterrupt" in str(error)
+    return KeyboardInterrupt() if is_named else None

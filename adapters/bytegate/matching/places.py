@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from bytegate_grammars.constraint import Constraint, JsonPart
 from bytegate_grammars.json_text import BRACKET, JsonScan, OpenValue, Path
-from bytegate_grammars.schema.domains import Array, Domain, String
-from bytegate_grammars.schema.formats import QUOTED
+from bytegate_grammars.schema.domains import Domain, String
 
 _MAY_BEGIN_JSON = re.compile(rb'[{\["\d]').search
 _QUOTE_OR_COMMA = re.compile(rb'(?:"(?P<comma>,)?|(?<=\d)[, ]) ?\Z').search
@@ -29,24 +28,21 @@ class Place(NamedTuple):
     def domains(self, path: Path | None = None) -> list[Domain]:
         """What may stand at `path`, or else here. Without a schema, the list is empty."""
         path = self.part.path + (self.scan.path if path is None else path)
-        return [form.domain for form in self.part.plan.forms_at(path)] if self.part.plan else []
+        return self.part.plan.domains_at(path) if self.part.plan else []
 
     def is_bounded(self, path: Path) -> bool:
         """Whether the user's own bounds may end or steer a value. Types, formats and options do not count."""
         return bool(self.part.plan and self.part.plan.is_bounded(self.part.path + path))
 
     def is_set(self, value: OpenValue) -> bool:
-        domains = self.domains(value.path) if value.first == BRACKET else []
-        arrays = [each for each in domains if isinstance(each, Array)]
-        return bool(arrays) and all(each.unique for each in arrays)
+        plan, path = self.part.plan, self.part.path + value.path
+        return bool(plan and value.first == BRACKET and plan.is_set(path))
 
     @property
     def is_quote(self) -> bool:
         """Whether it is inside a string that may be one."""
         strings = (each for each in self.domains() if isinstance(each, String))
-        return self.scan.inside == "string" and any(
-            own.terminal == QUOTED for each in strings for own in each.formats
-        )
+        return self.scan.inside == "string" and any(each.is_quote for each in strings)
 
     @property
     def has_format(self) -> bool:

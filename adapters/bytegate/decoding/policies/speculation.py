@@ -54,15 +54,15 @@ class History:
 
     def __init__(self) -> None:
         self._records: Records = {}
-        self._last: tuple[list[int], Records] = [], {}
+        self._last: tuple[int, Records] = 0, {}  # By a prompt's hash, which keeps none of its images alive.
 
-    def before(self, prompt: list[int]) -> Records:
+    def before(self, prompt: int) -> Records:
         if prompt != self._last[0]:
             kept = self._records if len(self._records) < _MOST_RECORDS else {}
-            self._records, self._last = kept | self._last[1], ([], {})
+            self._records, self._last = kept | self._last[1], (0, {})
         return self._records
 
-    def add(self, prompt: list[int], records: Records) -> None:
+    def add(self, prompt: int, records: Records) -> None:
         self.before(prompt)
         self._last = prompt, records
 
@@ -94,7 +94,8 @@ class Speculation(Policy):
     def __init__(self, transcript: Transcript, history: History) -> None:
         super().__init__(transcript)
         self._pieces = transcript.matcher.table.pieces
-        self._history, self._shared = history, history.before(transcript.prompt)
+        self._prompt = hash(tuple(transcript.prompt))
+        self._history, self._shared = history, history.before(self._prompt)
         self._own: Records = {}
         self._place, self._length = _Place((), -1, b"", 0, 0), 0
         self._spellings: dict[bytes, list[int]] = {}
@@ -109,7 +110,7 @@ class Speculation(Policy):
 
     def on_finish(self, reason: FinishReason) -> Work[FinishReason]:
         yield from ()
-        self._history.add(self.transcript.prompt, self._own)
+        self._history.add(self._prompt, self._own)
         return reason
 
     def _learn(self, token: int) -> None:
