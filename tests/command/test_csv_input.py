@@ -74,6 +74,7 @@ def test_a_table_as_people_save_it(name, text, wanted):
         ("a.csv", "id,prompt,\n1,Ana is 31, from Lisbon.", "line 2: it has 3 cells"),
         ("a.csv", "id,prompt,,note\n1,Ana is 31, from Lisbon.,", "line 2: it has 4 cells"),
         ("a.csv", "id,prompt,note\n1,Ana is 31, from Lisbon.,", "line 2: it has 4 cells"),
+        ("a.csv", 'prompt,"note\na,55"\nb,c', "line 1: a quote .* closes in line 2"),
         ("a.csv", "id,text\n1,a\n2,prompt\n3,b", "line 3: .* has rows above it"),
         ("a.csv", "kind,text\nprompt,a\nreply,b", "line 2: .* has rows above it"),
         ("a.csv", "text\na\nprompt\nb", "line 3: .* has rows above it"),

@@ -41,14 +41,8 @@ def test_a_real_models_fields_are_columns_and_a_failed_row_has_its_error(generat
     arguments = job(json.loads(Path("person.json").read_text()), *rows, output=name)
     assert generate(*arguments, "--keep", "shop", "--logprobs").status == 1
     good, bad = table(name)
-    assert [good[key] for key in ("line", "id", "shop", "name", "age", "error")] == [
-        "1",
-        "7",
-        "Faro",
-        "José",
-        "31",
-        "",
-    ]
+    wanted = {"line": "1", "id": "7", "shop": "Faro", "name": "José", "age": "31", "error": ""}
+    assert good.items() >= wanted.items()
     assert 0.5 < float(good["age:confidence"]) <= 1
     assert (bad["name"], bad["error"]) == ("", "The prompt is empty: give it some text.")
     status, _, err = generate(*arguments, "--keep", "shop", "--logprobs", "--resume")
@@ -90,7 +84,7 @@ def test_text_never_becomes_a_formula_and_numbers_stay_numbers(generate_with, te
     assert (row["id"], row["'=key"], row["n"], row["'@"]) == (f"'{text}", f"'{text}", "-1.5", "-3.5")
 
 
-TEXTS = st.sampled_from(["null", "1", "-1", "true", "{}", '"a"', " 1"]) | st.text(
+TEXTS = st.sampled_from(["null", "1", "-1", "true", "{}", '"a"', " 1", "TRUE"]) | st.text(
     "a1'=-,;\"\t\r\n \0é", max_size=4
 )
 SCALARS = TEXTS | st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
@@ -99,6 +93,7 @@ HOME = st.fixed_dictionaries({}, optional={"city": TEXTS | st.none()})
 SHAPES = [
     (TEXT, TEXTS),
     ({}, ANY),
+    ({"type": ["string", "array"]}, TEXTS | st.just([])),
     (record(a={"type": ["string", "null"]}), st.fixed_dictionaries({"a": TEXTS | st.none()})),
     (record("b", a={}, b=TEXT), st.fixed_dictionaries({"a": ANY}, optional={"b": TEXTS})),
     (
@@ -134,10 +129,8 @@ def test_a_cut_at_any_byte_loses_and_doubles_no_row(generate_with):
     schema, value = record(a=TEXT), json.dumps({"a": 'é\n2,"'}, ensure_ascii=False)
     arguments = *job(schema, "a", {"id": "x\n", "prompt": None}, "c"), "--resume"
     generate_with(saying(value), *arguments)
-    data, format = (
-        Path("out.csv").read_bytes(),
-        Table(",", Reader().labels, bytegate.json_schema(schema), [], False),
-    )
+    data = Path("out.csv").read_bytes()
+    format = Table(",", Reader().labels, bytegate.json_schema(schema), [], False)
     kept = []
     for size in range(len(data) + 1):
         Path("out.csv").write_bytes(data[:size] + b"\0" * (size % 2))

@@ -105,12 +105,23 @@ def test_the_report_names_the_lines_of_its_mistakes(evaluate):
     [
         (JOB[:1], "Say what the labels are"),
         ([*JOB, "--precision", "95"], "share below 1"),
+        ([*JOB, "Who?"], "PROMPT does nothing without --input"),
         (JOB[:3], "no column 'prompt'"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(evaluate, arguments, said):
     status, _, err = evaluate(*arguments)
     assert status == 2 and said in err
+
+
+def test_labels_may_name_the_texts_of_a_folder(evaluate):
+    Path("notes").mkdir()
+    Path("notes/-a.txt").write_text("Ana is 31.")
+    Path("a.csv").write_text("file,name,age\n'-a.txt,Ana,32")
+    job = "a.csv", "Who?", "--schema", "person.json", "--input", "notes", "--field", "file", "--json"
+    assert [each["field"] for each in evaluate(*job).records[0]["mistakes"]] == ["/age"]
+    Path("notes/-a.txt").write_text("\n")
+    assert "line 2 names notes/-a.txt, which is empty" in evaluate(*job).err
 
 
 def test_the_prompt_that_is_shown_has_the_nearest_example(generate_with):

@@ -92,13 +92,6 @@ def test_a_file_without_end_is_refused(run):
     assert "past the limit" in err
 
 
-def test_words_and_dates_in_yaml_stay_strings(run):
-    save("a.yaml", "enum: [no, 2024-01-31, =, 12:30]")
-    assert [
-        run("check", "a.yaml", "--text", f'"{x}"').status for x in ("no", "2024-01-31", "=", "12:30")
-    ] == [0] * 4
-
-
 RECORDS = [{"id": "x", "prompt": 'é, "a"\nb', "value": "1"}, {"id": "y", "prompt": "c;", "value": "z"}]
 FORMS = {
     "a.jsonl": ("\n".join(map(json.dumps, RECORDS)), [1, 2]),
@@ -163,18 +156,10 @@ def test_bad_examples_are_refused(run, name, text, said):
     assert status == 2 and said in err
 
 
-def test_yaml_has_the_numbers_of_version_1_2():
-    texts, numbers = ["2024_01_15", "0b11", "1_0.5", "-0x1f", "0x_f"], "12, -3, 0x1F, 0o17, 1.5e3, .5, 010"
-    assert parse_document(f"[{', '.join(texts)}, {numbers}]", "a.yaml") == [
-        *texts,
-        12,
-        -3,
-        31,
-        15,
-        1500,
-        0.5,
-        10,
-    ]
+def test_yaml_has_the_words_and_numbers_of_version_1_2():
+    texts = ["no", "2024-01-31", "=", "12:30", "2024_01_15", "0b11", "1_0.5", "-0x1f", "0x_f"]
+    numbers = {"12": 12, "-3": -3, "0x1F": 31, "0o17": 15, "1.5e3": 1500, ".5": 0.5, "010": 10}
+    assert parse_document(f"[{', '.join([*texts, *numbers])}]", "a.yaml") == [*texts, *numbers.values()]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def _read(flags: Check) -> tuple[str, Parts, list[str]]:
     kind = constraints.kind_of(path, text)
     if kind == "tool list":
         tools = constraints.tools(path, text)
-        corrections = [f"  {tool.name}#{each}" for tool in tools for each in tool.slips]
+        corrections = [f"  {tool.name}#{each}" for tool in tools for each in tool.corrections]
         return kind, {tool.name: tool.json for tool in tools}, corrections
     if kind == "JSON Schema":
         return kind, {"": constraints.schema(path, text, extra_keys=flags.extra_keys)}, []
@@ -175,7 +175,7 @@ def _fault(constraint: Constraint[Any], text: str) -> _Fault | None:
     offsets.append(spans[-1][1] if spans else 0)
     while reached < len(ids) and 0x80 <= ids[reached] < 0xC0:  # Back to the start of the character.
         reached -= 1
-    violation = matcher.violation
+    violation = matcher.violation_in([*ids, _STOP])
     offset = offsets[violation.start if violation and is_json else reached]
     index = len(data[:offset].decode(errors="ignore"))
     reasons = []

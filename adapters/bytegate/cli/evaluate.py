@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from bytegate.cli import constraints, terminal
 from bytegate.cli.files import one_stdin
-from bytegate.cli.options import Evaluate
+from bytegate.cli.options import Evaluate, needs, refuse_file_name
 from bytegate.cli.rows import Reader
 from bytegate.cli.terminal import Status
 from bytegate.labelled.evaluation import Report
@@ -18,12 +18,14 @@ from bytegate_grammars.errors import UsageError
 def run(flags: Evaluate) -> Status:
     check_precision(flags.precision)
     one_stdin(flags.labels, flags.schema, flags.grammar, flags.examples)
+    needs("PROMPT", flags.prompt, "--input FOLDER", flags.input)
+    refuse_file_name("PROMPT", flags.prompt, "give the question itself")
     options = flags.call_options()
     constraint, _ = constraints.chosen(flags)
     if constraint is None:
         raise UsageError("Say what the labels are: add --schema, --choice, --regex, --grammar or --stock.")
-    reader = Reader(flags.field or (), (), flags.encoding, flags.quoted)
-    lines, rows = zip(*reader.labelled(flags.labels, constraint), strict=True)
+    reader = Reader(flags.field or (), (), flags.encoding, flags.quoted, flags.prompt)
+    lines, rows = zip(*reader.labelled(flags.labels, constraint, flags.input), strict=True)
     if flags.examples is not None:
         options["examples"] = flags.as_examples(reader.examples(flags.examples, constraint))
     elif flags.nearest:

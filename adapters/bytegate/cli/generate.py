@@ -4,11 +4,12 @@ Options and files are checked before the model loads, which is slow.
 """
 
 import json
+import os
 import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import chain, islice, repeat
@@ -18,10 +19,11 @@ from typing import TYPE_CHECKING, Any
 from bytegate.cli import constraints
 from bytegate.cli.files import STDIN, one_stdin, read_text, separator_of
 from bytegate.cli.options import Generate, at_most_one, given, needs, refuse_file_name
-from bytegate.cli.rows import Reader, Row
+from bytegate.cli.rows import Reader, Row, has_images
 from bytegate.cli.terminal import Status, count, explain, say, spell, write, write_json
 from bytegate.decoding.transcript import Step
 from bytegate.model import Model
+from bytegate.requests.generation import with_progress
 from bytegate.requests.results import Chunk, Failure, Field, Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from bytegate.cli.output import OutputFile
 
 _PATIENCE_SECONDS = 5  # Before a hint about a silent pipe. Most programs have begun to write by then.
+# A GIF of one pixel. It stands for a folder's images, any of which may be broken, in a trial request.
+_PIXEL = {"type": "image_url", "image_url": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="}
 _COLOURS = {"forced": "cyan", "repaired": "green", "closing": "magenta"}
 _NO_PROMPT = Failure(complete=False, error=UsageError("The prompt is empty: give it some text."))
 
@@ -45,9 +49,11 @@ def run(flags: Generate) -> Status:
         options["tools"] = constraints.tools(flags.tools, read_text(flags.tools))
         options["tool_choice"] = flags.tool_choice or "auto"
 
-    reader = Reader(flags.field or (), flags.keep or (), flags.encoding, flags.quoted)
+    images = [Path(name) for name in flags.image or ()]
+    reader = Reader(flags.field or (), flags.keep or (), flags.encoding, flags.quoted, flags.prompt, images)
     if flags.input is None:
-        prompt, piped = _prompt(flags)
+        text, piped = _prompt(flags)
+        prompt = [*images, *filter(str.strip, [text])] if images else text
         options |= given(source=options.get("source") or piped)
     else:
         total, rows = reader.count(flags.input), reader.rows(flags.input)
@@ -68,6 +74,9 @@ def run(flags: Generate) -> Status:
     with flags.load() as model:
         job = Job(model, constraint, options, flags, python_type is not None)
         if flags.input is not None:
+            # What would fail every row alike is raised here, once. A request that is not read never runs.
+            shown = [*images, _PIXEL] if has_images(flags.input) else images
+            model.start([{"role": "user", "content": [*shown, "."]}] if shown else ".", constraint, **options)
             return job.batch(rows, total, file)
         return job.whole(prompt) if flags.json or flags.logprobs or flags.tools else job.stream(prompt)
 
@@ -75,7 +84,8 @@ def run(flags: Generate) -> Status:
 def _check(flags: Generate) -> None:
     """Refuses options that do not go together, or that would do nothing."""
     output = None if flags.output == STDIN else flags.output
-    at_most_one(PROMPT=flags.prompt, input=flags.input)
+    if flags.prompt == STDIN or not os.path.isdir(flags.input or ""):
+        at_most_one(PROMPT=flags.prompt, input=flags.input)
     at_most_one(raw=flags.raw or None, system=flags.system)
     needs("--field", flags.field, "--input or --examples", flags.input or flags.examples)
     needs("--keep", flags.keep, "--input", flags.input)
@@ -85,7 +95,10 @@ def _check(flags: Generate) -> None:
     needs("--nearest", flags.nearest, "--examples", flags.examples)
     prompts = STDIN if flags.input is None and flags.prompt in (None, STDIN) else flags.input
     one_stdin(*_files(flags), prompts)
-    refuse_file_name("PROMPT", flags.prompt, "pipe in its text with < FILE, or run its rows with --input")
+    fix = "pipe in its text with < FILE, show it with --image, or run its rows with --input"
+    refuse_file_name("PROMPT", flags.prompt, fix)
+    if absent := [name for name in flags.image or () if not os.path.isfile(name)]:
+        raise UsageError(f"--image {absent[0]} is no file: correct it, or give a folder to --input.")
     if output and flags.input and Path(output).resolve().is_relative_to(Path(flags.input).resolve()):
         raise UsageError(f"{output} would be read as part of --input {flags.input}: write it elsewhere.")
     if output and separator_of(output) and (flags.trace or flags.show_prompt):
@@ -100,6 +113,8 @@ def _files(flags: Generate) -> list[str | None]:
 def _prompt(flags: Generate) -> tuple[str, str | None]:
     """The one prompt's text, and the piped part of it if that follows PROMPT."""
     if flags.prompt is None and sys.stdin.isatty():
+        if flags.image:
+            return "", None
         raise UsageError("There is no prompt: give it after MODEL, pipe it in, or use --input FILE.")
     text, piped = flags.prompt or "", ""
     if flags.prompt in (None, STDIN):
@@ -114,7 +129,7 @@ def _prompt(flags: Generate) -> tuple[str, str | None]:
             hint.cancel()
     if piped.strip():
         return f"{text}\n\n{piped}", piped
-    if not (text.strip() or flags.raw):
+    if not (text.strip() or flags.raw or flags.image):
         raise UsageError("The prompt is empty: give some text after MODEL, or pipe it in.")
     return text, None
 
@@ -136,8 +151,7 @@ class Job:
         traced: list[Step] = []
         chunks: Iterator[Chunk[Any]] = self.model.stream(prompt, self.output, **self.options)
         if self.flags.show_prompt:  # A request that is not read never runs.
-            ids = self.model.start(prompt, self.output, **self.options).prompt
-            say(self.model.vocab.decode(ids, special=True), dim=True)
+            say(self.model.start(prompt, self.output, **self.options).prompt_text, dim=True)
         try:
             for chunk in chunks:
                 if self.flags.trace:
@@ -186,12 +200,11 @@ class Job:
                 waiting.append(row)
                 yield row.prompt
 
-        # What would fail every row alike is raised here, once. A request that is not read never runs.
-        self.model.start(".", self.output, **self.options)
         done, start = 0, time.perf_counter()
         results = islice(self.model.iter_batch(prompts(), self.output, **self.options), skipped, None)
+        shown = with_progress(results, total, earlier) if has_bar else (result for result in results)
         try:
-            with closing(_with_bar(results, earlier, total, has_bar)) as shown:
+            with closing(shown):  # The bar must be gone before any message.
                 for result in shown:
                     result = _NO_PROMPT if waiting[0].prompt is None else result
                     record = waiting[0].labels | self._record(result)
@@ -279,27 +292,3 @@ def _tally(steps: list[Step]) -> str:
     sources = ", ".join(f"{number} {source}" for source, number in Counter(s.source for s in steps).items())
     refused = count(sum(step.refused is not None for step in steps), "time")
     return f"{count(len(steps), 'token')}: {sources}. The model's first choice was refused {refused}."
-
-
-def _with_bar(
-    results: Iterator[Result[Any]], earlier: int, total: int | None, wanted: bool
-) -> Generator[Result[Any]]:
-    """The results, under a bar that steps aside while each is written, as stdout may be the same screen."""
-    if not wanted:
-        yield from results
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()]
-    columns += [progress.TimeRemainingColumn()] if total else []
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task("", total=total, completed=earlier)
-        for result in results:
-            bar.advance(task)
-            if sys.stdout.isatty():
-                bar.stop()
-            yield result
-            bar.start()

@@ -92,6 +92,8 @@ class ModelFlags:
     n_threads: int | None = option("N", "CPU threads.", min=1)
     n_gpu_layers: int | None = option("N", "Layers of a GGUF on the GPU; -1 for all.")
     cache: str | None = option("FOLDER", "Keep the state after a system prompt or examples, for later runs.")
+    mmproj: str | None = option("FILE", "A vision model's projector, with which it reads images.")
+    image_max_tokens: int | None = option("N", "For each image, in models that can scale one.", min=1)
 
     def load(self, **more: Any) -> "Model":
         options = given(**{each.name: getattr(self, each.name) for each in fields(ModelFlags)}, **more)
@@ -131,10 +133,12 @@ class Generate(JobFlags):
       bytegate generate model.gguf "Ana is 31." --schema person.json
       bytegate generate model.gguf --choice spam --choice ham < mail.txt
       bytegate generate model.gguf --schema person.json --input prompts.jsonl --output people.jsonl
+      bytegate generate model.gguf "What is the total?" --mmproj mmproj.gguf --input scans/
     """
 
     prompt: str | None = argument("PROMPT", "The user's message. Piped text is added to it.", None)
-    input: str | None = option("FILE", "Run each row of JSON Lines, a list, a table or a folder.")
+    image: list[str] | None = option("FILE", "An image to put before the prompt; repeatable.")
+    input: str | None = option("FILE", "Run each row of JSON Lines, a list or a table, or a folder's files.")
     keep: list[str] | None = option("KEY", "Copy this key of each row to its result; repeatable.")
     output: str | None = option("FILE", "A new .jsonl, .csv or .tsv for the results of --input.")
     resume: bool = flag("--resume", "Go on after the results that --output holds.")
@@ -159,6 +163,8 @@ class Evaluate(JobFlags):
     """
 
     labels: str = argument("LABELS", "Labelled rows, as for --examples.")
+    prompt: str | None = argument("PROMPT", "With --input, the question about each file.", None)
+    input: str | None = option("FOLDER", "The texts or images that the rows name as their id.")
     precision: float = option("X", "The share right that a threshold must give.", 0.95)
     ignore_case: bool = flag("--ignore-case", "Text in another letter case is right.")
     json: bool = flag("--json", "Write the report, with every mistake, as JSON.")

@@ -22,7 +22,7 @@ from bytegate.cli.terminal import count, json_line, say
 from bytegate.requests.results import Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError
-from bytegate_grammars.json_text import Path, dump_json, pointer_to
+from bytegate_grammars.json_text import Path, dump_json, members_of, pointer_to
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.toolcalls.tools import as_tools
 
@@ -241,9 +241,8 @@ def _refuse_unlisted(schema: JsonConstraint, value: Any, path: Path) -> None:
     """A schema allows keys that it does not list, but a model may not write them."""
     if not _has_place(schema, path):
         raise GenerationError(f"The schema does not list {pointer_to(*path)}.")
-    if isinstance(value, dict | list):
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_unlisted(schema, member, (*path, key))
+    for key, member in members_of(value):
+        _refuse_unlisted(schema, member, (*path, key))
 
 
 @lru_cache(4096)  # Every row asks about the same few places.

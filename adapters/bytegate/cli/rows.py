@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bytegate.cli import files
@@ -22,6 +23,8 @@ from bytegate_grammars.json_text import dump_json, load_json
 from bytegate_grammars.schema import JsonConstraint
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# With some that the library cannot read, so that such a photo fails as an image, in its own row.
+_IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif")
 _PROMPT_KEYS = ("prompt", "messages")
 _RESULT_KEYS = {"line", "digest", "value", "error", "text", "probabilities", "fields", "reasoning"}
 _RESULT_KEYS |= {"tool_calls", "finish_reason", "usage", "trace", "prompt_text"}
@@ -45,12 +48,14 @@ class Row(NamedTuple):
 
 @dataclass
 class Reader:
-    """The options that say how to read rows."""
+    """The options that say how to read rows, and what to add to each."""
 
     fields: Sequence[str] = ()
     keep: Sequence[str] = ()
     encoding: str | None = None
     quoted: bool | None = None
+    question: str | None = None  # It follows each file of a folder, so that spans count from a text's start.
+    images: Sequence[Path] = ()  # They come before each prompt.
 
     @property
     def labels(self) -> list[str]:
@@ -59,14 +64,15 @@ class Reader:
 
     def rows(self, path: str, note: Callable[[str], None] = say) -> Iterator[Row]:
         """Reads each row when it is asked for. `note` hears of lines that are left out."""
-        settings = None
+        settings, is_folder = None, os.path.isdir(path)
         for number, given, where in self._records(path, self.fields or _PROMPT_KEYS, note):
             if not self.fields and _is_request(given):
                 messages, settings = _read_request(given, where, settings)
                 given = given | {"id": given["custom_id"], "prompt": messages}
             elif settings:
                 raise UsageError(f"{where} is no request, as those before it are: give it a file of its own.")
-            prompt = _prompt(given, self.fields, where)
+            file = Path(path, given["id"]) if is_folder else None
+            prompt = self._completed(_prompt(given, self.fields, where), file, where)
             kept = {_label(name): given[key] for name in ("id", *self.keep) if (key := _key(given, name))}
             # The NaN of a missing number is null in a result, which is JSON.
             kept = json.loads(json.dumps(kept), parse_constant=lambda _: None)
@@ -83,19 +89,27 @@ class Reader:
             raise UsageError(f"No row of {path} has the key {absent[0]!r}: give --keep one key each time.")
         return total
 
-    def examples(self, path: str, output: Constraint[Any] | None) -> list[tuple[str, Any]]:
+    def examples(self, path: str, output: Constraint[Any] | None) -> list[tuple[Any, Any]]:
         return [row for _, row in self.labelled(path, output)]
 
-    def labelled(self, path: str, output: Constraint[Any] | None) -> list[tuple[int, tuple[str, Any]]]:
-        """Each row's line, with its text and a value that the output allows."""
-        rows, root = [], Part(output)
-        for number, given, where in self._records(path, [*self.fields, "prompt"], say):
+    def labelled(
+        self, path: str, output: Constraint[Any] | None, folder: str | None = None
+    ) -> list[tuple[int, tuple[Any, Any]]]:
+        """Each row's line, with its prompt and a value that the output allows.
+
+        With a `folder`, a row has no prompt but an `id`, which names a file there, as that of a result does.
+        """
+        rows, root, default = [], Part(output), "id" if folder else "prompt"
+        for number, given, where in self._records(path, [*self.fields, default], say):
             fields = self.fields if all(_key(given, name) for name in self.fields) else ()
-            asked = [_key(given, name) for name in fields or ["prompt"]]
-            prompt = _prompt(given, fields, where) if all(asked) else None
+            asked = [_key(given, name) for name in fields or [default]]
+            prompt = _prompt(given, fields or [default], where) if all(asked) else None
             is_table, value = files.separator_of(path), _key(given, "value")
             if not (isinstance(prompt, str) and (is_table or value)):
-                raise UsageError(f'{where} is no example: give it a "prompt" with some text, and a "value".')
+                wanted = 'an "id" that names a file' if folder else 'a "prompt" with some text'
+                raise UsageError(f'{where} is no example: give it {wanted}, and a "value".')
+            if folder:  # A table of results has an apostrophe before a name such as -1.png.
+                prompt = self._named(folder, Part().read({(): prompt}) if is_table else prompt, where)
             if is_table:
                 readings = _readings({name: given[name] for name in given if name not in asked}, root, where)
             else:
@@ -133,12 +147,50 @@ class Reader:
         return "line", chain(firsts, values)
 
     def _document(self, folder: str, name: str) -> dict[str, str]:
-        text = files.read_text(os.path.join(folder, name), self.encoding)
+        text = "" if _is_image(name) else files.read_text(os.path.join(folder, name), self.encoding)
         return {"id": name, "prompt": text.removesuffix("\n")}
+
+    def _named(self, folder: str, name: str, where: str) -> str | list[Any]:
+        """The prompt of the file that a labelled row names."""
+        if not (file := Path(folder, name)).is_file():
+            raise UsageError(f"{where} names {file}, which is no file: correct it, or --input.")
+        if prompt := self._completed(_prompt(self._document(folder, name), (), where), file, where):
+            return prompt
+        raise UsageError(f"{where} names {file}, which is empty: leave that row out.")
+
+    def _completed(self, prompt: Any, file: Path | None, where: str) -> str | list[Any] | None:
+        """A row's prompt with the images and the question. `file` is the row, if that is in a folder."""
+        own = [file] if file and _is_image(file.name) else []
+        if isinstance(prompt, list) and self.images:
+            raise UsageError(f"{where} is a list of messages, where --image has no place: give it text.")
+        if isinstance(prompt, list) or not (prompt or own):
+            return prompt
+        text = "\n\n".join(filter(None, [prompt, self.question]))
+        images = [*self.images, *own]
+        if images and text:
+            return [*images, text]
+        return images or text
+
+
+def has_images(path: str) -> bool:
+    return os.path.isdir(path) and any(map(_is_image, _walk(path)))
 
 
 def digest_of(prompt: Any) -> str:
-    return hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:12]
+    """Stored results hold this, so it may never change. An image counts by its bytes."""
+    return hashlib.sha256(json.dumps(prompt, sort_keys=True, default=_file_digest).encode()).hexdigest()[:12]
+
+
+def _file_digest(path: Path) -> dict[str, str | None]:
+    try:
+        with path.open("rb") as file:
+            return {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    except OSError:  # The model will fail its row, with the reason.
+        return {"sha256": None}
+
+
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGES)
 
 
 def _label(key: str) -> str:

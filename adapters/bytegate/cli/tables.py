@@ -96,11 +96,11 @@ def read_table(
         except csv.Error as error:
             _refuse(path, first, str(error), f"{_HOW_TO_QUOTE}, or add --unquoted if quotes are only text")
         last += reader.line_num - 1
-        if first == start + 1:
-            continue
         if last > first and quoted is None and _could_be_rows(cells, separator, len(names), is_padded):
             fault = f"a quote opens here and closes in line {last}, so these lines are one row or several"
             _refuse(path, first, fault, "Add --quoted for one, or --unquoted for several")
+        if first == start + 1:
+            continue
         if _folded(cells) == header:  # Joined files keep their headers, and their orders of columns.
             names = [cell.strip() for cell in cells]
             note(f"{path}, line {first}: the header comes again, and is left out.")
