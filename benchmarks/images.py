@@ -36,7 +36,14 @@ def record(*keys):
 def contenders(edge, threads):
     """Functions from a scan, a question and a schema to a dict, which is empty if the answer was cut off."""
     folder = cached_vision_model(edge=edge)
-    command = [shutil.which("llama-server") or built(), "--offline", "--threads", threads, "--ctx-size", N_CTX]
+    command = [
+        shutil.which("llama-server") or built(),
+        "--offline",
+        "--threads",
+        threads,
+        "--ctx-size",
+        N_CTX,
+    ]
     command += ["--model", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf"]
 
     def ours(scan, question, schema):
@@ -48,9 +55,15 @@ def contenders(edge, threads):
     def theirs(scan, question, schema):
         image = {"url": f"data:image/jpeg;base64,{base64.b64encode(scan.read_bytes()).decode()}"}
         content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
-        body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": MAX_TOKENS}
+        body = {
+            "messages": [{"role": "user", "content": content}],
+            "temperature": 0,
+            "max_tokens": MAX_TOKENS,
+        }
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = Request(
+            f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urlopen(request) as response:
             [choice] = json.load(response)["choices"]
         return json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
@@ -61,7 +74,11 @@ def contenders(edge, threads):
 
 
 def labels():
-    return {case["id"]: case["expected"] for part in ("tune", "report") for case in answers("receipts", part, 10**6)}
+    return {
+        case["id"]: case["expected"]
+        for part in ("tune", "report")
+        for case in answers("receipts", part, 10**6)
+    }
 
 
 def is_right(key, value, label):

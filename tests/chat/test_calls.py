@@ -194,7 +194,8 @@ def test_a_deferred_check_points_at_its_value_and_holds_the_stream_there(syntax)
         matcher.advance(token)
     assert not matcher.allows(ids[len(matcher.tokens)])
     text = chat.vocab.decode_bytes(ids, special=True)
-    assert text.index(b"code") < matcher.settled <= matcher.violation.start <= text.index(b"XY")
+    violation = matcher.violation_in([ids[len(matcher.tokens)]])
+    assert text.index(b"code") < matcher.settled <= violation.start <= text.index(b"XY")
 
 
 @every_kind

@@ -4,10 +4,10 @@ import pytest
 
 from bytegate import ChatFormat, Reply, ToolCall
 from chat_formats import called, tokens, tool
-from support import byte_vocab
-from templates import FOLDER, TOOLS, accepts, faults, format_for, rendered
+from support import byte_vocab, chat_templates
+from templates import TOOLS, accepts, faults, format_for, rendered
 
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja")) or ["none"]
+NAMES = chat_templates()
 TOOL = [tool("f", ["s"], s="string", b="boolean")]
 JSON = '{"b": true, "s": "x"}'
 DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
@@ -67,10 +67,10 @@ def load(corpus):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_that_renders_calls_works_natively(load, name):
     chat = load(name)
-    # MiroThinker's macros read their caller's variables, which Jinja does not allow.
-    has_syntax = "tool_calls" in chat.template or name.startswith("LFM2")
-    assert (chat.tool_format == "native") == (has_syntax and name != "MiroThinker")
-    assert chat.tool_format == "fallback" or faults(chat, walks=1) == []
+    # MiroThinker's macros read their caller's variables, which Jinja does not allow. M3 nests XML.
+    has_syntax = "tool_calls" in chat.template or name.startswith(("LFM2", "ibm-granite"))
+    assert (chat.tool_format == "native") == (has_syntax and name not in ("MiroThinker", "MiniMax-M3"))
+    assert chat.tool_format == "fallback" or faults(chat, walks=3) == []
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from bytegate import PromptTooLong, UsageError
 from chat_formats import JSON_CALL, SOURCES, chat_format, template, tool
-from templates import FOLDER, TOOLS, format_for
+from support import chat_templates
+from templates import TOOLS, format_for
 
 # The rules of Gemma's and Mistral's templates together.
 RULES = """
@@ -86,9 +87,9 @@ def test_a_strict_template_gets_a_form_that_it_takes(name, history):
     assert [*found] == sorted(words(HISTORIES[history]))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.jinja")) or ["none"])
+@pytest.mark.parametrize("name", chat_templates())
 def test_no_published_template_refuses_or_drops_a_message(corpus, name):
-    chat = format_for((corpus / "templates" / name).read_text())
+    chat = format_for((corpus / "templates" / f"{name}.jinja").read_text())
     for label, messages in HISTORIES.items():
         assert set(words(shown(chat, messages, tools=TOOLS))) == set(words(messages)), label
 

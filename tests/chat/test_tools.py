@@ -180,15 +180,15 @@ INTEGER, NOWHERE = {"type": "integer"}, {"$ref": "#/$defs/Gone"}
         ),
     ],
 )
-def test_a_slip_is_read_by_its_evident_meaning(sloppy, allowed, refused):
+def test_a_mistake_is_read_by_its_evident_meaning(sloppy, allowed, refused):
     [read] = as_tools([{"name": "f", "inputSchema": sloppy}])
     assert [text for text in allowed + refused if accepts(read.json, text)] == allowed
-    assert read.slips
-    assert not as_tools([read.declared])[0].slips
+    assert read.corrections
+    assert not as_tools([read.declared])[0].corrections
 
 
 @pytest.mark.parametrize("sloppy", [{"type": "Invoice"}, {"minimum": "few"}, 7])
-def test_a_slip_without_an_evident_meaning_is_refused(sloppy):
+def test_a_mistake_without_an_evident_meaning_is_refused(sloppy):
     with pytest.raises(ConstraintError, match="f#/properties/a"):
         as_tools([{"name": "f", "inputSchema": having(sloppy)}])
 
@@ -198,7 +198,7 @@ def test_a_sound_schema_is_left_as_it_is():
     schema = having({"const": None, "default": {"required": None}, "max_results": "5"}, required=["type"])
     schema["properties"] |= {name: {"type": ["string", "null"], "enum": ["", None]} for name in names}
     [read] = as_tools([{"name": "f", "parameters": schema}])
-    assert (read.declared["parameters"], read.slips) == (schema, ())
+    assert (read.declared["parameters"], read.corrections) == (schema, ())
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)

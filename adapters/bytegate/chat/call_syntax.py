@@ -28,8 +28,8 @@ from bytegate.chat.template import CallStyle
 from bytegate_grammars.constraint import Markers
 from bytegate_grammars.errors import ConstraintError, GenerationError, VocabularyError
 from bytegate_grammars.toolcalls import marked_text
-from bytegate_grammars.toolcalls.collector import Collector
 from bytegate_grammars.toolcalls.marked_text import ID, NAME, TAG
+from bytegate_grammars.toolcalls.parser import Collector
 from bytegate_grammars.toolcalls.reply_constraint import ReplyConstraint
 from bytegate_grammars.toolcalls.syntax import Calls, Fields, Notation, ReplySpec, fallback
 from bytegate_grammars.toolcalls.tools import as_tools

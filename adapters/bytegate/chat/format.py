@@ -30,7 +30,6 @@ from bytegate_grammars.errors import (
     VocabularyError,
     blaming,
 )
-from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.toolcalls.marked_text import NAME, TAG, spelled
 from bytegate_grammars.toolcalls.reply import Delta, Reader, Reply, to_json
 from bytegate_grammars.toolcalls.syntax import ReplySpec
@@ -311,9 +310,7 @@ def _spec(
 @blaming("output")
 def _own_tags(probe: Probe, output: Constraint[Any] | None) -> tuple[str, ...]:
     """The tags of the template's reasoning that `output` writes itself, if the closing one is among them."""
-    if output is None or output.labels or isinstance(output, JsonConstraint):
-        return ()
-    if not (thinking := probe.frame.thinking):
+    if output is None or output.labels or output.is_json or not (thinking := probe.frame.thinking):
         return ()
 
     def is_named(text: str) -> bool:
@@ -397,7 +394,7 @@ class SpecReader:
     def __init__(
         self, table: Table, spec: ReplySpec, seed: Sequence[int], taken: Container[str] = ()
     ) -> None:
-        from bytegate_grammars.toolcalls.collector import Collector  # A plain answer needs none.
+        from bytegate_grammars.toolcalls.parser import Collector  # A plain answer needs none.
 
         self._table, self._seed, self._taken = table, seed, taken
         self._collector = Collector(spec, self._call_id)

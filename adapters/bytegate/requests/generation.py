@@ -22,7 +22,6 @@ from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, Option, Repeating, Truncated
 from bytegate_grammars.escaping import excerpt
 from bytegate_grammars.quotes import Quoting
-from bytegate_grammars.schema import JsonConstraint
 
 T = TypeVar("T")
 
@@ -171,7 +170,7 @@ class Generation(Stream[Chunk[Any]]):
         odds = self._transcript.probabilities if reason == "stop" else None
         written = Written(
             [pieces[step.token] for step in steps],
-            isinstance(output, JsonConstraint),
+            output.is_json,
             quoting.spans(reply.text) if quoting else {},
             {"[]": math.prod(1 - each for each in odds.values())} | odds if odds else {},
         )

@@ -13,17 +13,13 @@ from bytegate.chat.messages import Message, as_messages, is_content, read_messag
 from bytegate.chat.wording import NO_TEXT, example_turns, tag_phrasing, tags_of
 from bytegate.decoding.policies import Policy
 from bytegate.decoding.policies.backtracking import Backtracking
-from bytegate.decoding.policies.calls import CallOrAnswer, NewCall, UnknownTool
-from bytegate.decoding.policies.closing import Closing
 from bytegate.decoding.policies.healing import Healing
 from bytegate.decoding.policies.logprobs import Logprobs
 from bytegate.decoding.policies.overruling import Overruling
-from bytegate.decoding.policies.quoted import StandardSpelling
 from bytegate.decoding.policies.repair import Repairing
 from bytegate.decoding.policies.repetition import Repetition
 from bytegate.decoding.policies.scoring import Scoring, ScoringAfterReasoning, option_trees
 from bytegate.decoding.policies.speculation import History, Speculation
-from bytegate.decoding.policies.tags import Baseline, TagScoring, TagScoringAfterReasoning
 from bytegate.decoding.runtime import common_length
 from bytegate.decoding.scheduler import Scheduler
 from bytegate.decoding.transcript import Transcript
@@ -37,7 +33,7 @@ from bytegate.vocab.table import Table
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import Option, PromptTooLong, UsageError, blaming
-from bytegate_grammars.quotes import Quoting, Source, needs_source
+from bytegate_grammars.quotes import Quoting, Source
 from bytegate_grammars.quotes.values import QuotedValues
 from bytegate_grammars.schema import JsonConstraint, TagSet
 from bytegate_grammars.types import as_constraint
@@ -122,7 +118,7 @@ class _Quotes:
         return Source(self._default() if self._given is None else self._given)
 
     def bound(self, constraint: Constraint[Any]) -> Constraint[Any]:
-        if self.output is not self.unbound or needs_source(constraint.grammar_for(self._vocab.table)):
+        if self.output is not self.unbound or constraint.needs_source:
             return Quoting(constraint, self._source, self.output)
         return constraint
 
@@ -193,12 +189,16 @@ class Preparer:
     def _policies(
         self, turn: Turn, constraint: Constraint[Any], quotes: _Quotes, votes: Mapping[str, float]
     ) -> Iterator[PolicyMaker]:
-        """The policies of one request, in the order in which they are heard. A new one gets its line here."""
+        """The policies of one request, in the order in which they are heard. A new one gets its line here.
+
+        Those that few requests have are imported here, so that the others do not wait for them.
+        """
         options = self._options
         yield from self._scoring(turn, votes)
         if turn.ends_inside_reply:
             yield Healing
-        yield from _call_policies(turn, quotes.matcher)
+        if turn.answer or turn.earlier_calls or turn.optional_calls:
+            yield from _call_policies(turn, quotes.matcher)
         yield Backtracking
         if options.get("repair", True):
             yield Repairing
@@ -206,10 +206,14 @@ class Preparer:
         if not (options.get("allow_repeats") or options.get("max_tokens")):
             yield Repetition
         if options.get("on_limit") == "close":
+            from bytegate.decoding.policies.closing import Closing
+
             yield Closing
         if self._top_logprobs is not None:
             yield Logprobs
         if isinstance(constraint, Quoting):
+            from bytegate.decoding.policies.quoted import StandardSpelling
+
             yield partial(StandardSpelling, quoting=constraint)
         if self._backend.scheduler.costs:
             # Outputs of one type share a history, whatever their sources.
@@ -238,6 +242,8 @@ class Preparer:
         return (*output.labels,) if output and self._may_score else ()
 
     def _tag_scoring(self, turn: Turn, tags: TagSet) -> PolicyMaker:
+        from bytegate.decoding.policies.tags import Baseline, TagScoring, TagScoringAfterReasoning
+
         trees = self._backend.option_trees
         if turn.output is not turn.constraint:
             return partial(TagScoringAfterReasoning, tags=tags, trees=trees, heals=False)
@@ -329,6 +335,8 @@ class Preparer:
 
 def _call_policies(turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher]) -> Iterator[PolicyMaker]:
     """For a turn in which the model may call tools."""
+    from bytegate.decoding.policies.calls import CallOrAnswer, NewCall, UnknownTool
+
     if turn.answer and turn.without_output:
         reader, answer = turn.without_output.reader, partial(matcher_for, turn.answer.constraint)
         yield partial(CallOrAnswer, reader=reader, prompt=turn.answer.prompt, matcher=answer)
