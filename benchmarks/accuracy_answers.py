@@ -15,7 +15,7 @@ from statistics import mean
 from typing import Literal
 
 import bytegate
-from bytegate.labelled.scores import Score
+from bytegate.labelled.evaluation import Score
 from timing import print_table
 from workloads import FAMILIES, answers, family_gguf
 

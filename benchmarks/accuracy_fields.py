@@ -13,13 +13,14 @@ import dateutil.parser
 
 import bytegate
 from accuracy_answers import CHOICES, CLASSIFY, EXTRACT, INTENTS
-from bytegate.labelled.scores import Score
+from bytegate.labelled.evaluation import Score
 from timing import print_table
 from workloads import FAMILIES, answers, family_gguf
 
-FIELDS = ["slots", "records", "receipts", "entities", "tags"]
+FIELDS = ["slots", "optional", "records", "receipts", "entities", "tags"]
 INSTRUCTIONS = {
     "slots": EXTRACT,
+    "optional": EXTRACT,  # The slots again, with keys that default to null.
     "records": EXTRACT,
     "receipts": "Extract the fields from the receipt.",
     "entities": "List the named entities of the text, in order.",
@@ -38,6 +39,9 @@ def record(**properties):
 def output_of(kind, cases):
     """For the cases of one task."""
     first = cases[0]
+    if kind == "optional":
+        parts = output_of("slots", cases)["properties"].items()
+        return record(**{key: part | {"default": None} for key, part in parts}) | {"required": []}
     if kind in ("slots", "records"):
         parts = first["schema"]["properties"].items()
         return record(**{key: part if "enum" in part else part | {"format": "quote"} for key, part in parts})
@@ -66,6 +70,7 @@ def label_of(kind, case):
 
 
 def halves(kind):
+    kind = "slots" if kind == "optional" else kind
     name = kind if kind in FIELDS else "choices" if kind in CHOICES else "labels"
     both = (answers(name, part, 10**6) for part in ("tune", "report"))
     return [[case for case in half if kind in (name, case["task"])] for half in both]
@@ -104,7 +109,16 @@ def table_rows(model, given):
             found = list(reports(model, kind, k, given))
             score = Score(answer for report in found for answer in report.overall.answers)
             texts, how = sum(len(report.rows) for report in found), k and (k if kind in FIELDS else "votes")
-            yield [kind, texts, how, f"{score.accuracy:.0%}", figure(score.f1), figure(score.auroc)]
+            tokens = mean(each.usage.total_tokens for report in found for each in report.results)
+            yield [
+                kind,
+                texts,
+                how,
+                f"{score.accuracy:.0%}",
+                figure(score.f1),
+                figure(score.auroc),
+                round(tokens),
+            ]
             for pointer, field in found[0].fields.items() if kind == "receipts" else ():
                 yield [pointer, texts, how, f"{field.accuracy:.0%}", figure(field.f1), figure(field.auroc)]
             if kind not in FIELDS:
@@ -121,14 +135,14 @@ def main():
     parser.add_argument("--kinds", nargs="+", default=[*FIELDS, *CHOICES, *INTENTS])
     parser.add_argument("--part", choices=["tune", "report"], default="report")
     parser.add_argument("--size", type=int, default=24, help="texts of each kind")
-    parser.add_argument("--labelled", type=int, default=80, help="rows of each task")
+    parser.add_argument("--labelled", type=int, default=100, help="rows of each task")
     parser.add_argument("--k", type=int, nargs="+", help="examples: by default 0 and 4, or 1 for receipts")
     parser.add_argument("--mistakes", action="store_true", help="print each report too")
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     for family in given.models:
         with bytegate.load(family_gguf(family), n_ctx=8192, n_threads=given.threads) as model:
-            header = ["Kind", "Texts", "Nearest rows", "Fields right", "F1", "AUROC"]
+            header = ["Kind", "Texts", "Nearest rows", "Fields right", "F1", "AUROC", "Tokens"]
             print_table(family, header, table_rows(model, given))
 
 

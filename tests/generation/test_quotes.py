@@ -152,6 +152,7 @@ TYPOGRAPHY = [
     ("He said “no” twice.", 'said "no" twice', "said “no” twice"),
     ("From 1990–1995 or so…", "1990-1995 or so...", "1990–1995 or so…"),
     ("Ask Jose\u0301 Lo\u0301pez.", "José López", "Jose\u0301 Lo\u0301pez"),
+    ("From Łódź to Tromsø.", "Lodz to Tromso", "Łódź to Tromsø"),
     ("在东京\n大学读书", "东京大学", "东京\n大学"),
 ]
 
@@ -210,6 +211,11 @@ def test_a_number_or_a_name_may_be_attached_to_more(source, quote):
     assert accepts(bytegate.json_schema(Quote, source=source), json.dumps(quote, ensure_ascii=False))
 
 
+class Priced(BaseModel):
+    name: Quote
+    price: Annotated[float, Quoted()]
+
+
 class Line(BaseModel):
     quantity: Quote
     name: Quote
@@ -224,7 +230,17 @@ class Line(BaseModel):
         (".5 mg (.5 mg) or [5 mg]", Quote, "5 mg"),
         ("-5, (-5), 5’000 or [5]", Quote, "5"),
         ("-$250 or 250 million or [250]", Annotated[int, Quoted()], 250),
-        ("Tea 2 [100.00]\nTotal 100.00", Annotated[float, Quoted()], 100.0),
+        ("[Tea] 2 [100.00]\nTotal 100.00", Priced, {"name": "Tea", "price": 100.0}),
+        ("1 250, 1\u202f250.50, 250 000 or [250]", Quote, "250"),
+        ("1 250 or [1]", Annotated[int, Quoted()], 1),
+        ("1 250.50 or [250.50]", Quote, "250.50"),
+        ("In 2021 [250], then 250", Quote, "250"),
+        ("PARIS HILTON flew to [PARIS].", Quote, "PARIS"),
+        ("Ana McDonald met [Ana].", Quote, "Ana"),
+        ("Ask Paris\xa0Hilton, or Paris\nHilton, in [Paris].", Quote, "Paris"),
+        ("Ask Paris\r\n  Hilton at the [Hilton].", Quote, "Hilton"),
+        ("Name: [Ana]\nCity: Faro, says Ana", Quote, "Ana"),
+        ("hyper-\ntension and [tension]", Quote, "tension"),
         ("Paris Hilton flew to [Paris].", Quote, "Paris"),
         ("Ana Lopez met Mary-Lopez and [Lopez].", Quote, "Lopez"),
         ("Then [Ana] left, and [Ana] came.", list[Quote], ["Ana", "Ana"]),
@@ -263,8 +279,7 @@ def test_places_that_differ_in_typography_are_places_of_one_text(vocab, marked, 
     assert [field.span for field in result.fields.values()] == spans
     assert result.value == [source[slice(*span)] for span in spans]
     assert "".join(chunk.text for chunk in chunks) == result.text
-    if len(written) == len(spans):  # Otherwise the list was ended for the model.
-        assert all(field.confidence > 0.99 for field in result.fields.values())
+    assert all(field.confidence > 0.99 for field in result.fields.values())
 
 
 class Receipt(BaseModel):

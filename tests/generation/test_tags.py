@@ -27,14 +27,16 @@ def reader(vocab, liking=None):
 
     def score(ids):
         asked, reply = vocab.decode(ids, special=True).rsplit("assistant\n", 1)
-        begun = reply.rpartition('"')[2] if reply.count('"') % 2 else None
-        left = [tag for tag in re.findall(r"\*(\w+)\*", asked) if f'"{tag}"' not in reply] or ["none"]
+        begun = reply.rpartition(":")[2]
+        named = re.findall(r": (\w+)\.", reply)
+        left = [tag for tag in re.findall(r"\*(\w+)\*", asked) if tag not in named] or ["none"]
         logits = np.zeros(len(vocab))
-        for tag, logit in ({} if '".' in reply else liking or {}).items():
-            logits[vocab.encode(tag)[0]] = logit
-        for tag in left if begun is not None else ():
-            if tag.startswith(begun):
-                logits[vocab.encode(tag.removeprefix(begun) or '"')[0]] += 20
+        for tag in left:
+            if f" {tag}".startswith(begun):
+                logits[vocab.encode(f" {tag}".removeprefix(begun) or ".")[0]] += 20
+        for tag, logit in (liking or {}).items():
+            if not named and f" {tag}".startswith(begun) and begun == " ":
+                logits[vocab.encode(tag)[0]] += logit
         return logits
 
     return scripted_model(score, vocab, vocab.chat_template)
@@ -81,6 +83,22 @@ def test_other_spellings_of_a_set_of_tags(vocab):
     numbers = writing("[12, 1]", vocab).generate("Hi", set[Literal[1, 12, 3]])
     assert numbers.value == {1, 12} and numbers.probabilities[3] < 0.01
     assert saying('["gym"]').generate("Hi", list[Literal[*NAMES]]).probabilities is None
+
+
+def test_tags_that_could_be_named_alike_are_told_apart(vocab):
+    names = ["", '""', "a,b", '"a,b"', "none", "none of these"]
+    assert random_model(0, vocab).generate("Hi", set[Literal[*names]]).probabilities.keys() == {*names}
+
+
+def test_a_branch_of_tags_that_cannot_win_is_not_read(vocab):
+    def tokens_read(**options):
+        model = reader(vocab)
+        model("Yo", Tags)  # It measures the likings.
+        before = len(model.runtime.passes)
+        assert model("Hi", Tags, **options) == set()
+        return len(model.runtime.passes) - before
+
+    assert tokens_read() == 1 < tokens_read(logprobs=True)
 
 
 @pytest.mark.parametrize("seed", range(6))

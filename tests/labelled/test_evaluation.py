@@ -1,4 +1,5 @@
 import datetime
+import json
 import random
 from decimal import Decimal
 from xml.etree import ElementTree
@@ -8,7 +9,7 @@ import pytest
 from pydantic import AliasChoices, BaseModel, Field, SecretStr
 
 import bytegate
-from bytegate.labelled.scores import Answer, Score
+from bytegate.labelled.evaluation import Answer, Score
 from bytegate.requests.results import Failure
 from scripted import saying
 
@@ -62,6 +63,14 @@ def test_each_field_counts_what_is_right_missed_and_invented():
         (str, "Acme Holdings fibre", "Acme\nHoldings\xa0ﬁbre", True),
         (str, "Acme", "ACME", False),
         (str, "102", "10²", False),
+        (str, 'O\'Neil said "no", 1-2', "O’Neil said “no”, 1–2", True),
+        (str, "5'", '5"', False),
+        (str, "hypertension", "hyper-\ntension", True),
+        (str, "hypertension", "hyper\xadtension", True),
+        (list[str], ["well-known", "an-\r\n  other"], ["well-\nknown", "another"], True),
+        (str, "well- known", "well-\nknown", True),
+        (str, "resign", "re-sign", False),
+        (str, "1213", "12-\n13", False),
         (Decimal, 9.1, Decimal("9.10"), True),
         (datetime.date, "2024-01-31", datetime.date(2024, 1, 31), True),
         (int | bool, 1, True, False),
@@ -80,6 +89,28 @@ def test_each_field_counts_what_is_right_missed_and_invented():
 )
 def test_values_that_say_the_same_are_right(output, label, found, is_right):
     assert report_of(output, (label, found)).fields[""].accuracy == is_right
+
+
+@pytest.mark.parametrize(("label", "is_right"), [("The fee rose", True), ("The fee", False)])
+def test_a_quotes_label_may_differ_from_its_source_as_an_example_may(label, is_right):
+    report = saying('"The **fee** rose"').evaluate([("The **fee** rose today.", label)], bytegate.Quote)
+    assert report.overall.accuracy == is_right
+
+
+def test_a_field_that_a_dump_excludes_is_scored_and_stays_out_of_the_table():
+    class Pet(BaseModel):
+        kind: str = Field(exclude=True)
+
+    class Owner(BaseModel):
+        age: int = Field(exclude=True)
+        name: str
+        pets: list[Pet]
+
+    label = {"age": 3, "name": "Ana", "pets": [{"kind": "cat"}]}
+    rows = [("a", label), ("b", label | {"age": 4}), ("c", label | {"pets": [{"kind": "dog"}]})]
+    report = saying(json.dumps(label)).evaluate(rows, Owner)
+    assert [each[:2] for each in report.mistakes] == [(1, "/age"), (2, "/pets")]
+    assert report.mistakes[0].confidence and "age" not in bytegate.table(report.results)[0]
 
 
 def test_secrets_are_compared_and_never_shown():
@@ -148,6 +179,15 @@ def test_a_row_is_never_its_own_example(examples):
     assert shown == [[0, 1], [0, 1], [2, 0]]
 
 
+def test_a_row_may_have_messages_and_is_still_not_its_own_example():
+    rows = [([{"role": "user", "content": text}], value) for text, value in ROWS]
+    report = saying('{"name": "Bo"}').evaluate(rows, Person, examples=ROWS[1:])
+    assert [each.row for each in report.mistakes] == [0, 1]
+    assert ['"Bo"' in result.prompt_text for result in report.results] == [True, True, False]
+    with pytest.raises(bytegate.UsageError, match=r"rows\[0\] has an image or messages"):
+        bytegate.nearest(rows)
+
+
 def test_a_row_never_votes_for_itself():
     rows = [(word, "ab"[index % 2]) for index, word in enumerate(["lamp", "desk", "book", "coat"] * 3)]
     report = saying("c").evaluate(rows, bytegate.choice([*"abc"]), examples=bytegate.nearest(rows))
@@ -162,7 +202,7 @@ def test_a_row_never_votes_for_itself():
         (ROWS, {"examples": [("Eve", 9)]}, r"examples\[0\] has a value"),
     ],
 )
-def test_a_slip_in_the_labels_is_an_error_and_no_score(rows, options, said):
+def test_a_fault_in_the_labels_is_an_error_and_no_score(rows, options, said):
     model = saying("{}")
     with pytest.raises(bytegate.UsageError, match=said):
         model.evaluate(rows, Person, **options)

@@ -9,7 +9,6 @@ import pytest
 from pydantic import BaseModel
 
 import bytegate
-from bytegate.labelled.similarity import Index
 from scripted import saying, scripted_model
 
 
@@ -40,6 +39,8 @@ def undecided():
         (["the card was lost", "the card was declined", "the bill"], "LOST\nCARD"),
         (["我的卡丢了", "明天天气怎么样"], "卡丢了怎么办"),
         (["Где моя посылка", "Верните деньги"], "посылки нет"),
+        (["Łódź", "Lode", "Lodi"], "Lodz"),
+        (["Tromso", "Trøm", "Tromsa"], "TROMSØ"),
         (["a", "", "b \udcff"], "a"),
     ],
 )
@@ -48,12 +49,11 @@ def test_the_most_similar_row_is_found_in_any_script(texts, text):
     assert bytegate.nearest(rows, 1).rows_for(text, None) == rows[-1:]
 
 
-def test_similarity_is_a_cosine_and_many_long_rows_still_find_themselves():
+def test_many_long_rows_still_find_themselves():
     dice = random.Random(0)
     words = ["".join(dice.choices("abcdefgh", k=5)) for _ in range(300)]
-    texts = [" ".join(dice.choices(words, k=100)) for _ in range(2000)]
-    assert Index(texts[:5]).similarities(texts[3])[3] == pytest.approx(1)
-    assert Index(texts).similarities(texts[1234][20:]).argmax() == 1234
+    rows = [(" ".join(dice.choices(words, k=100)), str(index)) for index in range(2000)]
+    assert bytegate.nearest(rows, 1).rows_for(rows[1234][0][20:], None) == [rows[1234]]
 
 
 def test_each_prompt_reads_its_own_rows_with_the_nearest_last():

@@ -1,14 +1,16 @@
 """All the words that bytegate adds to a prompt. `describe=False` leaves out those that ask for an output."""
 
+import json
 import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bytegate.chat.messages import Message
+from bytegate.chat.messages import Message, is_content
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import FREE_TEXT, Constraint
 from bytegate_grammars.errors import GenerationError, Option, UsageError
+from bytegate_grammars.escaping import bare_labels
 from bytegate_grammars.quotes import example_answer
 from bytegate_grammars.schema import JsonConstraint, TagSet
 
@@ -17,8 +19,9 @@ _KEY = '{"answer": '
 _LABELS, _BEST_LABEL = "Choose from these labels: {}", "The best label for this is "
 _YES_OR_NO, _THE_ANSWER = "Answer {}.", "The answer is "
 _ANSWER = "Answer: "
-_TAGS = "Choose all the labels that apply: {}"
-_ANOTHER_LABEL, _NO_LABEL = ". If another label applies, it is ", ("none", "none of these")
+# Tags are scored as the request lists them, without quotation marks: small models then copy them better.
+_TAGS, _BEST_TAG = "Choose all the labels that apply: {}", "The best label for this is:"
+_ANOTHER_TAG = ". If another label applies, it is:"
 NO_TEXT = "N/A"  # It has no tag, so it shows which tags a model likes anyway.
 
 # For a template that has no place for tools, for calls or for results.
@@ -44,7 +47,7 @@ NO_RESULT, NO_REPLY = "The call has no result.", "OK."
 
 RESULT_CUT = "\n[Cut here: this is the first {kept:,} of {whole:,} characters.]"
 
-_DOCUMENT = 1_000  # Characters. A longer text comes first, so that several questions about it share it.
+_DOCUMENT = 1_000  # Characters. A longer text, or an image, comes first, so that questions share it.
 _NUMBER_OR_WORD_OF_JSON = re.compile(r"-?\d[\d.eE+-]*|true|false|null")
 
 
@@ -59,24 +62,28 @@ def sketch_of(output: Constraint[Any], n_ctx: int | None) -> Wording:
 
 
 def with_lead_in(output: Constraint[Any], n_ctx: int | None) -> Wording | None:
-    """For a value with no key before it. None for any other.
+    """The wording for an output with no key before it, such as a label or a number. None for any other.
 
     A model opens its reply with a sentence, so without a lead-in the first allowed token is mere chance.
     """
-    is_json, labels, room = isinstance(output, JsonConstraint), [*output.labels], _room(n_ctx)
+    is_json, room = isinstance(output, JsonConstraint), _room(n_ctx)
     if is_json and output.shape == "boolean":  # Asked for JSON, small models turn their own no into true.
         return Wording(lead_in=_ANSWER)
-    if (tags := tags_of(output)) and all(text.startswith('"') for text in tags.members):
-        return Wording(_TAGS.format(tags.listing(_no_label(tags), room)), _BEST_LABEL)
-    if len(labels) > 1 and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, labels)):
-        quote, listing = "" if is_json else '"', output.listing(room)
-        if {label.strip('"').lower() for label in labels} == {"yes", "no"}:
-            return Wording(_YES_OR_NO.format(str(listing).replace(", ", " or ")), _THE_ANSWER + quote)
-        return Wording(_LABELS.format(listing) if listing else "", _BEST_LABEL + quote)
-    if len(labels) > 1 or (isinstance(output, JsonConstraint) and output.is_scalar):
+    tags = tags_of(output)
+    if tags and all(text.startswith('"') for text in tags.members):
+        return Wording(_TAGS.format(tags.listing(_no_tag(tags), room)), _BEST_TAG)
+    is_choice = len(output.labels) > 1
+    if is_choice and not all(map(_NUMBER_OR_WORD_OF_JSON.fullmatch, output.labels)):
+        quote, listing = "" if is_json else '"', output.listing(room) or ""
+        if {label.strip('"').lower() for label in output.labels} == {"yes", "no"}:
+            return Wording(_YES_OR_NO.format(listing.replace(", ", " or ")), _THE_ANSWER + quote)
+        return Wording(listing and _LABELS.format(listing), _BEST_LABEL + quote)
+    if is_choice or (isinstance(output, JsonConstraint) and output.is_scalar):
         sketch = output.sketch(room)
         return Wording(_FORM.format(f"{_KEY}{sketch}}}"), _KEY) if sketch else None
-    return None if is_json or not output.shape else sketch_of(output, n_ctx)._replace(lead_in=_ANSWER)
+    if is_json or not output.shape:
+        return None
+    return sketch_of(output, n_ctx)._replace(lead_in=_ANSWER)
 
 
 def tags_of(output: Constraint[Any] | None) -> TagSet | None:
@@ -84,57 +91,63 @@ def tags_of(output: Constraint[Any] | None) -> TagSet | None:
 
 
 def tag_phrasing(tags: TagSet, before: Sequence[str], tag: str | None) -> str:
-    """How the reply goes on from its lead-in with these tags, and then one more or none."""
-    return _ANOTHER_LABEL.join([*before, tag or f'"{_no_label(tags)}"']).removesuffix('"')
+    """How the reply goes on from its lead-in with the tags `before`, and then with one more or with none."""
+    names = [*map(_tag_name, before), _tag_name(tag) if tag else _no_tag(tags)]
+    return _ANOTHER_TAG.join(f" {name}" for name in names)
 
 
-def _no_label(tags: TagSet) -> str:
-    return _NO_LABEL[f'"{_NO_LABEL[0]}"' in map(str.lower, tags.members)]
+def _tag_name(text: str) -> str:
+    """From a tag's JSON. One with a quotation mark stays JSON, so that no two tags are named alike."""
+    label = json.loads(text)
+    return text if '"' in label else bare_labels([label])[0]
+
+
+def _no_tag(tags: TagSet) -> str:
+    """Words for having no tag that are no tag themselves."""
+    words, taken = "none", {text.lower() for text in tags.members}
+    while f'"{words}"' in taken:
+        words += " of these"
+    return words
 
 
 def with_request(messages: list[Message], request: str) -> list[Message]:
     """The conversation with our request at the user's last words, or else in the system message."""
-    index = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), None)
     if not request:
         return messages
-    if index is not None:
-        # Before a short text, so that requests for one type share their first tokens.
-        text = messages[index].text
-        is_document = len(text) > max(_DOCUMENT, 2 * len(request))
-        asked = messages[index]._replace(
-            text=f"{text}\n\n{request}" if is_document else f"{request}\n\n{text}"
-        )
-        return [*messages[:index], asked, *messages[index + 1 :]]
+    for index, message in reversed([*enumerate(messages)]):
+        if message.role == "user":
+            # Before a short text, so that requests for one type share their first tokens.
+            is_document = message.images or len(message.text) > max(_DOCUMENT, 2 * len(request))
+            text = f"{message.text}\n\n{request}" if is_document else f"{request}\n\n{message.text}"
+            return [*messages[:index], message._replace(text=text), *messages[index + 1 :]]
     if messages[0].role == "system":
         return [Message("system", f"{messages[0].text}\n\n{request}"), *messages[1:]]
     return [Message("system", request), *messages]
 
 
 def _room(n_ctx: int | None) -> int:
-    """In characters. At two for a token, that leaves half the context."""
+    """The characters that a sketch may take. At two for a token, that leaves half the context."""
     return limits.SKETCH_CHARACTERS if n_ctx is None else n_ctx
 
 
 def example_turns(
-    examples: list[tuple[str, Any]], output: Constraint[Any] | None, n_ctx: int | None, describe: bool
-) -> list[dict[str, str]]:
+    examples: list[tuple[Any, Any]], output: Constraint[Any] | None, n_ctx: int | None, describe: bool
+) -> list[dict[str, Any]]:
     """Earlier turns in which the model gave these values, as the grammar would have it write them.
 
     The sketch comes before them all, so that the last text is asked just as they were.
     """
     request = sketch_of(output, n_ctx).request if output and describe else ""
-    turns = [{"role": "system", "content": request}] * bool(request)
+    turns = [{"role": "system", "content": request}] if request else []
     for index, example in enumerate(examples):
-        if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str)):
-            raise _bad_example(index, f"is {reprlib.repr(example)}: pass a pair of a text and its value.")
-        text, value = example
+        if not (isinstance(example, tuple | list) and len(example) == 2 and is_content(example[0])):
+            fault = f"[{index}] is {reprlib.repr(example)}: pass a pair of a text and its value."
+            raise UsageError([Option("examples"), fault])
+        content, value = example
         try:
-            answer = example_answer(output or FREE_TEXT, text, value)
+            answer = example_answer(output or FREE_TEXT, content if isinstance(content, str) else "", value)
         except (GenerationError, ValueError, TypeError) as error:
-            raise _bad_example(index, f"has a value that the output does not allow. {error}") from None
-        turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+            fault = f"[{index}] has a value that the output does not allow. {error}"
+            raise UsageError([Option("examples"), fault]) from None
+        turns += [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
     return turns
-
-
-def _bad_example(index: int, fault: str) -> UsageError:
-    return UsageError([Option("examples"), f"[{index}] {fault}"])

@@ -1,4 +1,4 @@
-"""Results as the flat rows of a table.
+"""`table` turns results into flat rows.
 
 The value {"name": "Ana", "home": {"city": "Faro"}, "pets": ["cat"]} has the columns `name`, `home.city` and
 `pets`. A list stays whole, and a value that is no object has the one column `value`.
@@ -11,17 +11,18 @@ from typing import Any
 
 from pydantic_core import SchemaSerializer, to_jsonable_python
 
-from bytegate.requests.results import Result
+from bytegate.requests.results import Field, Result
 from bytegate_grammars.json_text import pointer_to
 
 Keys = tuple[str, ...]  # Those that lead to a part of a value.
 REMARKS = ("overruled", "repaired", "error")  # The columns that follow those of the value.
 
+_SEQUENCES = (list, tuple, set, frozenset)
 _ANY = SchemaSerializer({"type": "any"})
 
 
 class Masked(str):
-    """How a secret shows. Only a comparison looks at the `secret`."""
+    """The stars that stand for a secret. Only a comparison looks at the `secret`."""
 
     secret: Any
 
@@ -67,32 +68,31 @@ def flat_row(result: Result[Any], parts: Mapping[Keys, Any], columns: Mapping[Ke
 
 
 def confidence(result: Result[Any], keys: Keys) -> float | None:
-    """Of a part of the value: the lowest of the leaves in it, or that of a null which stands in its place."""
-    own = f"{pointer_to(*_as_written(result, keys))}/"
-    known = (
-        field.confidence
-        for at, field in result.fields.items()
-        if field.confidence is not None and (f"{at}/".startswith(own) or own.startswith(f"{at}/"))
-    )
-    return min(known, default=None)
+    """The confidence of a part of the value, which is the lowest among its leaves."""
+    fields = _fields_in(result, pointer_to(*_as_written(result, keys)))
+    return min((each.confidence for each in fields if each.confidence is not None), default=None)
 
 
 def _as_written(result: Result[Any], keys: Keys) -> Keys:
-    """Pydantic may read a field under one name and dump it under another."""
-    value, written = result.value, list[str]()
+    """The keys that the model wrote for these. Pydantic may read a field under another name than it dumps."""
+    value, path = result.value, list[str]()
     for key in keys:
-        fields = getattr(type(value), "__pydantic_fields__", {})
-        name = next((name for name in fields if (fields[name].serialization_alias or name) == key), None)
-        if name is None:
-            value = value.get(key) if isinstance(value, Mapping) else getattr(value, key, None)
-            written.append(key)
-            continue
-        value, alias = getattr(value, name), fields[name].validation_alias
+        fields = _fields_of(value)
+        name = next((name for name in fields if (fields[name].serialization_alias or name) == key), key)
+        alias = fields[name].validation_alias if name in fields else None
         names = [each for each in (*getattr(alias, "choices", [alias]), name) if isinstance(each, str)]
-        starts = {f"{pointer_to(*written, each)}/": each for each in names} if names != [key] else {}
-        used = (each for start, each in starts.items() for at in result.fields if f"{at}/".startswith(start))
-        written.append(next(used, names[0]))
-    return (*written,)
+        used = (each for each in names if _fields_in(result, pointer_to(*path, each)))
+        path.append(next(used, names[0]) if names[1:] else name)
+        value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+    return (*path,)
+
+
+def _fields_in(result: Result[Any], pointer: str) -> list[Field]:
+    """The leaves at or under a pointer, or the null that stands in its place."""
+    own = f"{pointer}/"
+    return [
+        each for at, each in result.fields.items() if f"{at}/".startswith(own) or own.startswith(f"{at}/")
+    ]
 
 
 def name_columns(parts: Iterable[Keys], taken: Collection[str] = ()) -> dict[Keys, str]:
@@ -111,25 +111,39 @@ def confidence_column(name: str) -> str:
     return f"{name}:confidence"
 
 
-def plain(value: Any) -> Any:
-    """As JSON would have it, but that dates, times and decimals keep their types."""
-    if isinstance(value, str | datetime.date | datetime.time | datetime.timedelta | Decimal):
-        return to_jsonable_python(value) if isinstance(value, str) else value
+def plain(value: Any, with_excluded: bool = False) -> Any:
+    """As JSON would have it, but that dates, times and decimals keep their types.
+
+    `with_excluded`, it has the fields too that Pydantic leaves out of a dump.
+    """
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal):
+        return value
     if (secret := revealed(value)) is not value:
         masked = Masked(value)
         masked.secret = secret
         return masked
     if isinstance(value, Mapping):
-        return {str(to_jsonable_python(key)): plain(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=repr)
+        return {str(to_jsonable_python(key)): plain(member, with_excluded) for key, member in value.items()}
+    if isinstance(value, _SEQUENCES):
+        items = [plain(item, with_excluded) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
     try:
         dumped = _ANY.to_python(value, by_alias=True)
     except TypeError:  # It has a set of models, and Pydantic would make a set of dicts.
-        dumped = value
-    return plain(dumped) if isinstance(dumped, dict | list) else to_jsonable_python(value, by_alias=True)
+        dumped = to_jsonable_python(value, by_alias=True)
+    for name, field in _fields_of(value).items() if with_excluded and isinstance(dumped, dict) else ():
+        key, member = field.serialization_alias or name, getattr(value, name)
+        may_exclude = _fields_of(member) or isinstance(member, (Mapping, *_SEQUENCES))
+        if field.exclude or getattr(field, "exclude_if", None) or (may_exclude and key in dumped):
+            dumped[key] = member
+    if isinstance(dumped, dict | list):
+        return plain(dumped, with_excluded)
+    return to_jsonable_python(value, by_alias=True)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """Those of a Pydantic model or dataclass. Any other value has none."""
+    return getattr(type(value), "__pydantic_fields__", {})
 
 
 def split(values: Iterable[Any]) -> list[dict[Keys, Any]]:

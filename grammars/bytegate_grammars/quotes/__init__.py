@@ -28,7 +28,6 @@ from bytegate_grammars.json_text import (
     with_leaves,
 )
 from bytegate_grammars.quotes.source import Source, Span
-from bytegate_grammars.quotes.spans import choose_spans, choose_variant
 from bytegate_grammars.quotes.values import Choices, QuotedValues, Unsettled
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import QUOTED_KEY
@@ -96,10 +95,12 @@ def example_answer(output: Constraint[Any], text: str, value: Any) -> str:
 class Quoting(Constraint[Any]):
     """A constraint whose quotes come from `source`. In all else it is `inner`."""
 
+    holds_source = True
+
     def __init__(self, inner: Constraint[Any], source: Source, output: Constraint[Any] | None = None) -> None:
         """`output` is the part of `inner` that describes the answer, if that is not all of it."""
         self.inner, self.source, self.deferred, self.shape = inner, source, inner.deferred, inner.shape
-        self.call_openings = inner.call_openings
+        self.call_openings, self.is_json = inner.call_openings, inner.is_json
         output = output or inner
         self._json = output if isinstance(output, JsonConstraint) else None
 
@@ -141,9 +142,8 @@ class Quoting(Constraint[Any]):
         """With each quote as the source has it, where only typography differs."""
 
         def as_in_source(leaf: Leaf, written: str) -> str:
-            if not self._is_quote(leaf.path, written) or self.source.places(quote := json.loads(written)):
-                return written
-            return dump_json(next(iter(self.source.spellings(quote, is_whole=True)), quote))
+            is_quote = self._is_quote(leaf.path, written)
+            return dump_json(self.source.own_text(json.loads(written))) if is_quote else written
 
         text = self.inner.write(value)
         return with_leaves(text, as_in_source) if self.inner is self._json else text
@@ -159,7 +159,7 @@ class Quoting(Constraint[Any]):
 
     def spans(self, answer: str) -> dict[str, Span]:
         """By JSON pointer."""
-        chosen = choose_spans(self.source.text, self._places(answer))
+        chosen = self.source.best_places(self._places(answer))
         return {pointer_to(*path): span for path, span in chosen.items()}
 
     def _places(self, answer: str) -> dict[Path, list[Span]]:
@@ -196,7 +196,7 @@ class Quoting(Constraint[Any]):
         if not self._is_quote(path, written):
             return written
         quote = json.loads(written)
-        own = choose_variant(self.source, quote, lambda own: before.count(dump_json(own).encode()))
+        own = self.source.best_variant(quote, lambda own: before.count(dump_json(own).encode()))
         return written if own == quote else dump_json(own)
 
     def is_used_up(self, item: OpenValue, text: Rope, end: int) -> bool:

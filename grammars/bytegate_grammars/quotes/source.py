@@ -1,17 +1,21 @@
-"""A text to quote from: where a quote stands in it, and how it prints what was written in plain type.
+"""A `Source` is a text to quote from. It finds where a quote stands, whatever its typography.
 
-The source "cystic ﬁbrosis" has "cystic fibrosis", and "hyper-⏎tension" has "hypertension".
+The source "cystic ﬁbrosis" has "cystic fibrosis", and "hyper-⏎tension" has "hypertension". Of several places
+it chooses the best: in "Paris Hilton met Tom in Paris", the quote "Paris" means the last word.
 """
 
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import Option, UsageError
+from bytegate_grammars.json_text import Path
 
 Span = tuple[int, int]
 
@@ -21,10 +25,32 @@ _LETTER = rf"[\w--[\d_{_UNSPACED}{_ATTACHING}]]"
 _UNIT = rf"(?V1)\d+|{_LETTER}+(?:_+{_LETTER}+)*|\X"  # A number, a word, or one character of anything else.
 _SURROGATE = re.compile("[\ud800-\udfff]").search
 
-_PLAIN = dict.fromkeys('"‘’‚‛“”„‟«»‹›′″´ʼ', "'") | dict.fromkeys("‐‑‒–—―−", "-") | {"æ": "ae", "œ": "oe"}
+PLAIN_MARKS = str.maketrans("‘’‚‛‹›´ʼ“”„‟«»‐‑‒–—―−", "'" * 8 + '"' * 6 + "-" * 7)
+# A model that avoids an escape writes a single quotation mark for a double one.
+_PLAIN = dict.fromkeys('"′″', "'") | {"æ": "ae", "œ": "oe", "ı": "i"}
 _UNSPOKEN = "*_`\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"  # Markdown's emphasis, and what has no width.
 _BREAK = r"[-‐][ \t]*+[\r\n]\s*+|\xad\s*+|[\u200b-\u200d\u2060]"  # Inside a word.
-_BROKEN_WORD = re.compile(rf"[^\W\d](?:{_BREAK})[^\W\d]|[ﬀ-ﬆæœĳÆŒĲ\u0300-\u036f]").search
+_BROKEN_WORD = re.compile(rf"[^\W\d](?:{_BREAK})[^\W\d]|[ﬀ-ﬆÀ-ÖØ-öø-ɏḀ-ỿ\u0300-\u036f]").search
+
+_REACH = 40  # Characters around a span that may show it to be part of more. Longer than a word or a number.
+# These two match at an offset that is inside a number or a word.
+_IN_NUMBER = re.compile(r"(?<=\d)[.,:/'’-]\d|(?<=\d[.,:/'’-])\d|(?<=[-−.])(?<![\w.-].)\d").match
+_IN_WORD = re.compile(r"(?<=\w)-?\w|(?<=\w[-'’])\w").match
+_OVER_BREAK = re.compile(rf"[^\W\d]+(?:{_BREAK})[^\W\d]+")
+_IN_GROUPS = re.compile(r"(?<![\d.,])\d{1,3}(?:[^\S\r\n\t]\d{3})+(?:,\d+|(?P<decimals>\.\d+))?(?!\d)")
+_GAP = r"(?:[^\S\r\n\t]|(?P<line>[ \t]*\r?\n[ \t]*))"  # Between two words of a name.
+_WORD_BEFORE = re.compile(rf"(?P<opens_sentence>[.!?:\n]\s*)?\b(?P<word>\w+){_GAP}\Z").search
+_WORD_AFTER = re.compile(rf"{_GAP}(?P<word>\w\w+)(?P<colon>:)?").match
+
+
+class _Part(NamedTuple):
+    """What a span is only a part of. Each is a reason to prefer another, the strongest first."""
+
+    of_number: bool
+    of_word: bool  # Also of a number in groups, such as "1 250".
+    of_name: bool
+    maybe_of_name: bool  # Its neighbour opens a sentence or is on another line, and so has a capital anyway.
+    maybe_of_number: bool  # "2 100.00" may as well be a count and a price.
 
 
 class Source:
@@ -46,10 +72,11 @@ class Source:
 
     @cached_property
     def has_broken_words(self) -> bool:
-        """Whether any word has other characters here than a model would give it."""
+        """Whether any word has a break, a ligature or an accent, which a model may not give it."""
         return bool(_BROKEN_WORD(self.text))
 
     def places(self, quote: str) -> list[Span]:
+        """Where it stands letter for letter, as a run of units."""
         found, at = [], self.text.find(quote) if quote else -1
         while at >= 0:
             if at in self._edges and at + len(quote) in self._edges:
@@ -64,14 +91,79 @@ class Source:
             self._variants[quote] = sorted({quote, *(own for own in found if _letters(own) == letters)})
         return [own for own in self._variants[quote] if own in self.text]
 
+    def own_text(self, quote: str) -> str:
+        """A quote as the source has it, where only typography differs. Otherwise it stays as it is."""
+        return quote if self.places(quote) else next(iter(self.spellings(quote, is_whole=True)), quote)
+
+    def best_variant(self, quote: str, uses: Callable[[str], int]) -> str:
+        """The quote as its best place has it. `uses` counts the earlier quotes of a text."""
+        if len(variants := self.variants(quote)) < 2:
+            return quote
+        ranks = []
+        for own in variants:
+            parts, used = sorted(map(self._part, self.places(own))), uses(own)
+            for index, part in enumerate(parts):
+                ranks.append((part.of_number, index < used, part.of_word, part.of_name, own != quote, own))
+        return min(ranks)[-1] if ranks else quote
+
+    def best_places(self, places: Mapping[Path, list[Span]]) -> dict[Path, Span]:
+        """One of its `places` for each leaf. Those with the fewest go first, and so guide the others."""
+        line_of = partial(bisect_left, [found.start() for found in re.finditer("\n", self.text)])
+        part_at, is_used = cache(self._part), bytearray(len(self.text))
+        in_list = set[tuple[Path, Span]]()
+        in_object = defaultdict[Path, list[Span]](list)
+        chosen = {}
+
+        def rank(path: Path, span: Span) -> tuple[int, ...]:
+            (start, end), part, others = span, part_at(span), in_object[_object_of(path)]
+            is_repeat = (_keys_of(path), span) in in_list
+            lines = sum(abs(line_of(start) - line_of(first)) for first, _ in others)
+            gap = sum(max(first - end, start - last, 0) for first, last in others)
+            sure = part.of_number, is_repeat, part.of_word, part.of_name, any(is_used[start:end])
+            return *sure, part.maybe_of_name, lines, part.maybe_of_number, gap
+
+        for path in sorted(places, key=lambda path: len(places[path])):
+            start, end = chosen[path] = min(places[path], key=partial(rank, path))
+            is_used[start:end] = b"\1" * (end - start)
+            in_list.add((_keys_of(path), (start, end)))
+            if path and isinstance(path[-1], str):
+                in_object[path[:-1]].append((start, end))
+        return chosen
+
+    def _part(self, span: Span) -> _Part:
+        text, (start, end) = self.text, span
+        near, words = max(start - _REACH, 0), text[start:end].split()
+
+        def cut(whole: re.Pattern[str]) -> list[re.Match[str]]:
+            found = whole.finditer(text, near, end + _REACH)
+            return [each for each in found if any(each.start() < at < each.end() for at in span)]
+
+        are_groups_sure = [not (each["decimals"] and " " in each[0]) for each in cut(_IN_GROUPS)]
+        is_in_word = any(_IN_WORD(text, at) for at in span) or bool(cut(_OVER_BREAK))
+        are_names_sure = []
+        before = _WORD_BEFORE(text[near:start] if near else f"\n{text[:start]}")
+        if before and before["word"][0].isupper() and words[0][0].isupper():
+            are_names_sure.append(not (before["line"] or before["opens_sentence"]))
+        after = _WORD_AFTER(text, end)
+        is_label = after and after["line"] and after["colon"]
+        if after and not is_label and after["word"][0].isupper() and words[-1][0].isupper():
+            are_names_sure.append(not after["line"])
+        return _Part(
+            of_number=any(_IN_NUMBER(text, at) for at in span),
+            of_word=is_in_word or any(are_groups_sure),
+            of_name=any(are_names_sure),
+            maybe_of_name=bool(are_names_sure),
+            maybe_of_number=bool(are_groups_sure),
+        )
+
     def spellings(self, written: str, is_whole: bool) -> dict[str, bool]:
         """The source's own texts for a quote or its start, the closest first.
 
         Each says whether it goes beyond `written`, which may end inside a ligature.
         """
-        if not (query := _plain(written.strip() if is_whole else written.lstrip())):
+        if not (query := in_plain_type(written.strip() if is_whole else written.lstrip())):
             return {}
-        (plain, offsets), found = self._in_plain_type, {}
+        (plain, offsets), found = self._plain, {}
         for match in re.finditer(f"(?=({self._pattern(query)}))", plain):
             first, last = match.span(1)
             start, beyond = bisect_right(offsets, first) - 1, offsets[bisect_left(offsets, last)]
@@ -97,13 +189,13 @@ class Source:
             elif are_letters and self.has_broken_words:
                 parts.append(f"(?:{_BREAK})?")
             parts.append("-++" if character[0] == "-" else re.escape(character))
-        return "".join(parts) + r"\s++" * query[-1].isspace()
+        return "".join(parts) + (r"\s++" if query[-1].isspace() else "")
 
     @cached_property
-    def _in_plain_type(self) -> tuple[str, Sequence[int]]:
+    def _plain(self) -> tuple[str, Sequence[int]]:
         """The text, and where each of the source's characters begins in it."""
         if self.text.isascii():
-            return _plain(self.text), range(len(self.text) + 1)
+            return in_plain_type(self.text), range(len(self.text) + 1)
         characters = [*map(_plain_character, self.text)]
         return "".join(characters), [*accumulate(map(len, characters), initial=0)]
 
@@ -116,12 +208,26 @@ def _letters(text: str) -> list[str]:
     return re.findall(r"[^\W_]", unicodedata.normalize("NFKC", text))
 
 
-def _plain(text: str) -> str:
-    return "".join(map(_plain_character, text))
+def in_plain_type(text: str) -> str:
+    """In lower case, with plain marks and without accents. A ligature comes apart."""
+    return text.lower().replace('"', "'") if text.isascii() else "".join(map(_plain_character, text))
 
 
 @lru_cache(8192)
 def _plain_character(character: str) -> str:
-    """In lower case and without accents. A ligature comes apart."""
-    parts = unicodedata.normalize("NFKD", _PLAIN.get(character.lower(), character)).casefold()
+    character = character.translate(PLAIN_MARKS).lower()
+    # The stroke of "ł" or "ø" is no accent that could come off, and only the letter's name tells of it.
+    if letter := re.match("LATIN SMALL LETTER (.) WITH ", unicodedata.name(character[0], "")):
+        return letter[1].lower()
+    parts = unicodedata.normalize("NFKD", _PLAIN.get(character, character)).casefold()
     return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", parts))
+
+
+def _keys_of(path: Path) -> Path:
+    """A path without its indexes, which is the same for all the items of a list."""
+    return tuple(step for step in path if isinstance(step, str))
+
+
+def _object_of(path: Path) -> Path:
+    """The path of the innermost object around a leaf."""
+    return path[: max((index for index, step in enumerate(path) if isinstance(step, str)), default=0)]
