@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import ctypes
 import gc
@@ -251,6 +252,7 @@ def test_everything_works_with_an_image(tiny):
     shown = tiny.generate(ask, LETTERS, system="Look.", examples=[([B, "What?"], "hello"), (C, "world")])
     assert shown.prompt_text.count("[image]") == 3
     assert tiny(ask, Shop, source="Ana").name == "Ana"
+    assert len(asyncio.run(tiny.agenerate(ask, LETTERS)).value) == 5
     with pytest.raises(UsageError, match=r"quote.*image.*source") as caught:
         tiny(ask, Shop)
     assert caught.value.parameter == "source"
@@ -342,6 +344,13 @@ def test_a_bad_image_is_named(tiny, image, message):
 def test_a_missing_file_fails_only_its_row(tiny, tmp_path):
     missing, found = tiny.batch([tmp_path / "gone.png", A], LETTERS)
     assert "gone.png" in str(missing.error) and len(found.value) == 5
+
+
+def test_a_batch_gives_its_first_result_before_it_has_encoded_many_images(files, encodings):
+    with bytegate.load(files("qwen3vl")[0].parent, n_threads=1, parallel=32) as model:
+        results = model.iter_batch(map(noise, range(12)), LETTERS)
+        assert next(results).value and len(encodings) == 4
+        assert len([result.value for result in results]) == 11
 
 
 def test_limits_hold_before_any_image_is_encoded(tiny, encodings, monkeypatch):

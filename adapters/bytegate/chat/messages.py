@@ -59,7 +59,7 @@ def as_messages(prompt: Any) -> list[Any]:
 def read_messages(messages: Any) -> list[Message]:
     """Takes one user message's content, or dicts in OpenAI's shape, the SDK's objects and replies."""
     if is_content(messages):
-        text, images = _content(messages, "The prompt")
+        text, images = _content(messages, "The prompt" if isinstance(messages, str) else "prompt")
         return _checked([Message("user", text, images=images)])
     if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
         raise UsageError(f"messages is {reprlib.repr(messages)}: pass a string or a list of messages.")
@@ -184,10 +184,10 @@ def _message(given: Any, place: str, log: _CallLog) -> Message:
     )
 
 
-def _fields(given: Any, place: str) -> Mapping[str, Any]:
+def _fields(given: Any, place: str, wanted: str = "a dict in OpenAI's shape") -> Mapping[str, Any]:
     given = given.model_dump() if hasattr(given, "model_dump") else given
     if not isinstance(given, Mapping):
-        raise UsageError(f"{place} is {reprlib.repr(given)}: pass a dict in OpenAI's shape.")
+        raise UsageError(f"{place} is {reprlib.repr(given)}: pass {wanted}.")
     return given
 
 
@@ -218,7 +218,9 @@ def _content(content: Any, place: str) -> tuple[str, tuple[Image, ...]]:
 def _part(part: Any, place: str) -> str | Image:
     if is_image(part):
         return Image(part, place)
-    fields = {"text": part} if isinstance(part, str) else _fields(part, place)
+    if isinstance(part, str):
+        return _text(part, place)
+    fields = _fields(part, place, "a str, a PIL image, a Path, or a part in OpenAI's shape")
     if fields.get("type") in PART_TYPES:
         return Image(fields, place)
     text = fields.get("text", fields.get("refusal"))
