@@ -104,14 +104,24 @@ class Model:
         return blocking(_raising(self.start(prompt, output, **options).polls()))
 
     def start(
-        self, prompt: Prompt, output: object = None, *, group: object = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        output: object = None,
+        *,
+        group: object = None,
+        encode_images: bool = True,
+        **options: Unpack[Options],
     ) -> Generation:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise.
 
-        Those with the same `group` take turns with other requests as one.
+        Those with the same `group` take turns with other requests as one. With `encode_images=False`, that
+        slow step is left to the stream's first poll, which must then not run in an event loop.
         """
         preparer = Preparer(self.chat_format, self._backends[0], options, group)
-        return Generation(preparer.prepare(prompt, output))
+        generation = Generation(preparer.prepare(prompt, output))
+        if encode_images:
+            generation.encode_images()
+        return generation
 
     @overload
     def batch(self, prompts: Prompts, output: Output[T], **opts: Unpack[BatchOptions]) -> list[Result[T]]: ...

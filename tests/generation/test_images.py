@@ -280,6 +280,15 @@ def test_encoding_stalls_no_other_request(tiny, monkeypatch):
     assert values
 
 
+def test_encoding_can_be_put_off_and_stops_once_nobody_waits(tiny, encodings, monkeypatch):
+    dropped, kept = (tiny.start(prompt, LETTERS, encode_images=False) for prompt in ([A, B], [B, C]))
+    assert not encodings
+    encode = mtmd.mtmd_encode_chunk
+    monkeypatch.setattr(mtmd, "mtmd_encode_chunk", lambda *each: dropped.cancel() or encode(*each))
+    assert "cancelled" in str([*dropped][-1].result.error) and len(encodings) == 1
+    assert len([*kept][-1].result.value) == 5 and len(encodings) == 3
+
+
 def test_neither_results_nor_the_cache_keep_every_image(tiny, monkeypatch):
     monkeypatch.setattr(projector, "_CACHE_BYTES", 1)
     tile = weakref.ref(next(token for token in tiny.start(A).prompt if token < 0).tile)

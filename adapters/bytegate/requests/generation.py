@@ -67,9 +67,19 @@ class Generation(Stream[Chunk[Any]]):
         """One more reader for its tokens, from their start."""
         return self._turn.reader()
 
+    def encode_images(self) -> None:
+        """It takes seconds, unless it is done already. `cancel` ends it early."""
+        task, vision = self._task, self._request.vision
+        try:
+            if vision:
+                vision.encode(self.prompt, lambda: task.done)
+        except BytegateError as error:
+            task.fail(error)
+
     def polls(self, whole: bool = False) -> Polls[Chunk[Any]]:
         """With `whole`, chunks may be put off until the end, which is cheaper."""
         try:
+            self.encode_images()
             self._scheduler.submit(self._task)
             while True:
                 chunk = self._poll(whole)

@@ -69,6 +69,7 @@ class Request:
     """A prompt, an output and options, ready to run. It never changes, so it can run any number of times."""
 
     scheduler: Scheduler
+    vision: Vision | None
     turn: Turn
     constraint: Constraint[Any]  # The turn's, with the source of its quotes.
     matcher: Matcher  # At the start of the output.
@@ -166,11 +167,10 @@ class Preparer:
             constraint = quotes.bound(turn.constraint)
             first = quotes.bound(turn.without_output.constraint) if turn.without_output else constraint
             matcher, policies = vocab.matcher(first), [*self._policies(turn, constraint, quotes, votes)]
-        if backend.vision:  # It is slow, so it comes after all that may refuse the request.
-            backend.vision.encode(turn.prompt)
         is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
         return Request(
             backend.scheduler,
+            backend.vision,
             turn,
             constraint,
             matcher,

@@ -48,9 +48,9 @@ class Vision:
             error.parameter = "messages"
             raise
 
-    def encode(self, prompt: Iterable[int]) -> None:
+    def encode(self, prompt: Iterable[int], is_cancelled: Callable[[], bool]) -> None:
         if self._projector:
-            self._projector.encode(prompt)
+            self._projector.encode(prompt, is_cancelled)
 
     def close(self) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ import re
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import llama_cpp
@@ -103,12 +103,12 @@ class Projector:
                 self._alive[digest] = found
         return found.ids()
 
-    def encode(self, prompt: Iterable[int]) -> None:
-        """Computes the embeddings that the prompt's cells still lack."""
+    def encode(self, prompt: Iterable[int], is_cancelled: Callable[[], bool]) -> None:
+        """Computes the embeddings that the prompt's cells still lack, until nobody wants them."""
         for image in dict.fromkeys(cell.image for cell in prompt if isinstance(cell, Cell)):
             for tile in image.tiles:
                 if tile.embeddings is None:  # Asked first, so that a known image waits for no other.
-                    self._encode(tile)
+                    self._encode(tile, is_cancelled)
             self._remember(image)
 
     def close(self) -> None:
@@ -163,11 +163,11 @@ class Projector:
         self._unencoded[tile] = copy, weakref.finalize(tile, mtmd.mtmd_input_chunk_free, copy)
         return tile
 
-    def _encode(self, tile: Tile) -> None:
+    def _encode(self, tile: Tile, is_cancelled: Callable[[], bool]) -> None:
         with self._encoding, quiet(self._llm.verbose) as errors:
             if not self._free.alive:
                 raise UsageError(CLOSED)
-            if tile.embeddings is not None:  # Another thread was first.
+            if tile.embeddings is not None or is_cancelled():  # Either may have come with the wait.
                 return
             chunk, free_chunk = self._unencoded[tile]
             if mtmd.mtmd_encode_chunk(self._context, chunk):
