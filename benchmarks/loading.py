@@ -16,7 +16,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from transformers import AutoTokenizer
 
 import bytegate
-from bytegate.vocab.readers.llamacpp_tokenizer import open_vocabulary
+from bytegate.vocab.llamacpp import open_vocabulary
 from convert_model import DEFAULT_REPO, cached_gguf
 from timing import print_table, race, ratio, spread
 from vocabularies import llama3_gguf, llama3_huggingface, llama3_tiktoken

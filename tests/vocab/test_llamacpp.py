@@ -5,8 +5,8 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from bytegate import TokenKind, Vocabulary, VocabularyError
-from bytegate.vocab.readers.llamacpp_log import quiet
-from bytegate.vocab.readers.llamacpp_tokenizer import open_vocabulary
+from bytegate.vocab.llamacpp import quiet
+from bytegate.vocab.llamacpp import open_vocabulary
 from support import run_python
 
 
@@ -114,7 +114,7 @@ def test_a_freed_model_is_never_touched(spm):
         import gc, os, sys, threading
         import llama_cpp, pytest
         from bytegate import Vocabulary, VocabularyError
-        from bytegate.vocab.readers.llamacpp_tokenizer import open_vocabulary
+        from bytegate.vocab.llamacpp import open_vocabulary
 
         path = sys.argv[1]
         expected = Vocabulary.load(path).tokenize("top")

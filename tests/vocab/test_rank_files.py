@@ -15,7 +15,7 @@ from tiktoken.load import load_tiktoken_bpe
 
 import bytegate
 from bytegate import TokenKind, Vocabulary, VocabularyError
-from bytegate.vocab.readers.tiktoken import TEKKEN_PATTERN
+from bytegate.vocab.ranks import TEKKEN_PATTERN
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import sentencepiece
 from tokenizers import ByteLevelBPETokenizer
 
 from bytegate import Vocabulary, VocabularyError
-from bytegate.vocab.readers.llamacpp_tokenizer import open_vocabulary
+from bytegate.vocab.llamacpp import open_vocabulary
 from support import run_python
 
 CORPUS = ["hello world, the cat sat on the mat"] * 20

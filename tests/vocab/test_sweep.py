@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 import bytegate
 from bytegate import TokenKind, Vocabulary
-from bytegate.vocab.readers.llamacpp_tokenizer import open_vocabulary
+from bytegate.vocab.llamacpp import open_vocabulary
 
 PROSE = 'Ana is 31, and lives in São Paulo.\n\n  {"name": "Ana", "tags": ["a-b", 12345]} 雨 🙂'
 AWKWARD = ["▁", "e\u0301", " ", "  ", "\n", "ﬁ", "\xa0", "<", '"', "雨", "🙂", "\0", "word", "Ġ"]

@@ -10,7 +10,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 from bytegate import TokenKind, Vocabulary, VocabularyError
-from bytegate.vocab.readers.tiktoken import TEKKEN_PATTERN
+from bytegate.vocab.ranks import TEKKEN_PATTERN
 
 LETTERS = gguf.vocab.bytes_to_unicode()
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

@@ -28,37 +28,18 @@ class Setting(NamedTuple):
     lowest: float
     highest: float
     wanted: str  # The range, for an error.
-    help: str
 
 
 class SamplingOptions(TypedDict, total=False):
-    """The one list of the sampling options. The library, the server and the command derive theirs from it."""
+    """The one list of the sampling options. Calls and the server derive theirs from it."""
 
-    temperature: Annotated[
-        float,
-        Setting(0.0, 0, 1e6, "a number from 0 up", "By default 0, which takes the likeliest token."),
-    ]
-    top_k: Annotated[
-        int,
-        Setting(0, 0, math.inf, "a whole number from 0 up", "Draw from this many of the likeliest tokens."),
-    ]
-    top_p: Annotated[
-        float,
-        Setting(1.0, 0, 1, "a number from 0 to 1", "Draw from the likeliest, up to this probability."),
-    ]
-    min_p: Annotated[
-        float,
-        Setting(0.0, 0, 1, "a number from 0 to 1", "Drop tokens below this share of the best one's odds."),
-    ]
-    repeat_penalty: Annotated[
-        float, Setting(1.0, 1e-6, 1e6, "a number above 0", "Above 1, discourages recent tokens.")
-    ]
-    presence_penalty: Annotated[
-        float, Setting(0.0, -1e6, 1e6, "a number", "Above 0, discourages tokens that the output has.")
-    ]
-    frequency_penalty: Annotated[
-        float, Setting(0.0, -1e6, 1e6, "a number", "Above 0, discourages a token for each time it came.")
-    ]
+    temperature: Annotated[float, Setting(0.0, 0, 1e6, "a number from 0 up")]
+    top_k: Annotated[int, Setting(0, 0, math.inf, "a whole number from 0 up")]
+    top_p: Annotated[float, Setting(1.0, 0, 1, "a number from 0 to 1")]
+    min_p: Annotated[float, Setting(0.0, 0, 1, "a number from 0 to 1")]
+    repeat_penalty: Annotated[float, Setting(1.0, 1e-6, 1e6, "a number above 0")]
+    presence_penalty: Annotated[float, Setting(0.0, -1e6, 1e6, "a number")]
+    frequency_penalty: Annotated[float, Setting(0.0, -1e6, 1e6, "a number")]
     logit_bias: Mapping[int, float] | None
 
 
@@ -76,10 +57,6 @@ class Sampling(_Options):  # type: ignore[misc]
 
     The steps run in llama.cpp's order: bias and penalties, top-k, top-p, min-p, temperature.
     """
-
-    @staticmethod
-    def of(options: Mapping[str, Any]) -> "Sampling":
-        return Sampling(**options)
 
     def __init__(self, **options: Unpack[SamplingOptions]) -> None:
         check_names(options, SamplingOptions.__annotations__)
@@ -124,7 +101,7 @@ class Sampling(_Options):  # type: ignore[misc]
         return logits
 
     def check_first(
-        self, logits: Logits, allows: Callable[[int], bool], random: np.random.Generator
+        self, logits: Logits, allows: Callable[[int], bool], random: "np.random.Generator"
     ) -> int | None:
         """A draw among the allowed tokens, or None if it takes a mask. Either way the odds are the same."""
         best = int(logits.argmax())
@@ -149,7 +126,7 @@ class Sampling(_Options):  # type: ignore[misc]
                 return kept[self.draw(logits[kept], random)]
         return None
 
-    def draw(self, logits: Logits, random: np.random.Generator) -> int:
+    def draw(self, logits: Logits, random: "np.random.Generator") -> int:
         """An index into `logits`, whose maximum is finite."""
         best = int(logits.argmax())
         if not self.temperature:
@@ -192,7 +169,7 @@ def _nucleus(scores: Logits, share: float) -> NDArray[np.intp]:
     return ids[: int(np.searchsorted(weights[ids].cumsum(dtype=np.float64), share * total)) + 1]
 
 
-def _weighted(weights: Logits, random: np.random.Generator) -> int:
+def _weighted(weights: Logits, random: "np.random.Generator") -> int:
     if len(weights) > _BLOCK:  # A running sum is slow, so choose a block first.
         start = _BLOCK * _weighted(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
         return start + _weighted(weights[start : start + _BLOCK], random)

@@ -53,14 +53,13 @@ class Vocabulary:
         checked against the file. Other keywords are the hub's, such as `revision`, or
         `ByteLevelBPETokenizer`'s, for its pair of files.
         """
-        from bytegate.vocab.readers.sources import read
+        from bytegate.vocab.sources import read
 
         if isinstance(source, Vocabulary):
             source = source.table
         given = {"special_tokens": special_tokens, "pattern": pattern, **options}
         options = {key: value for key, value in given.items() if value is not None}
-        stops = _listed(eos)
-        return cls(read(source, size, stops, sha256, options).adjusted(size, stops))
+        return cls(read(source, size, _listed(eos), sha256, options))
 
     @classmethod
     def from_tokens(
@@ -188,7 +187,7 @@ class Vocabulary:
 
     def save_tiktoken(self, path: "str | PathLike[str]") -> None:
         """Writes the text tokens as a tiktoken rank file, with each id as its rank."""
-        from bytegate.vocab.readers.tiktoken import write_ranks
+        from bytegate.vocab.ranks import write_ranks
 
         write_ranks(self.table, path)
 

@@ -1,23 +1,32 @@
-"""The table that every reader makes: the bytes and the kind of each token id."""
+"""The table that every reader makes: the bytes and the kind of each token id.
+
+The rules for the kind of a token that was added by hand are here too, so that all readers agree on them.
+"""
 
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cache, cached_property, lru_cache
 from itertools import compress
-from typing import Any, AnyStr, Protocol, SupportsIndex
+from typing import Any, AnyStr, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bytegate.vocab.spelling import UTF8_BYTES, Speller, utf8
+from bytegate.vocab.decoders import Decoder, replacing
+from bytegate.vocab.encoder import UTF8_BYTES, Encoder, utf8
+from bytegate.vocab.files import refusing
 from bytegate_grammars import limits
 from bytegate_grammars.errors import VocabularyError
 
 TokenName = SupportsIndex | str | bytes  # An id, or a spelling.
+
+PADDING = re.compile(rb"\[PAD\d+\]|\[EMPTY_\d+\]")
+_MARKER = re.compile(r"\s*(<.+>|\[.+\]|｜.+｜|◁.+▷)\s*".encode(), re.DOTALL)
+_CONTROL = re.compile(r"<\|\w.*\|>|<｜.+｜>|<unused\d+>".encode())
 
 
 class TokenKind(IntEnum):
@@ -29,14 +38,37 @@ class TokenKind(IntEnum):
     UNUSED = 3  # Padding, holes and the unknown token.
 
 
-class Tokenizer(Protocol):
-    """A source's own way from text to ids. It pickles whole, without its files."""
+class Added(NamedTuple):
+    """A token that was added to a trained vocabulary."""
 
-    def split(self, text: str) -> list[int]:
-        """The ids of `text` in the middle of a document, as nearly as it can. The table checks them."""
+    content: str
+    special: bool
+
+
+@dataclass(eq=False, repr=False)
+class Tokenizer:
+    """A source's own way from text to ids. It pickles without its files, and without what it has cached."""
+
+    name: str
+    native: Any  # A library's object, as far as a subclass does not say otherwise.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a prompt: normalised, with its markers read and no BOS added."""
+        with refusing(f"{self.name} cannot tokenize {text[:40]!r}"):
+            return self.run(text)
+
+    def split(self, text: str) -> list[int]:
+        """The ids of `text` in the middle of a document, as nearly as it can. The table checks them."""
+        try:
+            return self.tokenize(text)
+        except VocabularyError:  # For example, it has no unknown token.
+            return []
+
+    def run(self, text: str) -> list[int]:
+        return list(self.native.encode(text))
 
 
 @dataclass(eq=False, repr=False)
@@ -54,9 +86,7 @@ class Table:
     adds_bos: bool = False
     chat_template: str | None = None
     tool_template: str | None = None  # The one named "tool_use", for a conversation with tools.
-    role_tokens: dict[str, str] = field(
-        default_factory=dict
-    )  # As templates name them: "unk_token" and so on.
+    role_tokens: dict[str, str] = field(default_factory=dict)  # For templates: "unk_token" and so on.
     # Tokens that a prompt may spell and `tokenizer` would not find. A marker may have further names here.
     unread: dict[str, int] = field(default_factory=dict)
 
@@ -80,10 +110,9 @@ class Table:
         self.kinds = bytes(kinds)
         if self.eos_id is None:
             self.eos_id = min(self.eos_ids, default=None)
-        self.eos_id, self.bos_id, self.pad_id = (
-            token if token is not None and 0 <= token < len(self) else None
-            for token in (self.eos_id, self.bos_id, self.pad_id)
-        )
+        for role in ("eos_id", "bos_id", "pad_id"):
+            if not 0 <= (getattr(self, role) or 0) < len(self):  # Libraries write -1 for none.
+                setattr(self, role, None)
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -111,6 +140,34 @@ class Table:
             table = replace(table, eos_ids=frozenset(ids), eos_id=own)
         return table
 
+    def with_added(
+        self, added: Mapping[int, Added], decode: Decoder = replacing, tokens: Sequence[str] = ()
+    ) -> "Table":
+        """This table with these tokens put in. `tokens` are the spellings of the ids that it has already."""
+        if not added:
+            return self
+        check_ids(added, self.name)
+        gap = max(added) + 1 - len(self)
+        pieces, kinds = self.pieces + [b""] * gap, bytearray(self.kinds + bytes([TokenKind.UNUSED]) * gap)
+        for token, (content, special) in added.items():
+            if token < len(tokens) and tokens[token] not in ("", content):
+                raise VocabularyError(f"{self.name}: {tokens[token]!r} and {content!r} both have the id {token}.")
+            piece = content.encode()
+            # As llama.cpp's converter does, take `<|name|>` for a control token even if it is not flagged.
+            kind = TokenKind.CONTROL if special or _CONTROL.fullmatch(piece) else user_defined_kind(piece)
+            if kind != TokenKind.TEXT:
+                is_settled = pieces[token] and kinds[token] in (TokenKind.CONTROL, TokenKind.UNUSED)
+                pieces[token], kinds[token] = piece, kinds[token] if is_settled else kind
+            elif not pieces[token]:
+                # An added token is plain text: `é` in it is that letter, not the byte of the same name.
+                decoded = decode([content])[0]
+                pieces[token], kinds[token] = decoded if _is_utf8(decoded) else piece, kind
+        return replace(self, pieces=pieces, kinds=bytes(kinds))
+
+    def with_roles(self, roles: dict[int, str]) -> "Table":
+        """Makes a control token of each that has a role, such as padding, unless it is one character."""
+        return self.with_added({token: Added(text, True) for token, text in roles.items() if len(text) > 1})
+
     def resolve(self, token: Any, role: str = "Token") -> int:
         """The id of a token given by id or by spelling."""
         if isinstance(token, str | bytes):
@@ -134,7 +191,7 @@ class Table:
 
     @cached_property
     def extensions(self) -> Callable[[int], tuple[NDArray[np.intp], NDArray[np.intp]]]:
-        """For a text token: itself and the longer ones that start with it, and the byte that each adds."""
+        """Gives a text token's id and those of the longer ones that start with it, and the byte each adds."""
         pieces, kinds = self.pieces, self.kinds
 
         @lru_cache(64)
@@ -175,8 +232,8 @@ class Table:
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Text tokens that spell exactly `text`. With `special`, a marker's spelling becomes the marker."""
         if not special:
-            return self._speller.encode(text)
-        return _around(text, self._marker_pattern, self.markers, self._speller.encode)
+            return self._encoder.encode(text)
+        return _around(text, self._marker_pattern, self.markers, self._encoder.encode)
 
     def tokenize(self, text: str) -> list[int]:
         """The model's own tokenization of a prompt."""
@@ -208,13 +265,13 @@ class Table:
                 return False
             ids = tokenize(f"1{character}1")
             read = b"".join(pieces[token] for token in ids if token < len(pieces))
-            return ids == tokenize("11") or read.decode(errors="ignore").encode() != read  # All, or a byte.
+            return ids == tokenize("11") or not _is_utf8(read)  # It drops the character, or a byte of it.
 
         return is_lost
 
     @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self.name, self.pieces, self.kinds, self.tokenizer.split if self.tokenizer else None)
+    def _encoder(self) -> Encoder:
+        return Encoder(self.name, self.pieces, self.kinds, self.tokenizer.split if self.tokenizer else None)
 
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
@@ -226,18 +283,31 @@ class Table:
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _around(
     text: str, pattern: re.Pattern[str], named: dict[str, int], encode: Callable[[str], list[int]]
 ) -> list[int]:
+    """The ids of `text`: from `named` for what `pattern` finds, and from `encode` for what lies between."""
     utf8(text)
     ids = []
     for index, part in enumerate(pattern.split(text) if named else [text]):
         if part:
             ids += [named[part]] if index % 2 else encode(part)
     return ids
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
+
+
+def user_defined_kind(piece: bytes) -> TokenKind:
+    """`<think>` is a marker, `[PAD7]` is padding, and a run of spaces is text."""
+    if PADDING.fullmatch(piece):
+        return TokenKind.UNUSED
+    return TokenKind.USER_DEFINED if _MARKER.fullmatch(piece) else TokenKind.TEXT
 
 
 def by_id(tokens: list[AnyStr], ids: list[int], hole: AnyStr, name: str) -> list[AnyStr]:

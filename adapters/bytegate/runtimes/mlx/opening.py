@@ -14,7 +14,7 @@ from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import vocabulary_of
 from bytegate.runtimes.mlx.runtime import MlxRuntime
 from bytegate.runtimes.slots import context_size
-from bytegate.vocab.readers.sources import take_hub_options
+from bytegate.vocab.files import take_hub_options
 from bytegate_grammars.errors import UsageError
 
 

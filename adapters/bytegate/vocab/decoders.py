@@ -116,7 +116,7 @@ def by_trial(tokens: list[str], tokenize: Callable[[str], list[int]], name: str)
     return best
 
 
-def without_affixes(model: dict[str, Any], tokens: list[str]) -> list[str]:
+def without_affixes(model: dict[str, Any], tokens: list[str]) -> dict[str, str]:
     """Each token of a BPE model without its subword prefix and word suffix, or empty if that is ambiguous.
 
     With the prefix `##`, the token `###` may be a later `#` or a first `###`. The merges tell.
@@ -129,7 +129,7 @@ def without_affixes(model: dict[str, Any], tokens: list[str]) -> list[str]:
         meaning = parts[0] + parts[1] if parts[0] and parts[1] else ""
         merged = left + right[len(prefix) :]
         bare[merged] = meaning if bare.get(merged, meaning) == meaning else ""
-    return [bare.get(token, token) for token in tokens]
+    return {token: bare.get(token, token) for token in tokens}
 
 
 def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,26 +1,17 @@
-"""SentencePiece: a `.model` file or a live processor."""
+"""Reading a SentencePiece `.model` file, or a live processor."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from bytegate.vocab.readers.files import File, refusing
-from bytegate.vocab.readers.markers import user_defined_kind
-from bytegate.vocab.table import Table, TokenKind
+from bytegate.vocab.files import File, refusing
+from bytegate.vocab.table import Table, Tokenizer, TokenKind, user_defined_kind
 from bytegate_grammars.errors import VocabularyError
 
-_USER_DEFINED, _BYTE = 4, 6
-_KINDS = {2: TokenKind.UNUSED, 3: TokenKind.CONTROL, 5: TokenKind.UNUSED}  # Unknown, control and unused.
-
-
-class SentencePieceTokenizer:
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
-
-    def split(self, text: str) -> list[int]:
-        ids: list[int] = self._processor.encode(text)
-        return ids
-
-    tokenize = split
+# Numbers from sentencepiece_model.proto: the fields of a model, those of a piece, and the types of piece.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _TYPE = 1, 3
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_KINDS = {_UNKNOWN: TokenKind.UNUSED, _CONTROL: TokenKind.CONTROL, _UNUSED: TokenKind.UNUSED}
 
 
 def read_model(file: File) -> Table:
@@ -31,17 +22,15 @@ def read_model(file: File) -> Table:
     with refusing(f"{file.name} is cut off or is not a SentencePiece model"):
         # The library reads what it can of a cut-off file, and does not tell which pieces are user-defined.
         fields = list(_fields(file.data))
-        if not {2, 3} <= {number for number, _ in fields}:
+        if not {_TRAINER, _NORMALIZER} <= {number for number, _ in fields}:
             raise ValueError("its settings, which follow the pieces, are missing")
         processor = SentencePieceProcessor(model_proto=file.data)
-        entries = [dict(_fields(entry)) for number, entry in fields if number == 1]
+        entries = [dict(_fields(entry)) for number, entry in fields if number == _PIECES]
 
     pieces, kinds = [], bytearray()
     for entry in entries:
-        piece, family = entry[1], entry.get(3)
-        kind = (
-            user_defined_kind(piece) if family == _USER_DEFINED else _KINDS.get(family or 1, TokenKind.TEXT)
-        )
+        piece, family = entry[_TEXT], entry.get(_TYPE, _NORMAL)
+        kind = user_defined_kind(piece) if family == _USER_DEFINED else _KINDS.get(family, TokenKind.TEXT)
         if family == _BYTE:
             piece = bytes([int(piece[3:5], 16)])
         elif kind == TokenKind.TEXT:
@@ -54,7 +43,7 @@ def read_model(file: File) -> Table:
         pieces,
         bytes(kinds),
         frozenset({processor.eos_id()} - {-1}),
-        SentencePieceTokenizer(processor),
+        Tokenizer(file.name, processor),
         bos_id=processor.bos_id(),
         pad_id=processor.pad_id(),
         adds_bos=True,
@@ -71,14 +60,17 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     offset = 0
     while offset < len(message):
         tag, offset = _varint(message, offset)
-        if tag & 7 == 0:
+        number, wire_type = divmod(tag, 8)
+        if wire_type == 0:
             value, offset = _varint(message, offset)
-            yield tag >> 3, value
+            yield number, value
             continue
-        length, offset = _varint(message, offset) if tag & 7 == 2 else (4 if tag & 7 == 5 else 8, offset)
+        length = 4 if wire_type == 5 else 8
+        if wire_type == 2:
+            length, offset = _varint(message, offset)
         if offset + length > len(message):
             raise ValueError("a field runs past the end")
-        yield tag >> 3, message[offset : offset + length]
+        yield number, message[offset : offset + length]
         offset += length
 
 

@@ -1,12 +1,17 @@
 """Getting the bytes of a tokenizer file, and turning a library's failure on them into our own."""
 
 import hashlib
+import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from bytegate_grammars.errors import VocabularyError
+
+
+HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>\w[\w./-]*))?")  # org/repo:file
 
 
 class File(NamedTuple):
@@ -29,13 +34,18 @@ def fetch(location: str, sha256: str | None = None, cached: bool = True) -> File
             with open(location, "rb") as file:
                 data = file.read()
     refuse_placeholder(data[:4096], location)
-    if sha256 is not None:
-        check_hash(hashlib.sha256(data).hexdigest(), sha256, location)
+    check_hash(io.BytesIO(data), sha256, location)
     return File(location, data)
 
 
-def check_hash(found: str, expected: str, name: str) -> None:
-    if found != expected.lower():
+def take_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the options that say how to download from the hub, and returns them."""
+    names = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def check_hash(file: io.BufferedIOBase, expected: str | None, name: str) -> None:
+    if expected is not None and (found := hashlib.file_digest(file, "sha256").hexdigest()) != expected.lower():
         raise VocabularyError(
             f"The sha256 hash of {name} is {found}, not {expected}: download it again, or correct sha256=."
         )
