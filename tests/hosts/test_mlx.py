@@ -49,7 +49,7 @@ def test_a_quantized_folder_or_hub_id_goes_to_mlx_and_keeps_its_stop_tokens(tmp_
     (tmp_path / "config.json").write_text(json.dumps(config))
     asked = []
     monkeypatch.setattr(
-        "bytegate.runtimes.mlx.opening.snapshot_download",
+        "bytegate.runtimes.mlx.snapshot_download",
         lambda name, allow_patterns, **how: asked.append((name, how)) or str(tmp_path),
     )
     for loaded in (bytegate.load(tmp_path), bytegate.load("mlx-community/Tiny-8bit", revision="v2")):
@@ -126,11 +126,16 @@ def test_weights_are_wired_and_freed_buffers_are_given_back(small, monkeypatch):
     import mlx.core as mx
 
     wired = []
-    monkeypatch.setattr(
-        "bytegate.runtimes.mlx.runtime.maybe_set_recommended_wired_limit", lambda: wired.append(True)
-    )
+    monkeypatch.setattr("bytegate.runtimes.mlx.maybe_set_recommended_wired_limit", lambda: wired.append(True))
     with bytegate.load(*small) as model:
         mx.clear_cache()
         model("A long prompt. " * 100, DIGITS)
         assert wired and mx.get_cache_memory() < 2**20
     assert not mx.get_cache_memory()
+
+
+def test_the_first_space_that_the_host_drops_is_part_of_the_value():
+    model, tokenizer = mlx_lm.load(DEFAULT_REPO)
+    with bytegate.logits_processor(model, bytegate.regex(" ?Paris"), tokenizer=tokenizer) as processor:
+        text = mlx_lm.generate(model, tokenizer, "The capital of France is", logits_processors=processor)
+    assert (text, processor.parse(text)) == ("Paris", " Paris")

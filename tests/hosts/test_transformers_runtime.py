@@ -7,8 +7,7 @@ from transformers import AutoConfig
 import bytegate
 from bytegate import UsageError
 from bytegate.decoding.runtime import CacheFull, Feed
-from bytegate.runtimes.transformers.opening import open_transformers
-from bytegate.runtimes.transformers.runtime import TransformersRuntime
+from bytegate.runtimes.transformers import TransformersRuntime, open_transformers
 
 
 class Person(BaseModel):

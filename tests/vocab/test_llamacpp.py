@@ -5,8 +5,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from bytegate import TokenKind, Vocabulary, VocabularyError
-from bytegate.vocab.llamacpp import quiet
-from bytegate.vocab.llamacpp import open_vocabulary
+from bytegate.vocab.llamacpp import open_vocabulary, quiet
 from support import run_python
 
 

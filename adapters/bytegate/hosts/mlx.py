@@ -1,6 +1,7 @@
 """The logits processor for mlx-lm."""
 
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -29,6 +30,13 @@ class MlxProcessor(Processor[T]):
         if error := self._rows[0].error:
             raise error
         return mx.array(masked).reshape(scores.shape).astype(scores.dtype)
+
+    def parse(self, output: str | Iterable[SupportsIndex]) -> T:
+        """mlx-lm's text lacks the output's first space, which is put back."""
+        written = self._rows[0].matcher.text if self._rows else ""
+        if isinstance(output, str) and written != output and written.startswith(f" {output}"):
+            output = f" {output}"
+        return super().parse(output)
 
     def _stopped_after(self, text: str, is_text: bool) -> bool:
         """mlx-lm works a token ahead: it asks past a cut, but shows us a stop. A draft's may not be kept."""

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from bytegate.decoding.runtime import CLOSED, DEFAULT_CONTEXT, CacheFull, Checkp
 from bytegate.runtimes.costs import measured_costs
 from bytegate_grammars.errors import UsageError
 
-LONGEST_SHARED = 32  # A longer feed keeps the processor busy alone.
+LONGEST_SHARED = 32  # Tokens. A longer feed keeps the hardware busy alone, so it gets a pass of its own.
 
 
 class SlotRuntime(ABC):
@@ -143,6 +143,11 @@ class SlotRuntime(ABC):
     @abstractmethod
     def _run(self, feeds: list[Feed], caches: list[Any], starts: list[int]) -> Logits:
         """The rows that a group wants, in order. Leaves the grown caches in `caches`."""
+
+
+def loaded_already(options: Iterable[str]) -> UsageError:
+    names = ", ".join(options)
+    return UsageError(f"This model is loaded already: drop {names}, or pass its folder or hub id instead.")
 
 
 def context_size(n_ctx: int | None, trained: int | None) -> int:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from bytegate_grammars.errors import VocabularyError
 
-
 HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<file>\w[\w./-]*))?")  # org/repo:file
 
 
@@ -45,7 +44,10 @@ def take_hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_hash(file: io.BufferedIOBase, expected: str | None, name: str) -> None:
-    if expected is not None and (found := hashlib.file_digest(file, "sha256").hexdigest()) != expected.lower():
+    if (
+        expected is not None
+        and (found := hashlib.file_digest(file, "sha256").hexdigest()) != expected.lower()
+    ):
         raise VocabularyError(
             f"The sha256 hash of {name} is {found}, not {expected}: download it again, or correct sha256=."
         )

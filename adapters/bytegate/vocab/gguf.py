@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from bytegate.vocab.files import refuse_placeholder
 from bytegate.vocab.encoder import UTF8_BYTES
+from bytegate.vocab.files import refuse_placeholder
 from bytegate.vocab.table import check_size
 from bytegate_grammars.errors import VocabularyError
 
@@ -46,7 +46,7 @@ def check_byte_fallback(tokens: Collection[bytes], name: str) -> None:
 
 
 def _read_metadata(data: mmap.mmap, name: str) -> tuple[dict[bytes, Any], list[bytes]]:
-    """The values that `_check_tokens` needs, and the bytes of each entry that a file without weights keeps."""
+    """The values that `_check_tokens` needs, and the bytes of the entries for a file without weights."""
     if data[:4] != MAGIC:
         raise VocabularyError(f"{name} is not a GGUF file: it starts with {data[:8]!r}.")
     version, _, count = struct.unpack_from("<IQQ", data, 4)

@@ -188,7 +188,9 @@ def _read_pieces(vocab: Any, name: str) -> list[bytes]:
     check_size(count, name)
     buffer = ctypes.create_string_buffer(limits.TOKEN_BYTES)
     handle = ctypes.c_void_p.from_param(vocab)
-    others = map(repeat, (ctypes.byref(buffer), limits.TOKEN_BYTES, 0, True))  # No space stripped; markers too.
+    others = map(
+        repeat, (ctypes.byref(buffer), limits.TOKEN_BYTES, 0, True)
+    )  # No space stripped; markers too.
     lengths = map(_bare("llama_token_to_piece"), repeat(handle), range(count), *others)
     # A piece that does not fit gives minus its length. A stand-in of that length lets the table refuse it.
     return [buffer[:length] if length >= 0 else bytes(-length) for length in lengths]  # type: ignore[misc]

@@ -138,7 +138,12 @@ def _tiktoken_table(name: str, ranks: dict[bytes, int], special: Mapping[str, in
 
 
 def read_tekken(
-    name: str, content: Any, size: int | None, *, special_tokens: SpecialTokens = (), pattern: str | None = None
+    name: str,
+    content: Any,
+    size: int | None,
+    *,
+    special_tokens: SpecialTokens = (),
+    pattern: str | None = None,
 ) -> Table:
     """A list of `special_tokens` names the reserved ids that follow `</s>`."""
     with refusing(f"{name} is not a whole Tekken or NeMo rank file"):

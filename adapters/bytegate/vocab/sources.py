@@ -16,7 +16,15 @@ from typing import Any
 
 from bytegate.checks import require_llama_cpp
 from bytegate.vocab import gguf
-from bytegate.vocab.files import HUB_ID, File, check_hash, fetch, refuse_placeholder, refusing, take_hub_options
+from bytegate.vocab.files import (
+    HUB_ID,
+    File,
+    check_hash,
+    fetch,
+    refuse_placeholder,
+    refusing,
+    take_hub_options,
+)
 from bytegate.vocab.table import Added, Table, TokenName, check_size
 from bytegate_grammars.errors import VocabularyError
 

@@ -151,7 +151,9 @@ class Table:
         pieces, kinds = self.pieces + [b""] * gap, bytearray(self.kinds + bytes([TokenKind.UNUSED]) * gap)
         for token, (content, special) in added.items():
             if token < len(tokens) and tokens[token] not in ("", content):
-                raise VocabularyError(f"{self.name}: {tokens[token]!r} and {content!r} both have the id {token}.")
+                raise VocabularyError(
+                    f"{self.name}: {tokens[token]!r} and {content!r} both have the id {token}."
+                )
             piece = content.encode()
             # As llama.cpp's converter does, take `<|name|>` for a control token even if it is not flagged.
             kind = TokenKind.CONTROL if special or _CONTROL.fullmatch(piece) else user_defined_kind(piece)
