@@ -223,6 +223,7 @@ class Loan:
 class LlamaTokenizer(Tokenizer):
     """Uses the loan while it lasts. `native` is for then: the model's path, or its file without weights."""
 
+    native: str | bytes | None
     pieces: list[bytes]
     kinds: bytes
     loan: Loan | None = None
