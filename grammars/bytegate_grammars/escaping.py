@@ -1,7 +1,7 @@
 """Writing any text into a grammar or an error message so that it stays text."""
 
-import json
 from itertools import accumulate
+from json.encoder import encode_basestring
 
 from bytegate_grammars.errors import ConstraintError
 
@@ -20,7 +20,7 @@ def pattern_for(text: str) -> str:
 def literal(text: str) -> str:
     """`text` as a Lark string, which matches exactly that text and never a control token."""
     require_unicode(text)
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return encode_basestring(text).replace("\x7f", "\\u007f")
 
 
 def require_unicode(text: str) -> None:
@@ -64,10 +64,8 @@ def listing(labels: list[str], notes: list[str], separator: str, room: int) -> s
     """Labels with their notes, within `room` characters. The notes give way first."""
     longest = max(map(len, notes))
     while longest:
-        noted = (
-            f"{label} ({shortened(note, longest)})" if note else label
-            for label, note in zip(labels, notes, strict=True)
-        )
+        pairs = zip(labels, notes, strict=True)
+        noted = (f"{label} ({shortened(note, longest)})" if note else label for label, note in pairs)
         if len(text := separator.join(noted)) <= room:
             return text
         longest = longest * 3 // 4 if longest > 20 else 0

@@ -13,31 +13,27 @@ from typing import Any
 
 from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.escaping import printable
-from bytegate_grammars.json_text import dump_json, load_json, pointer_to
+from bytegate_grammars.json_text import dump_json, load_json, members_of, pointer_to, steps_of
 from bytegate_grammars.schema.document import TYPES, read
+from bytegate_grammars.schema.intake import HOLDS_LIST, HOLDS_NAMED, HOLDS_ONE, with_subschemas
 
-# Keywords, by what they hold: one schema, a list of them, schemas by name, or a number or a flag.
-_ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
-_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _DEFINED = {"$defs", "definitions"}
-_NAMED = {"properties", "patternProperties", *_DEFINED}
+_NAMED = HOLDS_NAMED - {"dependencies"}  # That one may hold lists of keys.
+# The keywords that hold a number or a flag.
 _SCALAR = {end + what for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")}
 _SCALAR |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _SCALAR |= {"uniqueItems", "additionalProperties", "nullable", "required"}
-_KEYWORDS = {*_ONE, *_LISTED, *_NAMED, *_SCALAR, "type", "enum", "$ref", "pattern", "format"}
-_TYPES = {name: name for name in TYPES} | {
-    name: kind
-    for kind, names in {
-        "integer": "int int32 int64 long",
-        "number": "float double decimal",
-        "string": "str text date datetime date-time time uuid email uri url",
-        "boolean": "bool",
-        "object": "dict map",
-        "array": "list tuple set",
-        "null": "none nil",
-    }.items()
-    for name in names.split()
+_KEYWORDS = {*HOLDS_ONE, *HOLDS_LIST, *_NAMED, *_SCALAR, "type", "enum", "$ref", "pattern", "format"}
+_OTHER_NAMES = {
+    "integer": "int int32 int64 long",
+    "number": "float double decimal",
+    "string": "str text date datetime date-time time uuid email uri url",
+    "boolean": "bool",
+    "object": "dict map",
+    "array": "list tuple set",
+    "null": "none nil",
 }
+_TYPES = {name: kind for kind, names in _OTHER_NAMES.items() for name in [kind, *names.split()]}
 
 
 def corrected(parameters: Any) -> tuple[Any, tuple[str, ...]]:
@@ -47,9 +43,8 @@ def corrected(parameters: Any) -> tuple[Any, tuple[str, ...]]:
         with suppress(ValueError):
             parameters = corrector.read_as("", "parameters", parameters, load_json(parameters))
     if _is_table(parameters):
-        parameters = corrector.read_as(
-            "", "parameters", parameters, {"type": "object", "properties": parameters}
-        )
+        wrapped = {"type": "object", "properties": parameters}
+        parameters = corrector.read_as("", "parameters", parameters, wrapped)
     schema = corrector.schema(parameters, "")
     while '"$ref"' in dump_json(schema) and corrector.correct_references(schema):
         pass
@@ -84,14 +79,11 @@ class _Corrector:
             meant[key] = value
         self._correct_type(meant, pointer)
         self._correct_required(meant, pointer)
-        for key, value in meant.items():
-            place = pointer + pointer_to(key)
-            if key in _NAMED and isinstance(value, dict):
-                meant[key] = {name: self.schema(value[name], place + pointer_to(name)) for name in value}
-            elif key in _LISTED | {"items"} and isinstance(value, list):
-                meant[key] = [self.schema(each, f"{place}/{index}") for index, each in enumerate(value)]
-            elif key in _ONE:
-                meant[key] = self.schema(value, place)
+
+        def child(each: Any, place: str) -> Any:
+            return each if place.startswith("/dependencies/") else self.schema(each, pointer + place)
+
+        meant = with_subschemas(meant, child)
         if isinstance(meant.get("enum"), list):
             self._correct_options(meant, pointer)
         return meant
@@ -168,8 +160,8 @@ class _Corrector:
 def _leave_out(pointer: str, places: dict[str, dict[str, Any]]) -> str | None:
     """Removes the optional property or the definition around a value of which nothing is known."""
     while pointer.count("/") > 1:
-        owner, key, name = pointer.rsplit("/", 2)
-        name, node = name.replace("~1", "/").replace("~0", "~"), places.get(owner, {})
+        node = places.get(pointer.rsplit("/", 2)[0], {})
+        key, name = steps_of(pointer)[-2:]
         is_optional = key == "properties" and name not in node.get("required", ())
         if (is_optional or key in _DEFINED) and isinstance(node.get(key), dict):
             return pointer if node[key].pop(name, None) else None
@@ -185,9 +177,9 @@ def _meant(keyword: str, value: Any) -> Any:
             return {each["name"]: {k: v for k, v in each.items() if k != "name"} for each in entries}
     if value == "" and keyword != "pattern":
         return None
-    if (value == [] and keyword in ("type", "enum", *_LISTED)) or (value == {} and keyword == "required"):
+    if (value == [] and keyword in ("type", "enum", *HOLDS_LIST)) or (value == {} and keyword == "required"):
         return None
-    if keyword in _LISTED and isinstance(value, dict):
+    if keyword in HOLDS_LIST and isinstance(value, dict):
         return [value]
     if isinstance(value, str) and keyword in _SCALAR:
         with suppress(ValueError):
@@ -222,7 +214,7 @@ def _is_table(given: Any) -> bool:
     if not isinstance(given, dict):
         return isinstance(given, list) and bool(given) and isinstance(_meant("properties", given), dict)
     is_typed = given.get("type") is not None and not isinstance(given["type"], dict)
-    if is_typed or not given.keys().isdisjoint({"properties", "$ref", "additionalProperties", *_LISTED}):
+    if is_typed or not given.keys().isdisjoint({"properties", "$ref", "additionalProperties", *HOLDS_LIST}):
         return False
     values = (given[key] for key in given if key not in _KEYWORDS and not key.startswith(("$", "x-")))
     return any("type" in value if isinstance(value, dict) else _type(str(value)) for value in values if value)
@@ -232,6 +224,5 @@ def _objects(node: Any, pointer: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object in some JSON, with its pointer."""
     if isinstance(node, dict):
         yield pointer, node
-    if isinstance(node, dict | list):
-        for key in node if isinstance(node, dict) else range(len(node)):
-            yield from _objects(node[key], pointer + pointer_to(key))
+    for key, member in members_of(node):
+        yield from _objects(member, pointer + pointer_to(key))

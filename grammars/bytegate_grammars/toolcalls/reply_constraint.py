@@ -21,7 +21,6 @@ from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.escaping import excerpt, literal
 from bytegate_grammars.guards import compiling
 from bytegate_grammars.json_text import pointer_to
-from bytegate_grammars.schema.forced_length import forces_little
 from bytegate_grammars.toolcalls import marked_text
 from bytegate_grammars.toolcalls.arguments import FieldsGrammar, object_grammar
 from bytegate_grammars.toolcalls.marked_text import ANY, ANY_SPACE, GAP, SPACE, MarkedWriter, with_gaps
@@ -43,11 +42,10 @@ class ReplyConstraint(Constraint[Reply]):
         made = _ReplyGrammar(spec, vocab)
         self._grammar, self._token_ids = made.grammar, made.writer.token_ids
         self._loose, self.deferred = made.loose, tuple(dict.fromkeys(made.deferred))
-        parts = [*filter(None, [spec.output]), *(tool.json for tool in spec.tools)]
-        self._is_watched = bool(self.deferred) or any(part.watcher() for part in parts)
-        self.forces_little = made.is_short
-        self.needs_source = any(part.needs_source for part in parts)
-        self.holds_source = any(part.holds_source for part in parts)
+        self._is_watched = bool(self.deferred) or any(part.watcher() for part in spec.parts)
+        self.forces_little = all(part.forces_little for part in spec.parts)
+        self.needs_source = any(part.needs_source for part in spec.parts)
+        self.holds_source = any(part.holds_source for part in spec.parts)
         may_answer = spec.output and not (spec.required or spec.frame.prefix)
         if may_answer and spec.tools and spec.calls and not spec.calls.bare:
             self.call_openings = [marked_text.spelled(trigger_of(head)).encode() for head in spec.calls.heads]
@@ -113,8 +111,7 @@ class _ReplyGrammar:
         else:
             opening = writer.through(self.space, thinking.open.strip())
             ways = [f"{opening} {self._thought(thinking)} {body(True)}", body(False)]
-        is_short = not spec.output or spec.output.grammar_for(writer).endswith(FORCES_LITTLE)
-        self.is_short = is_short = is_short and all(forces_little(tool.json.plan) for tool in spec.tools)
+        is_short = all(part.forces_little for part in spec.parts)
         self.grammar = writer.grammar(" | ".join(ways)) + FORCES_LITTLE * is_short
 
     def _thought(self, thinking: Thinking) -> str:

@@ -157,6 +157,11 @@ class ReplySpec:
         return {tool.alias: tool for tool in self.tools}
 
     @property
+    def parts(self) -> list[Constraint[Any]]:
+        """The constraints on the answer and on each tool's arguments."""
+        return [*filter(None, [self.output]), *(tool.json for tool in self.tools)]
+
+    @property
     def is_plain(self) -> bool:
         """Whether the whole reply is the answer."""
         return not (self.thinking or self.calls or self.frame.prefix or self.frame.suffix)
@@ -186,7 +191,7 @@ class ReplySpec:
     @property
     def exact_start(self) -> bool:
         """Whether whitespace before the answer could be the answer's own, as it never is with JSON."""
-        return self.output is not None and not hasattr(self.output, "schema")
+        return self.output is not None and not self.output.is_json
 
     def gap(self, has_thought: bool) -> str:
         """The whitespace before an answer whose start is exact."""

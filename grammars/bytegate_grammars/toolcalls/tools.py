@@ -16,13 +16,13 @@ from bytegate_grammars.errors import ConstraintError, GenerationError, Problem, 
 from bytegate_grammars.escaping import printable, require_unicode
 from bytegate_grammars.guards import compiling
 from bytegate_grammars.schema import JsonConstraint
+from bytegate_grammars.schema.intake import with_subschemas
 from bytegate_grammars.toolcalls.corrections import corrected
 from bytegate_grammars.types import as_constraint, json_schema
 
 _LONGEST_ALIAS = 128  # As MCP allows for a name.
 _KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _KEYS |= {"inputSchema": "parameters", "input_schema": "parameters"}
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _MOST_INLINED = 100  # Definitions that each use the next twice would double the prompt each time.
 # With one of these, an object's keys are not simply its `properties`.
 _OPENING = {"additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"}
@@ -37,10 +37,6 @@ class Tool:
     typed: Constraint[Any] | None = field(default=None, repr=False)  # For a Python function or model.
     function: Callable[..., Any] | None = None
     corrections: tuple[str, ...] = field(default=(), repr=False)  # A line for each mistake in its schema.
-
-    @property
-    def slips(self) -> tuple[str, ...]:
-        return self.corrections
 
     @property
     def alias(self) -> str:
@@ -230,7 +226,7 @@ def _readable(schema: dict[str, Any]) -> dict[str, Any]:
     def show(node: Any, path: tuple[str, ...]) -> Any:
         nonlocal room
         if not isinstance(node, dict):
-            return [show(item, path) for item in node] if isinstance(node, list) else node
+            return node
         if (name := node.get("$ref", "").removeprefix("#/$defs/")) in definitions:
             if name not in path and room > 0:
                 room -= 1
@@ -238,9 +234,7 @@ def _readable(schema: dict[str, Any]) -> dict[str, Any]:
                 return show(definitions[name] | siblings, (*path, name))
             kept.add(name)
         shown = {key: value for key, value in node.items() if key not in ("title", "$defs", "discriminator")}
-        if "properties" in shown:
-            shown["properties"] = {key: show(value, path) for key, value in shown["properties"].items()}
-        return shown | {key: show(shown[key], path) for key in _SUBSCHEMAS if key in shown}
+        return with_subschemas(shown, lambda child, _: show(child, path))
 
     shown: dict[str, Any] = show(schema, ())
     return shown | {"$defs": definitions} if kept else shown

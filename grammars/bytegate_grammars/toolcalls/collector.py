@@ -1,3 +1,0 @@
-"""Moved."""
-
-from bytegate_grammars.toolcalls.parser import Collector as Collector
