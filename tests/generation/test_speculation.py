@@ -205,6 +205,26 @@ def test_reasoning_and_calls_are_drafted_too():
     assert len(model.runtime.passes) < len(text) / 3
 
 
+def test_the_layout_and_keys_of_a_new_tools_call_are_drafted(granite_path):
+    def book(city: str, nights: int, breakfast: bool, late_checkout: bool): ...
+
+    vocab = bytegate.Vocabulary.load(granite_path)
+    chat = bytegate.ChatFormat(vocab.chat_template, vocab)
+    arguments = {"city": "Lisbon", "nights": 3, "breakfast": True, "late_checkout": False}
+    call = json.dumps({"name": "book", "arguments": arguments})
+    text = [*vocab.encode(f"<tool_call>\n{call}\n</tool_call>", special=True), vocab.eos_id]
+    start, passes = len(chat.render("Book Lisbon for 3 nights.", tools=[book])), []
+
+    def score(ids):
+        return (np.arange(len(chat.vocab)) == text[min(len(ids) - start, len(text) - 1)]) * 20
+
+    for prices in (None, CHEAP):
+        model = scripted_model(score, vocab, vocab.chat_template, costs=prices)
+        assert model.chat("Book Lisbon for 3 nights.", tools=[book]).tool_calls[0].arguments == arguments
+        passes.append(len(model.runtime.passes))
+    assert passes[1] < passes[0] / 2
+
+
 def test_drafts_that_do_not_come_true_stop():
     plain, speculating = random_model(0), random_model(0, costs=FOURS)
     for n in range(5):

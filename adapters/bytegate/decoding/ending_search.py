@@ -138,7 +138,7 @@ class _Search:
 
     def witness(self, matcher: Matcher, looping: int) -> list[int] | None:
         """A text of the grammar's own that ends the loop, or after which a quote or the end is allowed."""
-        from bytegate_grammars.regexes.samples import sample_texts  # Slow to import, and seldom needed.
+        from bytegate_grammars.regexes import sample_texts  # Slow to import, and seldom needed.
 
         closers = [self.stop, *(self.bytes[byte] for byte in b'"\n' if byte in self.bytes)]
         closers = [closer for closer in closers if not matcher.allows(closer)]

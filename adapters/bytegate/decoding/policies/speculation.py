@@ -1,19 +1,21 @@
 """Speculation: drafting the next tokens, so that one pass gives the logits after each of them too.
 
 A draft only fetches logits early. Every token is still chosen from the model's own, so a wrong draft costs
-time and changes nothing. Four rules propose a token, and the one with the best record in that field wins:
+time and changes nothing. Several rules propose a token, and the one with the best record wins:
 
     usual   what followed here before             "city": -> null
+    layout  the punctuation that JSON wants       "city": -> ␣"
+    key     the next key of the schema            , " -> country
+    start   a word of the prompt to begin with    "city": " -> New
     copy    what follows the value in the prompt  "New -> York
     end     what ended this value before          "New York -> ",
-    start   a word of the prompt to begin with    "city": " -> New
 """
 
 import re
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 from bytegate.decoding.policies import Policy
@@ -21,14 +23,17 @@ from bytegate.decoding.runtime import Logits
 from bytegate.decoding.task import DraftToken, Work
 from bytegate.decoding.transcript import FinishReason, Step, Transcript
 from bytegate.matching.matcher import Matcher
+from bytegate_grammars.schema.domains import Object
 
 _LONGEST_DRAFT = 24  # Tokens. The odds seldom last longer, and one miss wastes all after it.
 _LEAST_ODDS = 0.12  # On a CPU, no token that is less likely pays for its place in a pass.
-_MOST_RECORDS = 20_000  # For one constraint. That is about 6 MB.
+_MOST_RECORDS = 20_000  # That is about 6 MB.
 _MEMORY = 0.98  # A record reflects about the last fifty tries, so it follows a change of task.
 _PRIOR_TRIES = 1.5  # A rule's prior odds count for this many tries, so two misses outweigh them.
 _WORD = re.compile(rb"(?<![\w\x80-\xff])([\w\x80-\xff]+)")
+_KEY = re.compile(rb'([^"]*)":(?!.*":)', re.DOTALL)
 _ENDS_VALUE = re.compile(rb'["}\]]|^,$').search
+_AFTER_SEPARATOR = (b' "', b' {"', b" [", b" ")  # The last begins a number.
 _LAST_WORDS = 80  # Of the prompt, where a value may start.
 # The odds before there is any record, by what the copy would go on with.
 _COPY_ODDS = {"letter": 0.9, "name": 0.7, "word": 0.4, "mark": 0.15, "line": 0.1}
@@ -47,7 +52,7 @@ Records = dict[Hashable, Record]
 
 
 class History:
-    """What the outputs of one constraint did. An output counts once another prompt has begun.
+    """The records of a model's outputs. An output counts once another prompt has begun.
 
     So the same call twice runs the same passes, whose size shifts the logits a little.
     """
@@ -70,16 +75,17 @@ class History:
 class _Place(NamedTuple):
     """Where an output stands, as far as the rules care."""
 
-    field: tuple[int, ...]  # The last forced tokens, which most often are a key.
-    last: int
-    value: bytes  # What the model has written since, or since a quotation mark.
-    length: int  # In tokens.
-    copied: int  # Where in the prompt the last copy stands.
+    field: bytes | tuple[int, ...] = ()  # The last key. Outside JSON, the last forced tokens.
+    quotes: int = 0  # Quotation marks since.
+    last: int = -1
+    value: bytes = b""  # What has been written since the key or a quotation mark.
+    length: int = 0  # Of that, in tokens.
+    copied: int = 0  # Where in the prompt the last copy stands.
 
 
 class _Proposal(NamedTuple):
     token: int
-    key: Hashable  # Of its rule's record.
+    rule: Hashable  # It has a record for each field, and one for all.
     prior: float  # Its odds before there is any record.
     copied: int = -1  # Where in the prompt it comes from, if it does.
 
@@ -97,7 +103,7 @@ class Speculation(Policy):
         self._prompt = hash(tuple(transcript.prompt))
         self._history, self._shared = history, history.before(self._prompt)
         self._own: Records = {}
-        self._place, self._length = _Place((), -1, b"", 0, 0), 0
+        self._place, self._length = _Place(), 0
         self._spellings: dict[bytes, list[int]] = {}
         transcript.logits.draft = self.draft
 
@@ -117,15 +123,20 @@ class Speculation(Policy):
         """Updates the records with a token that the model chose, before the transcript takes it."""
         place = self._catch_up()
         copied = place.copied
-        for proposal in self._proposals(place, self.transcript.matcher):
-            hits, tries, _ = self._record(proposal.key)
-            self._own[proposal.key] = Record(_MEMORY * hits + (proposal.token == token), _MEMORY * tries + 1)
-            copied = proposal.copied if proposal.token == token and proposal.copied >= 0 else copied
-        self._vote(("next", place.field, place.last), token)
+        for proposal in self._proposals(place, self.transcript.matcher, self.transcript.text):
+            for key in (proposal.rule, place.field), (proposal.rule, None):
+                hits, tries, _ = self._record(key)
+                self._own[key] = Record(_MEMORY * hits + (proposal.token == token), _MEMORY * tries + 1)
+            if proposal.token == token and proposal.copied >= 0:
+                copied = proposal.copied
+        self._vote(("next", place.field, place.quotes, place.last), token)
+        self._vote(("next", place.last), token)
         piece, prompt = self._pieces[token], self.transcript.prompt_text
         if place.value.strip():
             if _ENDS_VALUE(piece):
                 self._vote(("ender", place.field), token)
+            if b"}" in piece:
+                self._vote(("closer", place.quotes % 2), token)
         elif first := piece.strip():
             for word in islice((word for word in self._words if prompt.startswith(first, word.start)), 1):
                 self._vote(("after", place.field), word.before)
@@ -136,12 +147,13 @@ class Speculation(Policy):
         """The best proposal, again and again, with all that the grammar forces after it."""
         transcript, place, draft = self.transcript, self._catch_up(), list[DraftToken]()
         matcher, odds, forced = transcript.matcher, 1.0, transcript.matcher.forced()
+        text = transcript.text
         while len(draft) < min(_LONGEST_DRAFT, transcript.max_tokens - len(transcript) - 1):
             is_forced = bool(forced)
             if is_forced:
                 proposal: _Proposal | None = _Proposal(forced.pop(0), None, 1)
             else:
-                proposal, odds = self._best(place, matcher, odds)
+                proposal, odds = self._best(place, matcher, text, odds)
             if (
                 proposal is None
                 or proposal.token in matcher.table.eos_ids
@@ -152,6 +164,7 @@ class Speculation(Policy):
             matcher.advance(proposal.token)
             place = place._replace(copied=proposal.copied) if proposal.copied >= 0 else place
             place = self._after(place, proposal.token, is_forced)
+            text += self._pieces[proposal.token]
             forced = forced or matcher.forced()
             is_asked = not is_forced and bool(self._record(("asked", place.field)).hits)
             saves_pass = is_asked or not (forced or matcher.must_stop)
@@ -161,60 +174,106 @@ class Speculation(Policy):
             draft.pop()
         return draft
 
-    def _best(self, place: _Place, matcher: Matcher, odds: float) -> tuple[_Proposal | None, float]:
+    def _best(
+        self, place: _Place, matcher: Matcher, text: bytes, odds: float
+    ) -> tuple[_Proposal | None, float]:
         """The likeliest proposal, and the odds of it after a draft that has `odds`."""
         best, most = None, _LEAST_ODDS / odds
-        for proposal in self._proposals(place, matcher):
-            if (chance := self._odds(proposal)) > most and matcher.allows(proposal.token):
+        for proposal in self._proposals(place, matcher, text):
+            chance = proposal.prior
+            for key in (proposal.rule, None), (proposal.rule, place.field):  # A new field has only the first.
+                hits, tries, _ = self._record(key)
+                chance = (hits + _PRIOR_TRIES * chance) / (tries + _PRIOR_TRIES)
+            if chance > most:
                 best, most = proposal, chance
         return best, odds * most
 
-    def _proposals(self, place: _Place, matcher: Matcher) -> Iterator[_Proposal]:
-        field, value = place.field, place.value.lstrip()
-        if (usual := self._record(("next", field, place.last)).favourite) is not None:
-            yield _Proposal(usual, ("usual", field, place.last), 0.5 if field else 0.2)
-        if not value:
-            yield from self._starts(place, matcher)
-            return
+    def _proposals(self, place: _Place, matcher: Matcher, text: bytes) -> Iterator[_Proposal]:
+        """Each rule's token after the output `text`, if it has one that `matcher` allows."""
+        here = self._record(("next", place.field, place.quotes, place.last)).favourite
+        if here is not None and matcher.allows(here):
+            yield _Proposal(here, ("usual", place.quotes, place.last), 0.5 if place.field else 0.2)
+        elif (anywhere := self._record(("next", place.last)).favourite) is not None and matcher.allows(
+            anywhere
+        ):
+            yield _Proposal(anywhere, ("anywhere", place.last), 0.2)
+        if isinstance(place.field, bytes) and place.quotes % 2 == 0 and text.endswith((b":", b",")):
+            yield from self._first_allowed(matcher, map(self._token, _AFTER_SEPARATOR), "layout", 0.7)
+        elif place.value.strip():
+            yield from self._continuations(place, matcher)
+        elif place.field or text.endswith(b'"'):
+            yield from (each for each in self._starts(place, matcher, text) if matcher.allows(each.token))
+
+    def _continuations(self, place: _Place, matcher: Matcher) -> Iterator[_Proposal]:
+        value = place.value.lstrip()
         token, end = self._copy(value, place.copied)
-        kind = "none" if token is None else _kind(self._pieces[token])
         is_long = place.length > 7
         stage = "long" if is_long else min(place.length, 3)  # A value is likelier to end as it grows.
-        prior = _COPY_ODDS.get(kind, 0)
-        if token is not None:
-            prior = max(prior, _COPY_OR_END) if is_long else prior
-            yield _Proposal(token, ("copy", field, kind, stage), prior, end)
-        ender = self._record(("ender", field)).favourite or self._usual_ender(value)
-        yield _Proposal(ender, ("end", field, kind, stage), _COPY_OR_END - prior if field else 0)
+        kind, prior = "none", 0.0
+        if token is not None and matcher.allows(token):
+            kind = _kind(self._pieces[token])
+            prior = max(_COPY_ODDS[kind], _COPY_OR_END if is_long else 0)
+            yield _Proposal(token, ("copy", kind, stage), prior, end)
+        yield from self._first_allowed(matcher, [self._token(b'":')], "colon", 0.9)
+        enders = [
+            self._record(("ender", place.field)).favourite,
+            self._token(b'",' if place.quotes % 2 else b","),
+            self._record(("closer", place.quotes % 2)).favourite,
+        ]
+        prior = _COPY_OR_END - prior if place.field else 0
+        yield from self._first_allowed(matcher, enders, ("end", kind, stage), prior)
 
-    def _starts(self, place: _Place, matcher: Matcher) -> Iterator[_Proposal]:
-        """Proposes how a value begins: a quotation mark, an option that the prompt names, or a word of it."""
-        field, last = place.field, self._pieces[place.last]
-        if not field:
+    def _starts(self, place: _Place, matcher: Matcher, text: bytes) -> Iterator[_Proposal]:
+        """Proposes how a text begins: as a key, as an option that the prompt names, or with a word of it."""
+        if not text.endswith((b'"', b" ")):
+            yield from self._beginning(b' "', "layout", 0.7)
             return
-        if not last.endswith((b'"', b" ")):
-            yield from self._beginning(b' "', ("open", field), 0.7)
-            return
-        is_number = last.endswith(b" ")
+        is_number = text.endswith(b" ")
         words = [word for word in self._words if word.text[:1].isdigit() == is_number]
-        if not (is_number or matcher.count_allowed(self._spelled(b"~"))):  # It is one of a list.
-            spelled = ((text, word.start) for word in words for text in (word.text, word.text.lower()))
-            for text, start in spelled:
-                if len(text) > 2 and matcher.count_allowed(self._spelled(text)) == len(self._spelled(text)):
-                    yield from self._beginning(text, ("mention", field), 0.7, start)
-                    break
+        if not (is_number or self._allows(matcher, b"~")):  # It is one of a list.
+            keys = ((key + b'"', "key", -1) for key in self._keys(text))
+            mentions = (
+                (each, "mention", word.start) for word in words for each in (word.text, word.text.lower())
+            )
+            for option, rule, start in chain(keys, mentions):
+                if len(option) > 2 and self._allows(matcher, option):
+                    yield from self._beginning(option, rule, 0.7, start)
+                    return
             return
-        before = self._record(("after", field)).favourite
+        before = self._record(("after", place.field)).favourite
         known = (word for word in words if word.before == before)
         fresh = (
             word for word in words if word.start > place.copied and (is_number or word.text[:1].isupper())
         )
-        for name, word in ("known", next(known, None)), ("fresh", next(fresh, None)):
+        for rule, word in ("known", next(known, None)), ("fresh", next(fresh, None)):
             if word:
-                yield from self._beginning(word.text, (name, field), 0.4, word.start)
+                yield from self._beginning(word.text, rule, 0.4, word.start)
 
-    def _beginning(self, text: bytes, key: Hashable, prior: float, copied: int = -1) -> list[_Proposal]:
-        return [_Proposal(token, key, prior, copied) for token in self._spelled(text)[:1]]
+    def _keys(self, text: bytes) -> Iterator[bytes]:
+        """The schema's keys in order, if one begins at the end of `text`."""
+        place = self.transcript.json.at(text)
+        if place and place.scan.inside == "key":
+            for domain in place.domains(place.scan.open.parent.path):
+                if isinstance(domain, Object):
+                    yield from (key.encode() for key in domain.properties)
+
+    def _beginning(self, text: bytes, rule: str, prior: float, copied: int = -1) -> list[_Proposal]:
+        return [_Proposal(token, rule, prior, copied) for token in self._spelled(text)[:1]]
+
+    def _first_allowed(
+        self, matcher: Matcher, tokens: Iterable[int | None], rule: Hashable, prior: float
+    ) -> list[_Proposal]:
+        for token in tokens:
+            if token is not None and matcher.allows(token):
+                return [_Proposal(token, rule, prior)]
+        return []
+
+    def _allows(self, matcher: Matcher, text: bytes) -> bool:
+        tokens = self._spelled(text)
+        return bool(tokens) and matcher.count_allowed(tokens) == len(tokens)
+
+    def _token(self, text: bytes) -> int | None:
+        return next(iter(self._spelled(text)), None)
 
     def _copy(self, value: bytes, copied: int) -> tuple[int | None, int]:
         """The token that follows the end of `value` in the prompt or the output, and where that ends."""
@@ -226,7 +285,7 @@ class Speculation(Policy):
                 index = bisect_left(self._prompt_ends, end)
                 if self._prompt_ends[index] == end:
                     return next(iter(self.transcript.prompt_tokens[index + 1 : index + 2]), None), end
-                return next(iter(self._spelled(prompt[end : self._prompt_ends[index]])), None), end
+                return self._token(prompt[end : self._prompt_ends[index]]), end
         text, ends = self.transcript.text, self.transcript.ends
         if len(needle) > 5 and (at := text.rfind(needle, 0, len(text) - 1)) >= 0:
             index = bisect_left(ends, at + len(needle))
@@ -234,14 +293,11 @@ class Speculation(Policy):
                 return self.transcript.steps[index].token, -1
         return None, -1
 
-    def _usual_ender(self, value: bytes) -> int:
-        return (self._spelled(b"," if value[:1].isdigit() else b'",') or [0])[0]
-
     def _catch_up(self) -> _Place:
         """The place after the steps so far, which a policy may have rewritten."""
         steps = self.transcript.steps
         if self._length > len(steps) or (self._length and steps[self._length - 1].token != self._place.last):
-            self._place, self._length = _Place((), -1, b"", 0, 0), max(len(steps) - 16, 0)
+            self._place, self._length = _Place(), max(len(steps) - 16, 0)
         for step in steps[self._length :]:
             self._place = self._after(self._place, step.token, step.source == "forced")
         self._length = len(steps)
@@ -250,18 +306,21 @@ class Speculation(Policy):
     def _after(self, place: _Place, token: int, is_forced: bool) -> _Place:
         """The place after one more token."""
         piece = self._pieces[token]
-        if is_forced:
-            field = (*place.field[-3:], token) if not place.length else (token,)
-            return _Place(field, token, b"", 0, place.copied)
-        value = (place.value[-40:] + piece).rpartition(b'"')[2]
-        return _Place(place.field, token, value, place.length + 1, place.copied)
+        text = place.value[-40:] + piece
+        if key := _KEY.search(text):
+            rest = text[key.end() :]
+            return _Place(key[1], rest.count(b'"'), token, rest.rpartition(b'"')[2], 0, place.copied)
+        if is_forced and not isinstance(place.field, bytes) and b'"' not in text and not place.quotes % 2:
+            earlier = () if place.length else place.field[-3:]
+            return _Place((*earlier, token), 0, token, b"", 0, place.copied)
+        quotes = piece.count(b'"') - text[-len(piece) - 1 :].count(rb"\"")
+        length = 0 if quotes else place.length + 1
+        return _Place(
+            place.field, place.quotes + quotes, token, text.rpartition(b'"')[2], length, place.copied
+        )
 
     def _record(self, key: Hashable) -> Record:
         return self._own.get(key) or self._shared.get(key) or Record()
-
-    def _odds(self, proposal: _Proposal) -> float:
-        hits, tries, _ = self._record(proposal.key)
-        return (hits + _PRIOR_TRIES * proposal.prior) / (tries + _PRIOR_TRIES)
 
     def _vote(self, key: Hashable, choice: Hashable) -> None:
         """Keeps the choice that is made most, if any is made half the time."""
