@@ -228,10 +228,11 @@ SELF = {"$ref": "#"}
         ({"items": {"items": LONG, "minItems": 100}}, False),
         ({"properties": dict.fromkeys(map(str, range(100)), LONG)}, True),
         ({"required": [*map(str, range(100))], "additionalProperties": LONG}, False),
+        ({"pattern": "^a{300}$"}, True),
         ({"pattern": "^(a{300}){300}$"}, False),
         ({"pattern": "^(?=(a{3})+$)(?=(a{5})+$)a+$", "maxLength": 30}, True),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_forced_text_is_short_if_a_choice_or_the_end_is_always_near(schema, is_little):
     assert json_schema(schema).forces_little == is_little

@@ -79,6 +79,10 @@ def test_a_typed_value_is_written_as_briefly_as_reads_back(kind, value, text):
     assert "x-bytegate" not in str(constraint.schema)
 
 
+def test_dump_keeps_every_key():
+    assert json_schema(Cat, "compact").dump(Cat()) == '{"kind":"cat","lives":9}'
+
+
 def test_plain_data_for_a_type_loses_its_defaults_too():
     assert json_schema(Slots).write({"city": None, "day": "2024-01-02", "name": "a"}) == '{"name": "a"}'
     assert json_schema(Slots).write({"city": None}) == '{"city": null}'  # Invalid, and shown as it is.

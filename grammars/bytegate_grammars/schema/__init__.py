@@ -203,12 +203,15 @@ class JsonConstraint(Constraint[T_co]):
             return ", ".join(bare_labels(labels)) + sketch.removeprefix(quoted)
         return sketch
 
-    def write(self, value: Any) -> str:
-        """It leaves out the keys that are at their default, if the text then reads back the same."""
+    def dump(self, value: Any) -> str:
+        """The JSON of `value` with every key, in the schema's order and the grammar's white space."""
         separators = (",", ":") if self.whitespace == "compact" else None
-        dump = json.JSONEncoder(ensure_ascii=False, separators=separators).encode
-        plain = self._arranged(value, ())
-        whole, short = dump(plain), dump(self._without_defaults(plain, [self._root]))
+        return json.dumps(self._arranged(value, ()), ensure_ascii=False, separators=separators)
+
+    def write(self, value: Any) -> str:
+        """Like `dump`, without the keys that are at their default, if the text then reads back the same."""
+        whole = self.dump(value)
+        short = self.dump(self._without_defaults(json.loads(whole), [self._root]))
         with suppress(GenerationError):
             if short != whole:
                 read_back = self.parse(short)

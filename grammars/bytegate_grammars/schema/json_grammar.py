@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from bytegate_grammars import limits
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.domains import UNBOUNDED, Array, Constants, Object, String, Term
+from bytegate_grammars.schema.domains import UNBOUNDED, Array, Constants, Object, String, Term, translated
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
 from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, may_start_anyhow
 
 # For `forces_little`, in bytes.
 _SHORT = 200_000  # The engine reads as many in some tens of milliseconds.
 _SCALAR = 100  # About the most that a number or a format can force.
+_PATTERN = 10_000  # And a pattern that is known to force little.
 _ESCAPE = 12  # The longest spelling of one character.
 _DEEPEST = 40  # In levels. Real schemas go no deeper, unless they are recursive.
 
@@ -224,4 +225,9 @@ def forces_little(plan: Plan) -> bool:
 def _forced_in(domain: String) -> float:
     if domain.is_quote:
         return math.inf
-    return domain.most * _ESCAPE if domain.patterns else _SCALAR + domain.least * _ESCAPE
+    length = _SCALAR + domain.least * _ESCAPE
+    if not domain.patterns:
+        return length
+    (pattern, is_wanted), *others = domain.patterns
+    is_simple = is_wanted and not others and not domain.formats and translated(pattern).forces_little
+    return min(length + _PATTERN if is_simple else math.inf, domain.most * _ESCAPE)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from bytegate_grammars.errors import GenerationError
-from bytegate_grammars.escaping import printable, shortened
+from bytegate_grammars.escaping import pattern_for, printable, shortened
 from bytegate_grammars.json_text import dump_json, members_of, pointer_to
 from bytegate_grammars.schema.document import Schema
 from bytegate_grammars.schema.domains import Term, Test, translated
@@ -151,10 +151,8 @@ class _Export:
         return {"format": name}
 
     def _key_pattern(self, pattern: str) -> str:
-        from bytegate_grammars.regexes.writing import escape
-
         if (meaning := translated(pattern)).suits_any_library:
             return meaning.engine
         self.odd_patterns[pattern] = None
         keys = self.found_keys.get(pattern)
-        return f"^(?:{'|'.join(map(escape, keys))})$" if keys else r"[^\s\S]"
+        return f"^(?:{'|'.join(map(pattern_for, keys))})$" if keys else r"[^\s\S]"

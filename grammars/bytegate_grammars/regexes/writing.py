@@ -1,5 +1,0 @@
-"""Moved."""
-
-from bytegate_grammars.escaping import pattern_for
-
-escape = pattern_for
