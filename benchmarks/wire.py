@@ -1,10 +1,11 @@
-"""The time that `attach` and the OpenAI clients add to `model.generate`, on one `Llama`.
+"""The time that `attach`, the OpenAI clients and the server add to `model.generate`, on one `Llama`.
 
 The model's own time is the same for all and would drown the differences, so it is taken out of
-the CPU time of each request.
+the CPU time of each request. The server runs in a thread, so its time includes its client's.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +13,27 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+import httpx2
 import llama_cpp
+import openai
+import uvicorn
 
 import bytegate
+from bytegate.serving.listening import listen
 from convert_model import cached_gguf
 from timing import print_table, race, spread
 
 ROUNDS = 3
 SIZES = {"2 messages, 2 fields": 1, "20 messages, 20 fields": 10}
+
+
+def served(model: bytegate.Model) -> openai.OpenAI:
+    """A client of a server on loopback, which runs until this process ends."""
+    door = listen("127.0.0.1", 0)
+    server = uvicorn.Server(uvicorn.Config(bytegate.asgi_app(model), log_level="warning"))
+    threading.Thread(target=server.run, args=[[door]], daemon=True).start()
+    url = f"http://127.0.0.1:{door.getsockname()[1]}/v1"
+    return openai.OpenAI(base_url=url, api_key="unused", http_client=httpx2.Client(trust_env=False))
 
 
 def contenders(llm: Any, scale: int, runner: asyncio.Runner) -> dict[str, Callable[[], object]]:
@@ -36,6 +50,7 @@ def contenders(llm: Any, scale: int, runner: asyncio.Runner) -> dict[str, Callab
     model = bytegate.load(llm)
     create = bytegate.openai_client(model).chat.completions.create
     async_create = bytegate.async_openai_client(model).chat.completions.create
+    server_create = served(model).chat.completions.create
 
     async def async_stream() -> list[Any]:
         return [chunk async for chunk in await async_create(**request, stream=True)]
@@ -48,6 +63,8 @@ def contenders(llm: Any, scale: int, runner: asyncio.Runner) -> dict[str, Callab
         "client, streamed": lambda: list(create(**request, stream=True)),
         "async client": lambda: runner.run(async_create(**request)),
         "async client, streamed": lambda: runner.run(async_stream()),
+        "server": lambda: server_create(**request),
+        "server, streamed": lambda: list(server_create(**request, stream=True)),
     }
 
 

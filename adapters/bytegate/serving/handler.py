@@ -8,13 +8,13 @@ import secrets
 from abc import abstractmethod
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from bytegate.chat import CallDelta, Delta, Reader
+from bytegate.chat import CallDelta, Reader
 from bytegate.checks import check_names
 from bytegate.decoding.prompt_logprobs import Logprob, PromptLogprobs
 from bytegate.decoding.streams import Polls, Stream, Wait
@@ -86,11 +86,13 @@ class Choice:
         return self.result.finish_reason in (None, "length")
 
 
-@dataclass(frozen=True)
-class Update(Delta):
+class Update(NamedTuple):
     """What some tokens add to a choice, with the logprobs of those that spell its `text`."""
 
-    logprobs: list[Logprob] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[CallDelta] = ()
+    logprobs: Sequence[Logprob] = ()
 
 
 @dataclass
@@ -231,9 +233,13 @@ class Block:
     index: int
     kind: str  # "reasoning", "text" or "call".
     call: CallDelta  # Its `id` and `name` are None unless this is a call.
-    text: str = ""  # Of a call, the arguments.
+    texts: list[str] = field(default_factory=list)  # Of a call, its arguments.
     logprobs: list[Logprob] = field(default_factory=list)
     is_closed: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
 
 
 class BlockHandler(Handler):
@@ -247,14 +253,14 @@ class BlockHandler(Handler):
     def opened(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str, logprobs: list[Logprob]) -> Json: ...
+    def grown(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> Json: ...
 
     @abstractmethod
     def closed(self, block: Block) -> Iterable[Json]: ...
 
     def write(self, update: Update) -> Iterator[Json]:
         """Adds to the blocks, and gives the events of that. It is what a subclass passes to `run`."""
-        for kind, text, odds in (("reasoning", update.reasoning, []), ("text", update.text, update.logprobs)):
+        for kind, text, odds in (("reasoning", update.reasoning, ()), ("text", update.text, update.logprobs)):
             if text or odds:
                 if not (self.blocks and self.blocks[-1].kind == kind):
                     yield from self._open(kind, CallDelta(0))
@@ -263,7 +269,7 @@ class BlockHandler(Handler):
             if call.name is not None:
                 yield from self._open("call", call)
             if call.arguments:
-                yield self._grow(call.arguments, [])
+                yield self._grow(call.arguments, ())
 
     def finish(self) -> Iterator[Json]:
         """Closes the last block, unless it is a call that was cut off: nobody may run that."""
@@ -279,9 +285,9 @@ class BlockHandler(Handler):
         self.blocks.append(Block(len(self.blocks), kind, call))
         yield from self.opened(self.blocks[-1])
 
-    def _grow(self, text: str, logprobs: list[Logprob]) -> Json:
+    def _grow(self, text: str, logprobs: Sequence[Logprob]) -> Json:
         block = self.blocks[-1]
-        block.text += text
+        block.texts.append(text)
         block.logprobs += logprobs
         return self.grown(block, text, logprobs)
 
@@ -383,7 +389,7 @@ class _TextLogprobs:
         self._due = start
 
 
-def logprob_entries(vocab: Vocabulary, logprobs: list[Logprob]) -> list[Json]:
+def logprob_entries(vocab: Vocabulary, logprobs: Sequence[Logprob]) -> list[Json]:
     """Logprobs in the form of OpenAI's Chat Completions and Responses."""
 
     def entry(token: int, logprob: float | None) -> Json:

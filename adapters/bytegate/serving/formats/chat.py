@@ -1,7 +1,7 @@
 """This is OpenAI's Chat Completions API, `/v1/chat/completions`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,12 +69,13 @@ class ChatHandler(ChoicesHandler):
             has_logprobs = self.has_logprobs and "content" in delta
             yield self.chunk(self._choice(choice, "delta", delta, update.logprobs if has_logprobs else None))
 
-    def _choice(self, choice: Choice, key: str, said: Json, logprobs: list[Logprob] | None = None) -> Json:
+    def _choice(self, choice: Choice, key: str, said: Json, odds: Sequence[Logprob] | None = None) -> Json:
         if self._is_old_form and "tool_calls" in said:
             said["function_call"] = said.pop("tool_calls")[0]["function"]
-        entries = {"content": logprob_entries(self.model.vocab, logprobs or []), "refusal": None}
-        odds = None if logprobs is None else entries
-        return {"index": choice.index, key: said, "logprobs": odds, "finish_reason": None}
+        logprobs = None
+        if odds is not None:
+            logprobs = {"content": logprob_entries(self.model.vocab, odds), "refusal": None}
+        return {"index": choice.index, key: said, "logprobs": logprobs, "finish_reason": None}
 
     def _ending(self, choice: Choice) -> Json:
         reason = "stop"

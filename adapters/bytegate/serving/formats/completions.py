@@ -1,7 +1,7 @@
 """This is OpenAI's Completions API, `/v1/completions`. Its prompts go through no template."""
 
 import codecs
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from bytegate.decoding.prompt_logprobs import Logprob, PromptLogprobs
@@ -42,7 +42,7 @@ class CompletionsHandler(ChoicesHandler):
         # The tokenizer may have put a BOS or a space before the text.
         table = _LogprobTable(vocab, offset=len(prompt) - len(read) if self._echo else len(prompt))
 
-        def part(text: str, logprobs: list[Logprob], **more: Any) -> Json:
+        def part(text: str, logprobs: Sequence[Logprob], **more: Any) -> Json:
             columns = table.columns(logprobs) if self.has_logprobs else None
             said = {"index": choice.index, "text": text, "logprobs": columns, "finish_reason": None, **more}
             self._parts[choice.index].append(said)
@@ -95,7 +95,7 @@ class _LogprobTable:
         self._vocab, self._offset = vocab, offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def columns(self, logprobs: list[Logprob]) -> Json:
+    def columns(self, logprobs: Sequence[Logprob]) -> Json:
         """The lists for the next tokens of the text."""
         offsets = []
         for each in logprobs:

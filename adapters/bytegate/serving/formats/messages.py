@@ -1,7 +1,7 @@
 """This is Anthropic's Messages API: `/v1/messages`, and its `count_tokens`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,7 +56,7 @@ class MessagesHandler(BlockHandler):
     def opened(self, block: Block) -> Iterator[Json]:
         yield _event("start", block, content_block=_content(block))
 
-    def grown(self, block: Block, text: str, logprobs: list[Logprob]) -> Json:
+    def grown(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> Json:
         delta_type, key = _DELTAS[block.kind]
         return _event("delta", block, delta={"type": delta_type, key: text})
 

@@ -7,8 +7,7 @@ answer of its own, where nothing needs escaping.
 
 import json
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -78,7 +77,7 @@ class ResponsesHandler(BlockHandler):
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
         if self._custom:  # An input may have to be written again, and calls keep their order. So all wait.
-            yield from self.run(choice, lambda update: self.write(replace(update, tool_calls=[])))
+            yield from self.run(choice, lambda update: self.write(update._replace(tool_calls=())))
             for call in choice.result.tool_calls:
                 yield from self._write_whole_call(call)
         else:
@@ -116,7 +115,7 @@ class ResponsesHandler(BlockHandler):
         if block.kind != "call":
             yield self._event("content_part.added", **self._place, part=self._part(block))
 
-    def grown(self, block: Block, text: str, logprobs: list[Logprob]) -> Json:
+    def grown(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> Json:
         odds = self._odds(block, logprobs)
         return self._event(f"{self._event_name}.delta", **self._place, delta=text, **odds)
 
@@ -134,7 +133,7 @@ class ResponsesHandler(BlockHandler):
         more: Json = {"annotations": []} if block.kind == "text" else {}
         return {"type": self._event_name, "text": block.text, **more, **self._odds(block, block.logprobs)}
 
-    def _odds(self, block: Block, logprobs: list[Logprob]) -> Json:
+    def _odds(self, block: Block, logprobs: Sequence[Logprob]) -> Json:
         return {"logprobs": logprob_entries(self.model.vocab, logprobs)} if block.kind == "text" else {}
 
     def _event(self, name: str, **fields: Any) -> Json:
