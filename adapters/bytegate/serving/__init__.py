@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 L = TypeVar("L", bound="Llama")
 
+_BODY_BYTES = 8_000_000  # More text than a context holds.
+_BODY_BYTES_WITH_IMAGES = 32_000_000  # As at Anthropic. A phone's photo takes 4 to 16 MB as base64.
+
 
 def attach(llm: L) -> L:
     """Makes `llm` enforce `response_format`, `tools` and `grammar` through bytegate, and returns it."""
@@ -57,12 +60,13 @@ def asgi_app(
     origins: Collection[str] = (),
     defaults: Mapping[str, Any] | None = None,
     max_requests: int = 256,
-    max_body_bytes: int = 8_000_000,
+    max_body_bytes: int | None = None,
 ) -> "Starlette":
     """What `bytegate serve` runs.
 
     `hosts` are this server's names, besides its address and loopback's. Pages from `origins` may call it.
-    `defaults` are options of `Model`, for the requests that do not set them.
+    `defaults` are options of `Model`, for the requests that do not set them. A body may have 8 MB by
+    default, or 32 MB if the model reads images.
     """
     require_extra("serve", "starlette")
     from bytegate.serving.handler import service_for
@@ -70,4 +74,6 @@ def asgi_app(
 
     service = service_for(model, defaults)
     check_counts(max_requests=max_requests, max_body_bytes=max_body_bytes)
+    if max_body_bytes is None:
+        max_body_bytes = _BODY_BYTES_WITH_IMAGES if model.reads_images else _BODY_BYTES
     return Server(service, Access(api_key, hosts, origins), max_requests, max_body_bytes).app()

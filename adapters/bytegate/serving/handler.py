@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from bytegate.chat import CallDelta, Reader
@@ -22,7 +21,7 @@ from bytegate.decoding.task import Task
 from bytegate.matching.sampling import SamplingOptions
 from bytegate.matching.vocabulary import Vocabulary
 from bytegate.model import Model
-from bytegate.requests.generation import Generation
+from bytegate.requests.generation import Generation, merged
 from bytegate.requests.results import Chunk, Result
 from bytegate.serving.errors import Json, ParameterError, invalid
 from bytegate.serving.parameters import read_parameters
@@ -152,7 +151,7 @@ class Handler(Stream[Json]):
     def polls(self) -> Polls[Json]:
         sources = [self.events(choice) for choice in self.choices]
         try:
-            yield from _interleaved(iter(sources), self.model.scheduler.runtime.n_slots)
+            yield from merged(sources, self.model.scheduler.runtime.n_slots)
             yield from self.last_events()
         finally:
             self.cancel()
@@ -307,16 +306,6 @@ def check_messages(messages: Any) -> list[Any]:
     if not found or not all(isinstance(each, Mapping) for each in found):
         raise ParameterError("messages needs one or more objects with a role and content.", "messages")
     return found
-
-
-def _interleaved(sources: Iterator[Polls[Json]], width: int) -> Polls[Json]:
-    """The events of all, `width` at a time, so that they share the model's passes."""
-    running: list[Polls[Json]] = []
-    while running := running + list(islice(sources, width - len(running))):
-        events = [(polls, next(polls, None)) for polls in running]
-        running = [polls for polls, event in events if event is not None]
-        waits = [event for _, event in events if isinstance(event, Wait)]
-        yield from waits[:1] if len(waits) == len(events) else (e for _, e in events if isinstance(e, dict))
 
 
 def _truncated(messages: list[Any], count_tokens: Callable[[list[Any]], int], room: int) -> list[Any]:

@@ -26,6 +26,7 @@ from bytegate_grammars.errors import blaming
 from bytegate_grammars.gbnf import gbnf
 from bytegate_grammars.json_text import load_json
 from bytegate_grammars.lark import lark
+from bytegate_grammars.schema.intake import ENVELOPE_KEYS, envelope_of
 from bytegate_grammars.toolcalls.tools import name_of
 from bytegate_grammars.types import as_constraint, json_schema
 
@@ -116,7 +117,6 @@ _TYPO_LENGTHS = (4, 6)  # Names this long may be one edit off, and two. In short
 _THINKING_WORDS = {"none": False, "disabled": False, "enabled": True, "adaptive": True, "between_tools": True}
 _ANY_OBJECT = json_schema({"type": "object"})
 _GBNF_RULE = regex.compile(r"^[ \t]*[\w-]+[ \t]*::=", regex.MULTILINE)
-ENVELOPE_KEYS = ("name", "description", "schema", "strict")
 
 
 @dataclass(frozen=True)
@@ -357,15 +357,17 @@ def _response_format(parameter: str, given: Any) -> Constraint[Any] | None:
         return None
     if kind not in ("json_object", "json_schema"):
         raise invalid(parameter, given, "pass an object whose type is text, json_object or json_schema")
-    if given.get("json_schema") is None:
-        _check_keys(parameter, given, "type", *ENVELOPE_KEYS)
+    given = {**given, "type": "json_schema"}  # The other type may have a schema in the same places.
+    envelope = envelope_of(given)
+    if envelope is given:
+        _check_keys(parameter, envelope, "type", *ENVELOPE_KEYS)
     else:
         _check_keys(parameter, given, "type", "json_schema", "strict")
-        parameter, given = f"{parameter}.json_schema", given["json_schema"]
-        _check_keys(parameter, given, *ENVELOPE_KEYS)
-
-    schema = given.get("schema")
-    return _ANY_OBJECT if schema is None else _schema(f"{parameter}.schema", schema, given.get("description"))
+        parameter = f"{parameter}.json_schema"
+        _check_keys(parameter, envelope, *ENVELOPE_KEYS)
+    if envelope.get("schema") is None:
+        return _ANY_OBJECT
+    return _schema(f"{parameter}.schema", envelope["schema"], envelope.get("description"))
 
 
 def _schema(parameter: str, schema: Any, description: Any = None) -> Constraint[Any]:
