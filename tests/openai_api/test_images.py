@@ -1,10 +1,14 @@
 """Images on the wire: in each API's form, only as data, within limits, and holding up no other request."""
 
+import asyncio
 import base64
 import io
+import itertools
+import logging
 import socket
 import threading
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,15 +19,18 @@ from pydantic import BaseModel
 
 import bytegate
 import tiny_gguf
+from bytegate.requests.generation import Generation
 from bytegate_grammars import limits
 from convert_model import cached_vision_model
-from wire_support import CHAT, joined, poster, sent, serving, speaker, status
+from wire_support import CHAT, eventually, joined, poster, sent, serving, speaker, status
 
 openai = pytest.importorskip("openai")
 anthropic = pytest.importorskip("anthropic")
 pytest.importorskip("uvicorn")
 
 QUESTION = "Give the text on this sign."
+ENCODING = mtmd_cpp, "mtmd_encode_chunk"
+NEW_SEEDS = itertools.count(1000)
 
 
 class Sign(BaseModel):
@@ -220,27 +227,68 @@ def test_pixels_and_images_are_limited_before_any_is_decoded(tiny, monkeypatch):
     assert decoded
 
 
-@pytest.mark.parametrize(("owner", "step"), [(ImageFile.ImageFile, "load"), (mtmd_cpp, "mtmd_encode_chunk")])
-def test_decoding_and_encoding_hold_up_no_other_request(tiny, monkeypatch, owner, step):
-    known, new = ({"messages": user(anthropic_part(encoded(noise([len(step), n]))))} for n in (1, 2))
-    began, release, original = threading.Event(), threading.Event(), getattr(owner, step)
+@contextmanager
+def held(owner, step):
+    """Calls of that function are noted in `calls`, and wait for `release()` or the end of the block."""
+    calls, released, original = [], threading.Event(), getattr(owner, step)
 
     def slow(*arguments):
-        began.set()
-        release.wait(60)
+        calls.append(step)
+        assert released.wait(30)
         return original(*arguments)
 
-    with serving(tiny) as url:
-        assert status(url, known | {"max_tokens": 1}) == 200
-        monkeypatch.setattr(owner, step, slow)
-        with closing(sent(url, new | {"max_tokens": 1})) as waiting:
-            try:
-                assert began.wait(30)
-                assert [status(url, body | {"max_tokens": 2}) for body in (CHAT, known)] == [200, 200]
-                assert status(url, None, "/health") == 200
-            finally:
-                release.set()
-            assert waiting.getresponse().status == 200
+    with patch.object(owner, step, slow):
+        try:
+            yield calls, released.set
+        finally:
+            released.set()
+
+
+def about_new_images(count=1):
+    parts = [anthropic_part(encoded(noise(next(NEW_SEEDS)))) for _ in range(count)]
+    return {"model": "local", "messages": user(*parts), "max_tokens": 1}
+
+
+@pytest.mark.parametrize("step", [(ImageFile.ImageFile, "load"), ENCODING], ids=["decode", "encode"])
+def test_decoding_and_encoding_hold_up_no_other_request(tiny, step):
+    known, new = about_new_images(), about_new_images()
+    with serving(tiny) as url, ExitStack() as stack:
+        assert status(url, known) == 200
+        with held(*step) as (calls, _):
+            waiting = stack.enter_context(closing(sent(url, new)))
+            eventually(lambda: calls)
+            assert [status(url, body) for body in (CHAT | {"max_tokens": 2}, known)] == [200, 200]
+            assert status(url, None, "/health") == 200
+        assert waiting.getresponse().status == 200
+
+
+def test_a_stream_is_kept_alive_during_encoding_which_ends_when_its_client_leaves(tiny, monkeypatch, caplog):
+    monkeypatch.setattr("bytegate.serving.server._KEEP_ALIVE_SECONDS", 0.01)
+    caplog.set_level(logging.INFO, "bytegate")
+    cancels, cancel = [], Generation.cancel
+    monkeypatch.setattr(Generation, "cancel", lambda each: cancel(each) or cancels.append(each))
+    with serving(tiny) as url, held(*ENCODING) as (calls, release):
+        with closing(sent(url, about_new_images(3) | {"stream": True})) as connection:
+            with connection.getresponse() as answer:
+                assert b": keep-alive\n" in iter(answer.readline, b"")
+            eventually(lambda: calls)
+        eventually(lambda: cancels)
+        release()
+        eventually(lambda: "client_gone" in caplog.text)
+        assert len(calls) == 1
+
+
+def test_the_async_client_encodes_outside_the_event_loop(tiny):
+    async def main():
+        create = bytegate.async_openai_client(tiny).chat.completions.create
+        with held(*ENCODING) as (calls, _):
+            task = asyncio.create_task(create(**about_new_images()))
+            while not calls:
+                await asyncio.sleep(0.01)
+            assert (await create(model="local", **CHAT, max_tokens=1)).choices and not task.done()
+        assert (await task).choices
+
+    asyncio.run(main())
 
 
 def test_a_photo_fits_in_a_body_and_a_larger_body_is_told_the_option(tiny):
@@ -256,15 +304,17 @@ def test_a_photo_fits_in_a_body_and_a_larger_body_is_told_the_option(tiny):
         client.messages.create(**request)
 
 
-def test_truncation_counts_images_and_drops_them_with_their_turns(tiny):
-    messages = []
+def test_truncation_and_count_tokens_encode_no_image_that_is_not_read(tiny):
+    messages, post = [], poster(tiny)
     for seed in range(limits.IMAGES):
-        messages += [
-            *user(anthropic_part(encoded(noise(seed, height=64)))),
-            {"role": "assistant", "content": "Seen."},
-        ]
+        messages += user(anthropic_part(encoded(noise(seed, height=64))))
+        messages.append({"role": "assistant", "content": "Seen."})
     body = {"messages": messages + CHAT["messages"], "max_tokens": 1, "explain": True}
-    assert "context_length_exceeded" in poster(tiny)("chat/completions", body).text
-    reply = poster(tiny)("chat/completions", body | {"truncation": "auto"}).json()
+    with held(*ENCODING) as (calls, release):
+        release()
+        assert "context_length_exceeded" in post("chat/completions", body).text
+        assert post("messages/count_tokens", about_new_images()).json()["input_tokens"] > 7 * 5
+        assert not calls
+        reply = post("chat/completions", body | {"truncation": "auto"}).json()
     assert tiny.n_ctx - 100 < reply["usage"]["prompt_tokens"] < tiny.n_ctx
-    assert "[image]" in reply["choices"][0]["explanation"]["prompt_text"]
+    assert len(calls) == reply["choices"][0]["explanation"]["prompt_text"].count("[image]") > 0

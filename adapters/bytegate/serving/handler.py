@@ -171,7 +171,8 @@ class Handler(Stream[Json]):
 
     def add_choice(self, prompt: Any, output: object, options: Json) -> Choice:
         def start(prompt: Any) -> Generation:
-            return self.model.start(prompt, output, group=self.id, **options)
+            # Images are encoded only once it runs: it may be cut, only counted, or left by its client.
+            return self.model.start(prompt, output, group=self.id, encode_images=False, **options)
 
         if self.parameters.truncation == "auto" and not options["raw"]:
             n_ctx = self.model.n_ctx

@@ -195,7 +195,8 @@ def _until_wait(polls: Polls[Head | bytes]) -> list[Head | bytes | Wait]:
     parts = []
     for part in islice(polls, _MOST_PARTS):
         parts.append(part)
-        if isinstance(part, Wait):
+        # A stream's head goes out at once, since its images may take minutes to encode.
+        if isinstance(part, Wait) or (isinstance(part, Head) and part.is_stream):
             break
     return parts
 

@@ -37,15 +37,29 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()
         body = await in_thread(_Body, self._service, request)
+        await body.encode_images()
         return body.response(await anext(body.async_parts))
 
 
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """A response's body, which runs the model as it is read."""
+
     def __init__(self, service: Service, request: httpx2.Request) -> None:
         self._request, self._closed = request, False
         self._exchange = Exchange(service, request.method, request.url.path, request.content)
         self.parts: Iterator[Any] = blocking(self._polls())
         self.async_parts: AsyncIterator[Any] = awaiting(self._polls())
+
+    async def encode_images(self) -> None:
+        """Does in a thread what the first poll would do in the event loop."""
+        handler = self._exchange.handler
+        try:
+            for choice in handler.choices if handler else ():
+                if min(choice.generation.prompt) < 0:  # Only an image has such ids.
+                    await in_thread(choice.generation.encode_images)
+        except BaseException:  # The task was cancelled.
+            self.close()
+            raise
 
     def response(self, head: Head) -> httpx2.Response:
         return httpx2.Response(head.status, headers=head.headers, stream=self)
