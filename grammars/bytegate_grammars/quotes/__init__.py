@@ -1,4 +1,4 @@
-"""Quotes: strings that are stretches of a source text, and dates and numbers that it prints.
+"""A quote is a string that is a stretch of a source text, or a date or a number that it prints.
 
 A schema's grammar has a stand-in wherever a quote may come. `Quoting` puts the words of one source there.
 """
@@ -33,16 +33,7 @@ from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import QUOTED_KEY
 from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
 
-__all__ = [
-    "Quote",
-    "Quoted",
-    "Quoting",
-    "Source",
-    "example_answer",
-    "has_quoted_values",
-    "needs_source",
-    "quoting",
-]
+__all__ = ["Quote", "Quoted", "Quoting", "Source", "example_answer", "needs_source", "quoting"]
 
 _ESCAPED_EDGE = r"(?:[^\s\\]|\\[^nrtf])"
 _MAY_OPEN = re.compile(rb"[{\[]").search
@@ -79,12 +70,13 @@ def has_quoted_values(output: Constraint[Any] | None) -> bool:
 
 
 def quoting(output: JsonConstraint, source: Source) -> "Quoting":
+    """`output`, with its quotes and its `Quoted` values held to `source`."""
     return Quoting(QuotedValues(output, source) if output.quoted else output, source)
 
 
 def example_answer(output: Constraint[Any], text: str, value: Any) -> str:
     """What a model would write for `value`, with quotes as `text` has them. Raises if it could not."""
-    if isinstance(output, JsonConstraint) and text.strip():
+    if isinstance(output, JsonConstraint) and output.needs_source and text.strip():
         output = quoting(output, Source(text))
     answer = output.write(value)
     with suppress(Unsettled):  # The value tells which reading is meant.
@@ -139,7 +131,7 @@ class Quoting(Constraint[Any]):
         return self.inner.sketch(room)
 
     def write(self, value: Any) -> str:
-        """With each quote as the source has it, where only typography differs."""
+        """The JSON has each quote as the source has it, where only typography differs."""
 
         def as_in_source(leaf: Leaf, written: str) -> str:
             is_quote = self._is_quote(leaf.path, written)
@@ -158,7 +150,7 @@ class Quoting(Constraint[Any]):
         return _ListWatcher(self, inner, 0 if self.inner is self._json else None)
 
     def spans(self, answer: str) -> dict[str, Span]:
-        """By JSON pointer."""
+        """Where each quoted leaf of an answer stands in the source, by its JSON pointer."""
         chosen = self.source.best_places(self._places(answer))
         return {pointer_to(*path): span for path, span in chosen.items()}
 
@@ -182,14 +174,14 @@ class Quoting(Constraint[Any]):
         return self._json.choices_at(path) if isinstance(self._json, QuotedValues) else None
 
     def is_answer(self, part: JsonPart) -> bool:
-        """As against a tool's arguments."""
+        """Whether this JSON is the answer, and not a tool's arguments."""
         return self._json is not None and part.plan is self._json.plan
 
     def is_held(self, path: Path) -> bool:
         """Whether the source decides what may stand there."""
         return bool(self.choices_at(path)) or self._is_quote(path, '"')
 
-    def respelled(self, path: Path, written: str, before: bytes) -> str:
+    def standard(self, path: Path, written: str, before: bytes) -> str:
         """A `Quoted` value in its standard spelling, or a quote as its best place has it."""
         if (choices := self.choices_at(path)) and len(readings := choices.readings(written)) == 1:
             return choices.standard(readings[0])
@@ -205,14 +197,16 @@ class Quoting(Constraint[Any]):
         if not (items.first == BRACKET and items.closed and self._json and self._json.is_list(items.path)):
             return False
         written, earlier = between(text, item.start, end), between(text, items.start, item.start)
-        own = [(item.path + leaf.path, each) for leaf, each in _written_leaves(written)]
-        quotes = [self.source.variants(json.loads(each)) for path, each in own if self._is_quote(path, each)]
-        if self._json.is_set(items.path) and any(self.choices_at(path) for path, _ in own):
+        own = {item.path + leaf.path: each for leaf, each in _written_leaves(written)}
+        if self._json.is_set(items.path) and any(map(self.choices_at, own)):
             return self.repeats(items.path, earlier, written) > 0
-        most = max((sum(len(self.source.places(each)) for each in quote) for quote in quotes), default=0)
-        has_variants = any(quote[1:] for quote in quotes)
+        most_places, has_variants = 0, False
+        for quote in (json.loads(each) for path, each in own.items() if self._is_quote(path, each)):
+            variants = self.source.variants(quote)
+            most_places = max(most_places, sum(len(self.source.places(each)) for each in variants))
+            has_variants |= len(variants) > 1
         repeats = self.repeats(items.path, earlier, written) if has_variants else earlier.count(written)
-        return 0 < most <= repeats
+        return 0 < most_places <= repeats
 
     def repeats(self, path: Path, earlier: str, written: str) -> int:
         """How often the list that begins with `earlier` has that item, in any spelling."""
@@ -242,6 +236,8 @@ def _stretches(units: list[str], edge: str, character: str) -> str:
 
 
 class _ListWatcher(NamedTuple):
+    """Refuses an item that a list has more often than the source does."""
+
     quoting: Quoting
     inner: Watcher | None
     start: int | None  # Of the JSON, once that is known.
@@ -252,7 +248,9 @@ class _ListWatcher(NamedTuple):
     def settled(self) -> int:
         held, value = self.scan.offset, self.scan.open
         while value.parent is not None:
-            held, value = value.start if value.parent.first == BRACKET else held, value.parent
+            if value.parent.first == BRACKET:
+                held = value.start
+            value = value.parent
         held += len(self.before) if self.start is None else self.start
         return min(held, self.inner.settled) if self.inner else held
 

@@ -1,4 +1,4 @@
-"""The dates, times and numbers that a text prints. Patterns find them; Babel and dateparser read them.
+"""Patterns find the dates, times and numbers that a text prints, and Babel and dateparser read them.
 
     "Paid 1.250,00 € on 03.04.2021, due 28.04.2021"  ->  1250.00, 2021-04-03, 2021-04-28
 
@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -27,6 +27,7 @@ from bytegate_grammars.errors import ConstraintError
 from bytegate_grammars.quotes.source import Span
 
 Readings = dict[str, str]  # By convention: a decimal mark, or an order such as "dmy".
+Values = tuple[str, ...]
 
 _LANGUAGES = ("en", "de", "es", "fr", "id", "it", "nl", "pl", "pt", "ru", "sv", "tr")  # Without a locale.
 _PARSING = threading.Lock()  # dateparser keeps its state in shared objects.
@@ -35,6 +36,7 @@ _MAJORITY = 2  # A convention needs more than this many times the votes of any o
 _DIGITS = r"\d+(?:[.,'’٫٬\xa0\u202f\u2009]\d+)*|(?<![\w.])\.\d+"
 _SPACED_DIGITS = r"(?<![\d.,])\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)"
 _SIGN = regex.compile(r"(?<![\w)%-])[-−–](?:[A-Z]{0,3}\p{Sc} ?|[A-Z]{2,3} ?)?\Z").search
+_LONGEST_SIGN = len("-HKD$ ")
 _MINUS_AFTER = regex.compile(r"[-−](?![\w-]| ?\p{Sc}?\d)").match
 _IN_BRACKETS = regex.compile(r"(?<=(\((?:[A-Z]{0,3}\p{Sc} ?)?))\d+[.,][\d.,]+(?: ?\p{Sc})?\)").match
 _CURRENCY = regex.compile(r"(?:\b[A-Z]{0,3}\p{Sc}|\p{Sc}|\b[A-Z]{2,3}) ?\Z").search
@@ -82,7 +84,7 @@ _BETWEEN_DATE_AND_TIME = regex.compile(r"[\s,@|-]{0,4}(?:\p{L}{1,4}:?\s{0,3}){0,
 
 class Mention(NamedTuple):
     span: Span
-    readings: tuple[str, ...]  # As JSON has them, without quotes. Several if nothing settles it.
+    readings: Values  # As JSON has them, without quotes. Several if nothing settles it.
     wider: tuple[Span, ...] = ()  # It with its currency or unit, which a model may copy too.
 
 
@@ -120,20 +122,26 @@ def _numbers(text: str, locale: Locale | None) -> Iterator[Mention]:
             parts = re.compile(r"\d+(?:\.\d+)*").finditer(text, *match.span())
             found |= {part.span(): _read_number(part[0]) for part in parts}
     for (start, end), readings, _ in _settled(found, get_decimal_symbol(locale) if locale else None):
-        before, scale = max(start - 6, 0), _SCALE(text, end)
-        values = {(start, end): readings}
-        if scale:
-            power = _SCALES[scale[0].strip().casefold()]
-            values[start, scale.end()] = (*(f"{Decimal(each).scaleb(power):f}" for each in readings),)
-        if sign := _SIGN(text, before, start):
-            values |= {(sign.start(), to): (*(f"-{v}" for v in each),) for (_, to), each in values.items()}
-        elif minus := _MINUS_AFTER(text, end) or _IN_BRACKETS(text, start):  # As tills and accounts print it.
-            first = minus.start(1) if minus.groups() else start
-            values[first, minus.end()] = (*(f"-{each}" for each in readings),)
-        for (first, last), each in values.items():
-            starts = {first, *(found.start() for found in [_CURRENCY(text, before, first)] if found)}
-            ends = {last, *(found.end() for found in [_UNIT(text, last)] if found and not scale)}
-            yield Mention((first, last), each, (*((a, b) for a in starts for b in ends),))
+        for (first, last), each in _with_scale_and_sign(text, start, end, readings).items():
+            currency = _CURRENCY(text, max(start - _LONGEST_SIGN, 0), first)
+            unit = None if _SCALE(text, end) else _UNIT(text, last)
+            starts = (first, currency.start()) if currency else (first,)
+            ends = (last, unit.end()) if unit else (last,)
+            yield Mention((first, last), each, (*product(starts, ends),))
+
+
+def _with_scale_and_sign(text: str, start: int, end: int, readings: Values) -> dict[Span, Values]:
+    """The digits of "-$2 million" are 2, and with the text around them also 2000000, -2 and -2000000."""
+    values = {(start, end): readings}
+    if scale := _SCALE(text, end):
+        power = _SCALES[scale[0].strip().casefold()]
+        values[start, scale.end()] = (*(f"{Decimal(each).scaleb(power):f}" for each in readings),)
+    negative = {span: (*(f"-{each}" for each in own),) for span, own in values.items()}
+    if sign := _SIGN(text, max(start - _LONGEST_SIGN, 0), start):
+        values |= {(sign.start(), last): own for (_, last), own in negative.items()}
+    elif minus := _MINUS_AFTER(text, end) or _IN_BRACKETS(text, start):  # As tills and accounts print it.
+        values[minus.start(1) if minus.groups() else start, minus.end()] = negative[start, end]
+    return values
 
 
 def _read_with_power(printed: str) -> Readings:
@@ -190,7 +198,8 @@ def _times(text: str, locale: Locale | None) -> Iterator[Mention]:
     clocks = [*_clocks(text, locale)]
     for index, (span, digits, moment, has_half) in enumerate(clocks):
         # In "2:00-3:00 pm", one end tells the other's half of the day.
-        for other in clocks[max(index - 1, 0) : index + 2] if not has_half and 0 < moment.hour <= 12 else ():
+        is_open = not has_half and 0 < moment.hour <= 12
+        for other in clocks[max(index - 1, 0) : index + 2] if is_open else ():
             first, second = sorted((span, other.span))
             if other.has_half and _RANGE(text[first[1] : second[0]]):
                 minute = other.moment.hour * 60 + other.moment.minute
@@ -226,7 +235,8 @@ def _clocks(text: str, locale: Locale | None) -> Iterator[_Clock]:
 
 def _within_twelve_hours(moment: datetime, first_minute: int) -> datetime:
     """What a clock's face means in the twelve hours from that minute of the day."""
-    return moment + timedelta(hours=12) * ((moment.hour * 60 + moment.minute - first_minute) % 1440 >= 720)
+    minutes_later = (moment.hour * 60 + moment.minute - first_minute) % 1440
+    return moment if minutes_later < 720 else moment + timedelta(hours=12)
 
 
 def _dates_with_times(text: str, locale: Locale | None) -> Iterator[Mention]:

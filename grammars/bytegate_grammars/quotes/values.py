@@ -1,4 +1,4 @@
-"""`Quoted` values: a schema in which each may be only what one source prints.
+"""`QuotedValues` is a schema in which each `Quoted` value may be only what one source prints.
 
 With the source "Paid RM8.70 on 28-01-18", a total may be written "RM8.70", "8.70" or 8.70, and a date
 "28-01-18" or "2018-01-28". The last of each is the standard spelling, which the user's own schema allows.
@@ -6,14 +6,13 @@ With the source "Paid RM8.70 on 28-01-18", a total may be written "RM8.70", "8.7
 
 import json
 import re
-from collections import defaultdict
 from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from bytegate_grammars.errors import ConstraintError, GenerationError, UsageError
 from bytegate_grammars.escaping import excerpt, literal
-from bytegate_grammars.json_text import Leaf, Path, dump_json, with_leaves
+from bytegate_grammars.json_text import Leaf, Path, dump_json, steps_of, with_leaves
 from bytegate_grammars.quotes.source import Source, Span
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema
@@ -28,14 +27,14 @@ _KINDS = ("date", "time", "date-time", "integer", "number")
 
 
 class Unsettled(GenerationError):
-    """A value has two readings."""
+    """A printed value has two readings, and nothing tells which is meant."""
 
 
 class Choices:
-    """What one `Quoted` field may hold."""
+    """What one `Quoted` field may hold. A reading is a value as JSON has it, without quotation marks."""
 
     def __init__(self, part: JsonConstraint, schema: Schema, source: Source) -> None:
-        domains = [form.domain for form in part.plan.forms_at(())]
+        domains = part.plan.domains_at(())
         self._domains = [each for each in domains if kind_of(each) != "null"]
         self.may_be_null, self.pointer = len(self._domains) < len(domains), schema.pointer
         kinds = {*map(kind_of, self._domains)}
@@ -45,28 +44,29 @@ class Choices:
         if len(kinds) > 1 or self.kind not in _KINDS:
             fix = "give it one of those types, or use Quote for a string"
             raise ConstraintError(f"Only a date, time or number can be Quoted, and {self} is none: {fix}.")
-        self.spans = defaultdict[str, list[Span]](list)  # By reading.
+        self.spans: dict[str, list[Span]] = {}  # By reading.
         self.strings: dict[str, tuple[str, ...]] = {}  # The readings of each string that may be written,
         self.numbers: dict[Decimal, tuple[str, ...]] = {}  # and of each bare number.
         kind = "number" if self.is_number else self.kind
-        mentions = _mentions(source, kind, schema.raw[QUOTED_KEY])
+        self._add(source.text, _mentions(source, kind, schema.raw[QUOTED_KEY]))
+
+    def _add(self, text: str, mentions: list["Mention"]) -> None:
         # "2 100.00" may as well be a count and a price, so neither is taken for a part.
-        parts = _parts([span for span, *_ in mentions if not re.search(r"\d \d", source.text[slice(*span)])])
+        parts = _parts([span for span, *_ in mentions if not re.search(r"\d \d", text[slice(*span)])])
         mentions = [each._replace(readings=self._fitting(each.readings)) for each in mentions]
         mentions = sorted((each for each in mentions if each.readings), key=lambda each: len(each.readings))
         for span, readings, wider in mentions:
-            for printed in (source.text[slice(*each)] for each in (span, *wider)):
+            for printed in (text[slice(*each)] for each in (span, *wider)):
                 self.strings.setdefault(printed, readings)
                 self.strings.setdefault(" ".join(printed.split()), readings)
         for span, readings, _ in mentions:
             for reading in readings:
-                self.spans[reading].append(span)
+                self.spans.setdefault(reading, []).append(span)
                 self.strings.setdefault(reading, readings)
                 if self.is_number:
                     self.numbers.setdefault(Decimal(reading), readings)
-        for (
-            spans
-        ) in self.spans.values():  # The 5 of "-5" or of "5 million" is its place only if it has no other.
+        # The 5 of "-5" or of "5 million" is its place only if it has no other.
+        for spans in self.spans.values():
             spans[:] = [span for span in spans if span not in parts] or spans
 
     def __str__(self) -> str:
@@ -74,7 +74,7 @@ class Choices:
         return f"the field {excerpt(names[-1])}" if names else "the output"
 
     def readings(self, written: str) -> tuple[str, ...]:
-        """Of a leaf's JSON text."""
+        """What a leaf's JSON text may mean. There are none if the source does not have it."""
         if written.startswith('"'):
             return self.strings.get(json.loads(written), ())
         with suppress(ArithmeticError):
@@ -102,6 +102,7 @@ class Choices:
         }
 
     def _fitting(self, readings: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that the field's type and bounds allow."""
         if self.kind == "integer":
             readings = (*(re.sub(r"\.0+$", "", each) for each in readings),)
         return (*dict.fromkeys(filter(self._fits, readings)),)
@@ -125,12 +126,13 @@ class QuotedValues(JsonConstraint):
         lacking = []
         for schema in unbound.quoted:
             choices = Choices((unbound._whole or unbound).at(schema.pointer), schema, source)
-            options: list[dict[str, Any]] = [{"type": "null"}] * choices.may_be_null
+            options: list[dict[str, Any]] = [{"type": "null"}] if choices.may_be_null else []
             for name, own in choices.formats().items() if choices.strings else ():
                 options.append({"type": name, OWN_FORMAT: len(formats)})
                 formats.append(own)
                 self._choices[own] = choices
-            lacking += [] if options else [f"{choices.kind} that {choices} allows"]
+            if not options:
+                lacking.append(f"{choices.kind} that {choices} allows")
             _replace(document, schema.pointer, {"anyOf": options} if options else {"enum": []})
         try:
             layout = unbound.whitespace, unbound.extra_keys, unbound.any_order
@@ -182,7 +184,7 @@ class QuotedValues(JsonConstraint):
         return self.unbound.parse(text)
 
     def choices_at(self, path: Path) -> Choices | None:
-        formats = (own for form in self.plan.forms_at(path) for own in getattr(form.domain, "formats", ()))
+        formats = (own for domain in self.plan.domains_at(path) for own in getattr(domain, "formats", ()))
         return next((self._choices[own] for own in formats if own in self._choices), None)
 
     def _is_always_quoted(self, path: Path) -> bool:
@@ -204,7 +206,7 @@ def _mentions(source: Source, kind: str, options: Any) -> list["Mention"]:
 
 
 def _parts(spans: list[Span]) -> set[Span]:
-    """Those that lie inside another."""
+    """The spans that lie inside another."""
     parts, reach = set(), 0
     for start, end in sorted({*spans}, key=lambda span: (span[0], -span[1])):
         if end <= reach:
@@ -220,10 +222,8 @@ def _without_format(part: dict[str, Any]) -> dict[str, Any]:
 
 def _replace(document: Any, pointer: str, keywords: dict[str, Any]) -> None:
     """Gives a subschema other keywords, and keeps those that references may need."""
-    for step in pointer.split("/")[1:]:
-        document = document[
-            int(step) if isinstance(document, list) else step.replace("~1", "/").replace("~0", "~")
-        ]
+    for step in steps_of(pointer):
+        document = document[int(step) if isinstance(document, list) else step]
     for key in document.keys() - {"$schema", "$id", "$anchor", "$defs", "definitions"}:
         del document[key]
     document |= keywords

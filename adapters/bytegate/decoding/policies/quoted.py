@@ -1,4 +1,4 @@
-"""Giving a `Quoted` value its standard spelling, so that the output's text satisfies the user's schema.
+"""A `Quoted` value gets its standard spelling, so that the output's text satisfies the user's schema.
 
 The model copies "28-01-18", and goes on from that. The output has "2018-01-28". Likewise a quote
 gets the typography of the place that it means.
@@ -18,17 +18,18 @@ class StandardSpelling(Policy):
     def __init__(self, transcript: Transcript, quoting: Quoting) -> None:
         super().__init__(transcript)
         self._quoting = quoting
-        self._done, self._scan = b"", JsonScan()  # The JSON whose closed values need no more respelling.
+        self._done, self._scan = b"", JsonScan()  # The JSON whose closed values are all standard.
 
     def before_pass(self) -> Work[None]:
         yield from ()
         if (place := self._place()) and not _is_inside_set(place):  # There, a repeat shows only as printed.
-            self._respell(place.part.start)
+            self._standardize(place.part.start)
 
     def on_finish(self, reason: FinishReason) -> Work[FinishReason]:
         yield from ()
         place = self._place()
-        fits = not place or self._respell(place.part.start, b" " * (reason != "length"))
+        ending = b"" if reason == "length" else b" "  # It closes a bare number.
+        fits = not place or self._standardize(place.part.start, ending)
         return reason if fits or reason == "closed" else "length"
 
     def settled(self, length: int) -> int:
@@ -42,8 +43,8 @@ class StandardSpelling(Policy):
         place = self.transcript.json.at(self.transcript.text)
         return place if place and self._quoting.is_answer(place.part) else None
 
-    def _respell(self, origin: int, ending: bytes = b"") -> bool:
-        """For the values that have closed in the JSON at byte `origin`. False if the tokens run out."""
+    def _standardize(self, origin: int, ending: bytes = b"") -> bool:
+        """Rewrites the values that have closed in the JSON at byte `origin`. False if the tokens run out."""
         text, closed = self.transcript.text[origin:], list[Leaf]()
 
         def note(value: OpenValue, _: Rope, end: int) -> None:
@@ -54,7 +55,7 @@ class StandardSpelling(Policy):
         for path, start, end in closed:
             now = self.transcript.text[origin:]
             at, written = start + len(now) - len(text), text[start:end]
-            own = self._quoting.respelled(path, written.decode(), now[:at]).encode()
+            own = self._quoting.standard(path, written.decode(), now[:at]).encode()
             fits = own == written or self._replace(origin + at, origin + at + len(written), own)
             if not fits and self._quoting.choices_at(path):  # A quote is valid as it is.
                 return False
@@ -68,32 +69,26 @@ class StandardSpelling(Policy):
         return JsonScan().after(text, listener=listener)
 
     def _replace(self, start: int, end: int, value: bytes) -> bool:
+        """Puts `value` between these bytes, and lets the model read its own. False if the tokens run out."""
         transcript, pieces = self.transcript, self.transcript.matcher.table.pieces
         first, last = transcript.step_at(start), transcript.step_at(end - 1) + 1
         old, later = transcript.steps[first:last], transcript.steps[last:]
-        before, after = (
-            transcript.text[transcript.ends[first] : start],
-            transcript.text[end : transcript.ends[last]],
-        )
-        logprob = None if transcript.top_logprobs is None else 0.0
-        steps = [
-            Step(token, "sampled", logprob=logprob)
-            for token in transcript.matcher.spell(before + value + after)
-        ]
-        if first + len(steps) + len(later) > transcript.max_tokens:
+        before = transcript.text[transcript.ends[first] : start]
+        tokens = transcript.matcher.spell(before + value + transcript.text[end : transcript.ends[last]])
+        whole = tokens + [step.token for step in later]
+        if first + len(whole) > transcript.max_tokens:
             return False
-        tokens = [step.token for step in steps + later]
-        if not steps or transcript.matcher_at(first).count_allowed(tokens) < len(tokens):
+        if not tokens or transcript.matcher_at(first).count_allowed(whole) < len(whole):
             return True  # A set has the value already, which `parse` will report.
-        if logprob is not None:
-            logprob = sum(step.logprob or 0 for step in old if not step.is_layout(pieces[step.token]))
-        index = int(len(pieces[tokens[0]]) <= len(before))  # Of the value's first token.
-        is_repaired, is_overruled = (
-            any(step.source == "repaired" for step in old),
-            any(step.overruled for step in old),
-        )
-        steps[index] = Step(
-            tokens[index], "repaired" if is_repaired else "sampled", None, is_overruled, logprob
+        has_odds = transcript.top_logprobs is not None
+        steps = [Step(token, "sampled", logprob=0.0 if has_odds else None) for token in tokens]
+        # The value's first token takes over the odds and the marks of what the model wrote.
+        index = 1 if len(pieces[tokens[0]]) <= len(before) else 0
+        logprob = sum(step.logprob or 0 for step in old if not step.is_layout(pieces[step.token]))
+        steps[index] = steps[index]._replace(
+            source="repaired" if any(step.source == "repaired" for step in old) else "sampled",
+            overruled=any(step.overruled for step in old),
+            logprob=logprob if has_odds else None,
         )
         own = transcript.ids
         transcript.rewind(first)
