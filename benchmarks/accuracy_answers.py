@@ -7,50 +7,34 @@ All are greedy and do not reason.
 - With --peers, llama-cpp-python's grammar and outlines too, with the schema in their prompt.
 """
 
-import argparse
 import json
 import re
 from contextlib import suppress
 from statistics import mean
-from typing import Literal
 
 import bytegate
-from bytegate.labelled.evaluation import Score
+from accuracy_common import CHOICES, cases_of, choice_of, options, pooled
 from timing import print_table
-from workloads import FAMILIES, answers, family_gguf
+from workloads import FAMILIES, family_gguf
 
-CHOICES = ["sentiment", "spam", "language", "exam", "routing"]
-INTENTS = ["credit_cards", "kitchen_and_dining"]
-CLASSIFY = "Classify the intent of the message."
-EXTRACT = "Extract the fields from the text. Use null for what it does not say."
 MAX_TOKENS = 200
 OWN = ["bytegate", "Plain mask", "No mask"]
 
 
 def sample(kind, part, count):
-    """Cases with an instruction, an output and its schema."""
-    if kind in ("slots", "records"):
-        cases = sorted(answers(kind, part, count), key=lambda case: case["task"])  # To share their prompts.
-        return [case | {"system": EXTRACT, "output": case["schema"]} for case in cases]
-    cases = [
-        each
-        for each in answers("choices" if kind in CHOICES else "labels", part, 10**6)
-        if each["task"] == kind
-    ]
-    return [
-        {"system": CLASSIFY, "schema": {"enum": case["labels"]}}
-        | case
-        | {"output": bool if True in case["labels"] else Literal[*case["labels"]]}
-        for case in cases[:count]
-    ]
+    """Cases with an output and its schema. Those of one task come together, to share their prompts."""
+    cases = sorted(cases_of(kind, part)[:count], key=lambda case: case["task"])
+    if kind in CHOICES:
+        return [case | {"output": choice_of(case), "schema": {"enum": case["labels"]}} for case in cases]
+    return [case | {"output": case["schema"]} for case in cases]
 
 
 def own_values(model, case):
-    options = {"system": case["system"], "thinking": False, "max_tokens": MAX_TOKENS}
-    *_, ours = model.start(case["text"], case["output"], **options)
+    asked = {"system": case["system"], "thinking": False, "max_tokens": MAX_TOKENS}
+    *_, ours = model.start(case["text"], case["output"], **asked)
     free = unmasked(model, ours.result.prompt_text, case)
     # A bias, even of nothing, turns off scoring and the lead-in.
-    *_, plain = model.start(case["text"], case["output"], repair=False, logit_bias={0: 0}, **options)
+    *_, plain = model.start(case["text"], case["output"], repair=False, logit_bias={0: 0}, **asked)
     values = [None if last.result.error else last.result.value for last in (ours, plain)]
     return dict(zip(OWN, [*values, free], strict=True))
 
@@ -113,41 +97,33 @@ def score(values, cases):
         )
         for value, case in zip(values, cases, strict=True)
     )
-    total = Score(answer for report in reports for answer in report.overall.answers)
+    total = pooled(reports)
     return total.accuracy if "labels" in cases[0] else total.f1
 
 
 def rows(model, others, names, kinds, size, given):
     scores = {}
     for kind in kinds:
-        cases = sample(kind, given.part, size if kind in CHOICES + INTENTS else size // 3)
+        cases = sample(kind, given.part, size if kind in CHOICES else size // 3)
         found = [
             own_values(model, case) | {name: peer(case) for name, peer in others.items()} for case in cases
         ]
         scores[kind] = [score([each[name] for each in found], cases) for name in names]
         yield [kind, len(cases), *(f"{each:.0%}" for each in scores[kind])]
-    if choices := [scores[kind] for kind in CHOICES + INTENTS if kind in scores]:
-        yield [
-            f"Mean of {len(choices)} kinds of choice",
-            "",
-            *(f"{mean(each):.1%}" for each in zip(*choices, strict=True)),
-        ]
+    if choices := [scores[kind] for kind in CHOICES if kind in scores]:
+        means = (f"{mean(each):.1%}" for each in zip(*choices, strict=True))
+        yield [f"Mean of {len(choices)} kinds of choice", "", *means]
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("models", nargs="*", default=[*FAMILIES], help=", ".join(FAMILIES))
+    parser = options(__doc__, [*FAMILIES])
     parser.add_argument("--kinds", nargs="+", help="by default all, but no fields for SmolLM3, which is slow")
-    parser.add_argument("--part", choices=["tune", "report"], default="report")
     parser.add_argument("--size", type=int, help="texts of each kind of choice; fields get a third of that")
-    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peers", action="store_true")
     given = parser.parse_args()
     for family in given.models:
         path, size = family_gguf(family), given.size or (24 if family == "SmolLM3" else 48)
-        kinds = given.kinds or CHOICES + INTENTS + ["records", "slots"] * (family != "SmolLM3")
+        kinds = given.kinds or CHOICES + ["records", "slots"] * (family != "SmolLM3")
         others = peers(path, given.threads) if given.peers else {}
         names = [*OWN, *others]
         with bytegate.load(path, n_ctx=2048, n_threads=given.threads) as model:

@@ -5,7 +5,6 @@ order, with strings compared without case, spaces or punctuation. An error, a ca
 empty reply counts as wrong.
 """
 
-import argparse
 import json
 import re
 from collections import defaultdict
@@ -16,14 +15,13 @@ from pathlib import Path
 
 import openai
 
+import accuracy_common
 import bytegate
-from convert_model import GRANITE_REPO, cached_gguf
 from llama_server import llama_server
 from timing import print_table
-from workloads import answers
+from workloads import answers, family_gguf
 
-# Each with its quantization, and as many cases as it answers in about five minutes on two cores.
-MODELS = {GRANITE_REPO: ("Q8_0", 40), "HuggingFaceTB/SmolLM3-3B": ("Q4_0", 6)}
+CASES = {"Granite": 40, "SmolLM3": 6}  # As many as each answers in about five minutes on two cores.
 MAX_TOKENS = 300
 KINDS = {
     "simple_python": "One call",
@@ -260,17 +258,15 @@ def marks(path, cases, options):
 
 
 def main(arguments=()):
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = accuracy_common.options(__doc__)
     parser.add_argument("--model", type=Path, help="a GGUF; by default Granite and then SmolLM3")
     parser.add_argument("--cases", type=int, help="how many of BFCL's, up to 260")
     parser.add_argument("--desk", action="store_true", help="results, chains and small talk in BFCL's place")
-    parser.add_argument("--part", choices=["tune", "report"], default="report")
     parser.add_argument("--only", choices=HOSTS)
-    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--replies", type=Path, help="a file that keeps the replies, so a run can go on")
     parser.add_argument("--verbose", action="store_true", help="print each wrong answer")
     options = parser.parse_args(arguments)
-    usual = ((cached_gguf(repo, quantization), count) for repo, (quantization, count) in MODELS.items())
+    usual = ((family_gguf(family), count) for family, count in CASES.items())
     for path, count in [(options.model, 40)] if options.model else usual:
         cases = [*(desk_cases() if options.desk else bfcl_cases(options.part, options.cases or count))]
         found = marks(path, cases, options)

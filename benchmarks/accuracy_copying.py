@@ -5,7 +5,6 @@ All get the same prompt tokens and are greedy. Pydantic reads each output, and i
 value. With no mask, the reply is begun with the first key, and read up to the end of its first JSON value.
 """
 
-import argparse
 import json
 import random
 from collections import Counter
@@ -19,6 +18,7 @@ from pydantic import AnyUrl, Field, HttpUrl, MongoDsn, PostgresDsn, TypeAdapter,
 
 import bytegate
 import contenders
+from accuracy_common import options
 from timing import print_table
 from workloads import family_gguf
 
@@ -176,11 +176,9 @@ def measure(family, given):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["Granite", "SmolLM2"])
+    parser = options(__doc__, ["Granite", "SmolLM2"], has_parts=False)
     parser.add_argument("--rounds", type=int, default=2, help="prompts of each kind")
     parser.add_argument("--seed", type=int, default=1, help="0 was used for tuning")
-    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--show", action="store_true", help="print every wrong output of bytegate's")
     given = parser.parse_args()

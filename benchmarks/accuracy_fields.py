@@ -1,10 +1,10 @@
 """What labelled rows add: each kind of output without examples, and with the nearest rows.
 
 `model.evaluate` does the scoring, with letter case aside. The labelled rows come from the first half of a
-file, and then from the end of the second. None is its own example.
+file, and then from the end of the second. None is its own example. The kind `optional` is the slots again,
+with keys that default to null, which examples leave out.
 """
 
-import argparse
 import re
 from statistics import mean
 from typing import Literal
@@ -12,28 +12,14 @@ from typing import Literal
 import dateutil.parser
 
 import bytegate
-from accuracy_answers import CHOICES, CLASSIFY, EXTRACT, INTENTS
-from bytegate.labelled.evaluation import Score
+from accuracy_common import CHOICES, FIELDS, cases_of, choice_of, options, pooled
 from timing import print_table
-from workloads import FAMILIES, answers, family_gguf
+from workloads import family_gguf, record
 
-FIELDS = ["slots", "optional", "records", "receipts", "entities", "tags"]
-INSTRUCTIONS = {
-    "slots": EXTRACT,
-    "optional": EXTRACT,  # The slots again, with keys that default to null.
-    "records": EXTRACT,
-    "receipts": "Extract the fields from the receipt.",
-    "entities": "List the named entities of the text, in order.",
-    "tags": "List the topics that the hotel guest's message is about, if any.",
-}
 QUOTE = {"type": "string", "format": "quote"}
 DATE = {"type": "string", "format": "date", "x-quoted": {"locale": "en_GB"}}
 AMOUNT = {"type": "number", "x-quoted": {"locale": "en_GB"}}
 MAX_TOKENS = 400
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": [*properties]}
 
 
 def output_of(kind, cases):
@@ -52,7 +38,7 @@ def output_of(kind, cases):
         return {"type": "array", "items": record(text=QUOTE, type={"enum": types})}
     if kind == "tags":
         return set[Literal[*first["labels"]]]
-    return bool if True in first["labels"] else Literal[*first["labels"]]
+    return choice_of(first)
 
 
 def as_on_a_receipt(text):
@@ -69,18 +55,11 @@ def label_of(kind, case):
     return label | {"date": day.isoformat(), "total": float(re.sub(r"[^\d.]", "", label["total"]))}
 
 
-def halves(kind):
-    kind = "slots" if kind == "optional" else kind
-    name = kind if kind in FIELDS else "choices" if kind in CHOICES else "labels"
-    both = (answers(name, part, 10**6) for part in ("tune", "report"))
-    return [[case for case in half if kind in (name, case["task"])] for half in both]
-
-
 def reports(model, kind, k, given):
     """One for each of the kind's tasks, with `k` examples."""
-    first, second = halves(kind)
+    first, second = (cases_of("slots" if kind == "optional" else kind, part) for part in ("tune", "report"))
     cases, pool = (first, first) if given.part == "tune" else (second, first + second[::-1])
-    cases = cases[: given.size]
+    cases, most = cases[: given.size], given.labelled or (80 if kind in CHOICES else 100)
     for task in dict.fromkeys(case["task"] for case in cases):
         rows, labelled = (
             [(case["text"], label_of(kind, case)) for case in some if case["task"] == task]
@@ -91,15 +70,17 @@ def reports(model, kind, k, given):
             rows,
             output_of(kind, alike),
             normalize=as_on_a_receipt if kind == "receipts" else str.casefold,
-            examples=bytegate.nearest(labelled[: given.labelled], k) if k else None,
-            system=alike[0].get("system", INSTRUCTIONS.get(kind, CLASSIFY)),
+            examples=bytegate.nearest(labelled[:most], k) if k else None,
+            system=alike[0]["system"],
             thinking=False,
             max_tokens=MAX_TOKENS,
         )
 
 
-def figure(value):
-    return "" if value is None else f"{value:.2f}"
+def figures(score):
+    return f"{score.accuracy:.0%}", *(
+        "" if each is None else f"{each:.2f}" for each in (score.f1, score.auroc)
+    )
 
 
 def table_rows(model, given):
@@ -107,38 +88,26 @@ def table_rows(model, given):
     for kind in given.kinds:
         for k in given.k or [0, 1 if kind == "receipts" else 4]:
             found = list(reports(model, kind, k, given))
-            score = Score(answer for report in found for answer in report.overall.answers)
-            texts, how = sum(len(report.rows) for report in found), k and (k if kind in FIELDS else "votes")
-            tokens = mean(each.usage.total_tokens for report in found for each in report.results)
-            yield [
-                kind,
-                texts,
-                how,
-                f"{score.accuracy:.0%}",
-                figure(score.f1),
-                figure(score.auroc),
-                round(tokens),
-            ]
+            tokens = [each.usage.total_tokens for report in found for each in report.results]
+            how = "votes" if k and kind in CHOICES else k
+            yield [kind, len(tokens), how, *figures(pooled(found)), round(mean(tokens))]
             for pointer, field in found[0].fields.items() if kind == "receipts" else ():
-                yield [pointer, texts, how, f"{field.accuracy:.0%}", figure(field.f1), figure(field.auroc)]
-            if kind not in FIELDS:
-                choices.setdefault(how, []).append(score.accuracy)
+                yield [pointer, len(tokens), how, *figures(field), ""]
+            if kind in CHOICES:
+                choices.setdefault(how, []).append(pooled(found).accuracy)
             if given.mistakes:
                 print(*found, sep="\n\n")
     for how, shares in choices.items():
-        yield [f"mean of {len(shares)} kinds of choice", "", how, f"{mean(shares):.0%}", "", ""]
+        yield [f"mean of {len(shares)} kinds of choice", "", how, f"{mean(shares):.0%}", "", "", ""]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["Granite"], help=", ".join(FAMILIES))
-    parser.add_argument("--kinds", nargs="+", default=[*FIELDS, *CHOICES, *INTENTS])
-    parser.add_argument("--part", choices=["tune", "report"], default="report")
+    parser = options(__doc__, ["Granite"])
+    parser.add_argument("--kinds", nargs="+", default=[*FIELDS, "optional", *CHOICES])
     parser.add_argument("--size", type=int, default=24, help="texts of each kind")
-    parser.add_argument("--labelled", type=int, default=100, help="rows of each task")
+    parser.add_argument("--labelled", type=int, help="rows of each task: by default 100, or 80 for choices")
     parser.add_argument("--k", type=int, nargs="+", help="examples: by default 0 and 4, or 1 for receipts")
     parser.add_argument("--mistakes", action="store_true", help="print each report too")
-    parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     for family in given.models:
         with bytegate.load(family_gguf(family), n_ctx=8192, n_threads=given.threads) as model:

@@ -52,6 +52,15 @@ def test_a_set_may_be_empty_or_hold_several_and_each_tag_has_a_probability(vocab
         assert field.confidence == (result.probabilities[field.value] if tags else pytest.approx(1, abs=0.01))
 
 
+@pytest.mark.parametrize("text", ["Hi", "*spa*", "*spa* *gym*"])
+def test_in_a_table_a_set_is_as_sure_as_its_least_sure_tag_in_or_out(vocab, text):
+    score = reader(vocab).runtime.score
+    unsure = scripted_model(lambda ids: score(ids) / 8, vocab, vocab.chat_template)
+    result = unsure.generate(text, Tags, logprobs=True)
+    sureness = [odds if tag in result.value else 1 - odds for tag, odds in result.probabilities.items()]
+    assert bytegate.table(result)[0]["value:confidence"] == min(sureness) < 0.99
+
+
 def test_a_liking_for_a_tags_name_is_taken_out(vocab):
     model = reader(vocab, {"gym": 20.5})
     assert model("Hi", Tags) == set() and model("Hi *wifi*", Tags) == {"wifi"}

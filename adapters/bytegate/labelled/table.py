@@ -70,7 +70,12 @@ def flat_row(result: Result[Any], parts: Mapping[Keys, Any], columns: Mapping[Ke
 def confidence(result: Result[Any], keys: Keys) -> float | None:
     """The confidence of a part of the value, which is the lowest among its leaves."""
     fields = _fields_in(result, pointer_to(*_as_written(result, keys)))
-    return min((each.confidence for each in fields if each.confidence is not None), default=None)
+    known = [each.confidence for each in fields if each.confidence is not None]
+    tags = result.probabilities if known and isinstance(result.value, _SEQUENCES) else None
+    if tags and result.text.strip() not in tags:  # Else the list is one option of several.
+        # A set of tags is as sure as the least sure tag, whether that is in it or out.
+        return min(*(known if result.value else [1]), *(max(odds, 1 - odds) for odds in tags.values()))
+    return min(known, default=None)
 
 
 def _as_written(result: Result[Any], keys: Keys) -> Keys:
