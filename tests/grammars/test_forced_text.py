@@ -7,7 +7,6 @@ from hypothesis import given
 
 import bytegate
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE
 from schema_strategies import schemas
 from support import byte_vocab, random_walk, run_python
 
@@ -88,8 +87,8 @@ def test_named_tokens_are_forced_with_the_text_around_them(vocab):
 
 @given(schemas())
 def test_reading_ahead_finds_what_the_engine_does(vocab, schema):
-    grammar = bytegate.json_schema(schema).grammar.removesuffix(FORCES_LITTLE)
-    engine, ours = (vocab._matcher(text, None) for text in (grammar + FORCES_LITTLE, grammar))
+    grammar = bytegate.json_schema(schema).grammar
+    engine, ours = vocab._matcher(grammar, None, True), vocab._matcher(grammar + "\n", None)
     assert engine.grammar.engine_forces and not ours.grammar.engine_forces
     for token in random_walk(engine.fork(), len(vocab), seed=0, limit=40) or ():
         assert ours.forced() == engine.forced()

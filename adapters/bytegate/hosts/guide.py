@@ -51,9 +51,9 @@ def _likely_allowed(matcher: Matcher, logits: Logits) -> list[int]:
                 floor = max(floor, logit - _CHECKED_LOGITS)
         if allowed:
             return allowed
-    text = matcher.text
+    text, violation = matcher.text, matcher.violation_in([masks.argmax(logits)])
     raise DeadEnd(
-        f"No token may follow {text[-60:]!r}: {matcher.violation}. This loop cannot go back and take "
+        f"No token may follow {text[-60:]!r}: {violation}. This loop cannot go back and take "
         "another path. Try again with another seed, or use bytegate.load(model), whose loop can.",
         text,
     )

@@ -102,7 +102,7 @@ class Processor(Guide[T], ABC):
             elif self._is_ending(token):
                 return self._value(matcher, ended=False)
             else:
-                reason = f" ({matcher.violation})" if matcher.violation else ""
+                reason = f" ({violation})" if (violation := matcher.violation_in([token])) else ""
                 raise GenerationError(
                     f"The output is not valid: {self.vocab[token]!r} may not follow {matcher.text[-60:]!r}"
                     f"{reason}. Pass the text that was generated and nothing else, or its ids.",

@@ -12,28 +12,25 @@ from bytegate.matching.forcing import ForcedFinder
 from bytegate.vocab.llguidance import is_stuck, refuse_unspellable, to_llguidance
 from bytegate.vocab.table import Table
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE
 from bytegate_grammars.engine import compile_grammar
 from bytegate_grammars.errors import ConstraintError
-from bytegate_grammars.schema.formats import QUOTE_MARK
 
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
-_PASSING = 4
+_PASSING = 4  # Grammars that hold a source of quotes are large and seldom come again, so few are kept.
 _RECENT_MASKS = 32  # About as many as a schema has. Comparing with them all is quicker than hashing one.
 
 
 class CompiledGrammar:
     """A grammar at its start. It never advances: matchers work on copies."""
 
-    def __init__(self, cache: "GrammarCache", text: str) -> None:
-        self.cache = cache
-        self.text = text
+    def __init__(self, cache: "GrammarCache", text: str, forces_little: bool, holds_source: bool) -> None:
+        self.cache, self.text, self.holds_source = cache, text, holds_source
         self.tokenizer = cache.tokenizer()
         self.named_ids = [*map(int, dict.fromkeys(re.findall(r"<\[(\d+)\]>", text)))]
         self.names_stop = not cache.table.eos_ids.isdisjoint(self.named_ids)
         # The engine finds forced text faster than `ForcedFinder`, but is safe only where there is little.
-        self.engine_forces = text.endswith(FORCES_LITTLE) and cache.table.spells_every_prefix
+        self.engine_forces = forces_little and cache.table.spells_every_prefix
         try:
             self.start: LLMatcher = compile_grammar(text, self.tokenizer, self.engine_forces)
         except ConstraintError as error:
@@ -64,18 +61,27 @@ class GrammarCache:
                 self._tokenizer = to_llguidance(self.table, slices=[])
             return self._tokenizer
 
-    def compile(self, text: str, unlike: CompiledGrammar | None = None) -> CompiledGrammar:
-        """The cached grammar, or a new one if there is none or it is `unlike`, which has worn out."""
-        # One that holds a source of quotes is large and seldom comes again, so it must not evict others.
-        is_passing = QUOTE_MARK in text
-        kept, most = (self._passing, _PASSING) if is_passing else (self._grammars, limits.CACHED_GRAMMARS)
+    def compile(
+        self,
+        text: str,
+        forces_little: bool = False,
+        holds_source: bool = False,
+        unlike: CompiledGrammar | None = None,
+    ) -> CompiledGrammar:
+        """The cached grammar, or a new one if there is none or it is `unlike`, which has worn out.
+
+        The two flags are those of its `Constraint`, or else of `unlike`.
+        """
+        if unlike is not None:
+            forces_little, holds_source = unlike.engine_forces, unlike.holds_source
+        kept = self._passing if holds_source else self._grammars
         grammar = kept.get(text)
         if grammar is None or grammar is unlike:
-            grammar = CompiledGrammar(self, text)
+            grammar = CompiledGrammar(self, text, forces_little, holds_source)
         with self._lock:
             kept[text] = grammar
             kept.move_to_end(text)
-            if len(kept) > most:
+            if len(kept) > (_PASSING if holds_source else limits.CACHED_GRAMMARS):
                 kept.popitem(last=False)
         return grammar
 

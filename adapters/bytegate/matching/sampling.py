@@ -101,7 +101,7 @@ class Sampling(_Options):  # type: ignore[misc]
         return logits
 
     def check_first(
-        self, logits: Logits, allows: Callable[[int], bool], random: "np.random.Generator"
+        self, logits: Logits, allows: Callable[[int], bool], random: "np.random.Generator | None"
     ) -> int | None:
         """A draw among the allowed tokens, or None if it takes a mask. Either way the odds are the same."""
         best = int(logits.argmax())
@@ -126,11 +126,12 @@ class Sampling(_Options):  # type: ignore[misc]
                 return kept[self.draw(logits[kept], random)]
         return None
 
-    def draw(self, logits: Logits, random: "np.random.Generator") -> int:
-        """An index into `logits`, whose maximum is finite."""
+    def draw(self, logits: Logits, random: "np.random.Generator | None") -> int:
+        """An index into `logits`, whose maximum is finite. `random` may be None at temperature 0."""
         best = int(logits.argmax())
         if not self.temperature:
             return best
+        assert random is not None
         scores = np.subtract(logits, logits[best], dtype=np.float32)
         ids = top(scores, self.top_k) if self.top_k else None
         if self.top_p < 1:

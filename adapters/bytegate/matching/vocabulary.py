@@ -162,22 +162,23 @@ class Vocabulary:
 
     def matcher(self, constraint: object) -> "Matcher":
         """A matcher at the start of `constraint`. Its grammar is compiled once and kept."""
-        from bytegate_grammars.quotes import has_quoted_values, needs_source
         from bytegate_grammars.types import as_constraint
 
         wanted = as_constraint(constraint)
-        if needs_source(grammar := wanted.grammar_for(self.table)) or has_quoted_values(wanted):
+        grammar = wanted.grammar_for(self.table)
+        if wanted.needs_source:
             fix = "give their text, as in json_schema(..., source=text)"
             raise UsageError(f"This constraint has quotes: {fix}.", parameter="source")
-        return self._matcher(grammar, wanted.watcher())
+        return self._matcher(grammar, wanted.watcher(), wanted.forces_little, wanted.holds_source)
 
-    def _matcher(self, grammar: str, watcher: "Watcher | None") -> "Matcher":
+    def _matcher(
+        self, grammar: str, watcher: "Watcher | None", forces_little: bool = False, holds_source: bool = False
+    ) -> "Matcher":
         from bytegate.matching.compiled import GrammarCache
         from bytegate.matching.matcher import Matcher
 
-        if self._grammars is None:
-            self._grammars = GrammarCache(self.table)
-        return Matcher(self._grammars.compile(grammar), watcher)
+        self._grammars = self._grammars or GrammarCache(self.table)
+        return Matcher(self._grammars.compile(grammar, forces_little, holds_source), watcher)
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""
