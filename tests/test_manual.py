@@ -51,7 +51,7 @@ def _beside_a_model(gguf_path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_python_runs(page, request):
-    if page.name == "agents.md":
+    if page.name in ("agents.md", "README.md"):
         os.unlink("model.gguf")
         os.symlink(request.getfixturevalue("agent_path"), "model.gguf")
     text, namespace = page.read_text(), {"__name__": "__main__"}
@@ -70,8 +70,12 @@ def test_an_example_prints_what_it_promises(example, capsys, monkeypatch):
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
-        for target in re.findall(r"\]\(([^):#]+)[)#]", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
+            path = page.parent / (target or page.name)
+            assert path.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
 def test_the_table_of_limits_is_true():
