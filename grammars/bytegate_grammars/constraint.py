@@ -59,6 +59,7 @@ class JsonPart(NamedTuple):
     start: int  # In bytes of the output.
     plan: Any = None  # Of the schema that governs it, if one does,
     path: tuple[str | int, ...] = ()  # and its place in that schema.
+    closing: bytes = b""  # What ends the tool call whose arguments it is, such as `}\n</tool_call>`.
 
 
 class Constraint(ABC, Generic[T_co]):

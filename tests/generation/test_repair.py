@@ -12,6 +12,7 @@ from pydantic import Field, create_model
 import bytegate
 from bytegate import Repeating
 from bytegate.hosts.llama_processor import LlamaProcessor
+from chat_formats import called, chat_format, tokens, tool
 from scripted import meaning, random_model, saying, scripted_model, writing
 from support import byte_vocab
 
@@ -375,3 +376,36 @@ def test_an_output_that_needs_no_repair_takes_no_more_passes():
 def test_a_repeat_that_is_left_out_costs_the_item_before_it_no_confidence(vocab, output):
     result = writing('["Ana", "Ana"]', vocab).generate("Ana left.", output, logprobs=True)
     assert result.text == '["Ana"]' and result.fields["/0"].confidence > 0.99
+
+
+@pytest.mark.parametrize("markers", ["control", "user_defined", "text"])
+@pytest.mark.parametrize(
+    ("syntax", "written", "value"),
+    [
+        ("json", '<tool_call>\n{"name": "f", "arguments": {"s": "abc}}\n</tool_call>', "abc"),
+        ("json", '<tool_call>\n{"name": "f", "arguments": {"s": "f() {}}}</tool_call>\n', "f() {}"),
+        ("json", '<tool_call>\n{"name": "f", "arguments": {"s": "abc\n</tool_call>', "abc"),
+        ("json", '<tool_call>\n{"name": "f", "arguments": {"s": "a}}"}}\n</tool_call>', "a}}"),
+        ("no tools", '<tool_call>[{"name": "f", "arguments": {"s": "abc}}]</tool_call>', "abc"),
+        ("bare", '{"name": "f", "parameters": {"s": "abc}}', "abc"),
+    ],
+)
+def test_a_string_that_is_left_open_does_not_swallow_the_end_of_its_call(markers, syntax, written, value):
+    chat = chat_format(syntax, markers)
+    vocab, ending = chat.vocab, '"}}' + written.rpartition("}}")[2].rpartition("abc")[2]
+    wanted, closed = (
+        vocab.decode_bytes(tokens(chat, text, False), special=True) for text in (written, ending)
+    )
+
+    def score(ids):
+        """It writes its text, and once a string has been closed for it, the rest of the call."""
+        text = vocab.decode_bytes(ids, special=True).rpartition(b"assistant\n")[2]
+        rest = wanted[len(text) :] if wanted.startswith(text) else closed[len(text) - text.rfind(b'"') :]
+        logits = np.zeros(len(vocab))
+        logits[tokens(chat, rest.decode())[0]] = 30
+        return logits
+
+    model, tools = scripted_model(score, vocab, chat.template), [tool("f", ["s"], s="string")]
+    assert called(model.chat("Hi", tools=tools, max_tokens=200)) == [("f", {"s": value})]
+    deltas = [call for chunk in model.stream("Hi", tools=tools) for call in chunk.tool_calls]
+    assert json.loads("".join(call.arguments for call in deltas)) == {"s": value}

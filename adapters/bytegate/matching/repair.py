@@ -28,6 +28,7 @@ Attempts = Iterator[list[Repair]]  # The most faithful first. Each has a repair 
 
 _WORDS = {b"none": b"null", b"null": b"null", b"nil": b"null", b"true": b"true", b"false": b"false"}
 _LONGEST_DATE, _LONGEST_PATH = 32, 256  # Bytes.
+_LONGEST_CLOSING = 48  # Bytes of the brackets and tags that end a call.
 _MOST_REPEATS = 24  # More than a container has members. A model that repeats more has nothing new to say.
 _MOST_SPELLINGS = 8  # Of one quote. Only the schema's own limits can refuse one.
 _OUT_OF_REACH = 1e4  # In logits. Not a ban, since the constraint may leave no other way.
@@ -99,6 +100,8 @@ class Repairer:
             held = start
         elif scan.inside == "string":
             held = _start_of_path(text[:held], start)
+            if place.part.closing:
+                held = min(held, max(start, len(text) - _LONGEST_CLOSING))
         else:
             held = before_comma(text, held)
         while value.parent is not None:
@@ -135,6 +138,8 @@ class Repairer:
         raw = out.text[start:] + out.lookahead.text
         if marker is not None and table.kinds[marker] == TokenKind.USER_DEFINED:
             raw, marker = raw + table.pieces[marker], None  # In a string, a tag such as <think> is text.
+        if marker is not None and place.part.closing:
+            yield _before_end_of_call(out, place, b"" if marker in table.eos_ids else table.pieces[marker])
 
         def written(value: bytes, rest: bytes, is_whole: bool = True) -> list[Repair]:
             """`rest` is empty, or begins with the closing mark."""
@@ -217,6 +222,23 @@ def _in_text(out: Rewriter) -> Attempts:
     yield out.lay_out(len(out.text), out.lookahead.text)
     if out.text and out.lookahead.text[:1].isspace() and out.matcher.can_stop:
         yield [Repair(len(out.matcher.tokens), [min(out.matcher.table.eos_ids)])]
+
+
+def _before_end_of_call(out: Rewriter, place: Place, marker: bytes) -> list[Repair]:
+    """Closes a string that the model left open before it ended the call, as in `"a}}</tool_call>`."""
+    closers, value = b"", place.scan.open.parent
+    while value.parent is not None:
+        closers, value = closers + (b"}" if value.first == BRACE else b"]"), value.parent
+    brackets, bracket, tags = (closers + place.part.closing).translate(None, BLANKS).partition(b"<")
+    gap = rb"(?:\s|\\[nrt])*"
+    pattern = b"(?:%s)" % b"".join(gap + re.escape(bytes([byte])) for byte in brackets)
+    if tags:  # Then the brackets may be missing too. A control token ends the text at the first tag.
+        pattern += b"?" + gap + re.escape(bracket + tags.partition(b">")[0]) + rb">(?:%s<[^<>]+>)*" % gap
+    start = max(place.start_of(place.scan.open) + 1, len(out.text) - _LONGEST_CLOSING)
+    found = re.compile(pattern + gap + rb"\Z").search(out.text + out.lookahead.text + marker, start)
+    if not found or found.start() > len(out.text):
+        return []
+    return [each._replace(is_whole=False) for each in out.write(found.start(), b'"', brackets)]
 
 
 def _with_comma(out: Rewriter, place: Place) -> list[Repair]:

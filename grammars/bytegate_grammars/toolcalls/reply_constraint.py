@@ -68,7 +68,10 @@ class ReplyConstraint(Constraint[Reply]):
         except GenerationError:  # Text that spells a marker misled it.
             return None
         if finder.start is not None and finder.has_called:
-            return JsonPart(finder.start, finder.tool.json.plan, () if finder.key is None else (finder.key,))
+            plan, calls = finder.tool.json.plan, finder.calls
+            if finder.key is not None:
+                return JsonPart(finder.start, plan, (finder.key,))
+            return JsonPart(finder.start, plan, closing=(calls.end + calls.finish).encode())
         if finder.start is None or self.spec.output is None:
             return None
         inner = self.spec.output.json_at(output[finder.start :])
