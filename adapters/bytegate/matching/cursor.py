@@ -48,7 +48,6 @@ class Cursor:
         self.table = grammar.cache.table
         self.tokens: list[int] = []  # All that were advanced. Read it; do not change it.
         self.stopped = False  # A stop token was advanced. The engine never sees those.
-        self.violation: Violation | None = None  # The last deferred check to fail since the last advance.
         self._engine = grammar.start.deep_copy()
         self._watcher = watcher
         self._next = _UNASKED  # The token that `allows` passed last, and the watcher after it.
@@ -96,16 +95,13 @@ class Cursor:
             return False
         try:
             self._next = token_id, self._watcher and self._watch(self._watcher, token_id)
-        except Violation as violation:
-            self.violation = violation
+        except Violation:
             return False
         return True
 
     def count_allowed(self, draft: Iterable[int]) -> int:
         """How many of these ids, in turn, could be advanced."""
-        count, violation = self._check(list(draft))
-        self.violation = violation or self.violation
-        return count
+        return self._check(list(draft))[0]
 
     def violation_in(self, draft: Iterable[int]) -> Violation | None:
         """The deferred check that keeps these ids from being advanced, if it is one that does."""
@@ -143,7 +139,6 @@ class Cursor:
     def advance(self, token_id: int) -> None:
         """Moves past one token, or raises `TokenRejected` and changes nothing."""
         token = operator.index(token_id)
-        self.violation = None
         if not self.allows(token):
             piece = repr(self.table.pieces[token]) if 0 <= token < self._size else "not in the vocabulary"
             reason = self.violation_in([token]) or "choose one that matcher.mask() allows"
@@ -218,7 +213,7 @@ class Cursor:
             raise UsageError(f"Cannot roll back {n} tokens: {len(self.tokens)} have been advanced.")
         del self.tokens[len(self.tokens) - n :]
         self.stopped = bool(self.tokens) and self.tokens[-1] in self._stops
-        self.violation, self._next, self._forced = None, _UNASKED, None
+        self._next, self._forced = _UNASKED, None
         if self._snapshot.length > len(self.tokens):
             self._snapshot = self._start
         if len(self.tokens) - self._snapshot.length > 2 * _SNAPSHOT_GAP:

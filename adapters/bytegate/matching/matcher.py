@@ -54,7 +54,7 @@ class Matcher(Cursor):
         random = (seed or _unseeded()) if sampling.temperature else None
         return self.choose(sampling.adjust(row, self.tokens), sampling, random)
 
-    def choose(self, logits: Logits, sampling: Sampling, random: Any) -> int:
+    def choose(self, logits: Logits, sampling: Sampling, random: "np.random.Generator | None") -> int:
         """`pick`, for a caller that has taken the forced tokens, and adjusted the logits by `sampling`."""
         token = sampling.check_first(logits, self.allows, random)
         if token is not None:

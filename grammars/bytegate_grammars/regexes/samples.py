@@ -1,3 +1,0 @@
-"""Moved."""
-
-from bytegate_grammars.regexes import sample_texts as sample_texts
