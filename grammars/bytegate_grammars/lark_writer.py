@@ -11,7 +11,7 @@ _BITS = 64  # In a rule's parameter.
 
 
 class LarkWriter:
-    """Methods take and return expressions. Equal bodies share one rule."""
+    """Collects the rules of one grammar. Its methods take and return expressions; equal ones share a rule."""
 
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
@@ -52,10 +52,10 @@ class LarkWriter:
         """
         name = self.reserve("members")
         required, count = f"[0:{how.required_bits}]", f"[{how.required_bits}:{how.first_free_bit}]"
-        done = how.required and (
-            f"eq({required}, {how.required})" if how.is_queued else f"is_ones({required})"
-        )
-        room = how.most is not None and f"lt({count}, {how.most})"
+        # A condition that always holds is left empty.
+        has_all = f"eq({required}, {how.required})" if how.is_queued else f"is_ones({required})"
+        done = has_all if how.required else ""
+        room = "" if how.most is None else f"lt({count}, {how.most})"
         ways, optional, place, bit = [], [], 0, how.first_free_bit
         for text, is_required in members:
             if is_required and how.is_queued:
@@ -63,13 +63,13 @@ class LarkWriter:
             elif is_required:
                 ways.append(_if(f"{text} {name}_rest::set_bit({place})", f"bit_clear({place})"))
             else:
-                is_due = how.keeps_order and place and f"ge({required}, {place})"
+                is_due = f"ge({required}, {place})" if how.keeps_order and place else ""
                 mark, is_new = (f"set_bit({bit})", f"bit_clear({bit})") if bit < _BITS else ("_", "")
                 optional.append(_if(f"{text} {name}_rest::{mark}", is_new, is_due))
                 bit += 1
             place += is_required
         if other:
-            optional.append(_if(f"{other} {name}_rest::_", how.others_wait and done))
+            optional.append(_if(f"{other} {name}_rest::_", done if how.others_wait else ""))
         if optional and (how.least or room):
             self.define(f"{name}_counted::_", "\n  | ".join(optional))
             # The engine takes a rule with one way and no condition for an alias, and would lose the count.
@@ -78,16 +78,16 @@ class LarkWriter:
         full = [f"ge({count}, {how.most})"] if room else []
         if not other and bit <= _BITS:
             full.append(f"is_ones([{how.first_free_bit}:{bit}])" if bit > how.first_free_bit else "true")
-        is_over = full and _joined("and", done, _joined("or", *full))
-        more = _if(f"{comma} {name}::_", is_over and f"not({is_over})")
-        end = _if('""', done, how.least and f"ge({count}, {how.least})")
+        is_over = _joined("and", done, _joined("or", *full))
+        more = _if(f"{comma} {name}::_", f"not({is_over})" if full else "")
+        end = _if('""', done, f"ge({count}, {how.least})" if how.least else "")
         self.define(f"{name}::_", "\n  | ".join(ways + optional))
         self.define(f"{name}_rest::_", f"{more}\n  | {end}")
         return f"{name}::0x0"
 
 
 class Shuffle(NamedTuple):
-    """How members may be ordered."""
+    """How the members of an object may be ordered, and where a rule's parameter keeps track of them."""
 
     required: int  # How many are.
     keeps_order: bool  # Required ones keep their order, and no other comes before one that is listed earlier.
@@ -120,11 +120,11 @@ def all_of(terminals: Sequence[str]) -> str:
     return f"~({' | '.join(f'~{each}' for each in terminals)})" if terminals[1:] else terminals[0]
 
 
-def _if(way: str, *conditions: object) -> str:
+def _if(way: str, *conditions: str) -> str:
     return f"{way} %if {condition}" if (condition := _joined("and", *conditions)) else way
 
 
-def _joined(operator: str, *conditions: object) -> str:
-    """Of those that are given."""
-    given = [str(condition) for condition in conditions if condition]
+def _joined(operator: str, *conditions: str) -> str:
+    """The conditions that are not empty, joined by the engine's `and` or `or`."""
+    given = [*filter(None, conditions)]
     return reduce(lambda first, second: f"{operator}({first}, {second})", given) if given else ""

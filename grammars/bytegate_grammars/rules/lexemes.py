@@ -52,12 +52,12 @@ _STEPS_WITH_TERMINALS = 15 * _STEPS  # There, giving up loses texts, and not jus
 _WIDE = 26  # First bytes of a loop that would be slow as characters. With fewer, few tokens are made of them.
 _LONG = 8  # Rounds of a loop.
 _AFTER_A_TOKEN = object()
-STOP = 0  # The number of the end of the text, and of any token. Both end any lexeme.
+_STOP = 0  # The number of the end of the text, and of any token. Both end any lexeme.
 
-Cuts = dict[Terminal | None, dict[Node, int]]  # In each terminal, and outside them: where to cut each tree.
+_Cuts = dict[Terminal | None, dict[Node, int]]  # In each terminal, and outside them: where to cut each tree.
 
 
-class GivenUp(Exception):
+class _GivenUp(Exception):
     """The steps ran out, or the lexemes would be too slow."""
 
 
@@ -65,31 +65,31 @@ class Endless(Exception):
     """The terminal that is its argument takes in all that may follow it, and cannot be cut."""
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     """A lexeme, wherever it stands, and the terminal that it is all or part of."""
 
     tree: Node
     terminal: Terminal | None
 
 
-class Clash(NamedTuple):
+class _Clash(NamedTuple):
     """`long` may read on with the bytes `past`, where `short` ends and one of `followers` should begin."""
 
-    short: Piece
-    long: Piece
+    short: _Piece
+    long: _Piece
     past: int
-    followers: frozenset[int]  # The numbers of lexemes, or `STOP`.
+    followers: frozenset[int]  # The numbers of lexemes, or `_STOP`.
     follows: int  # The bytes that they may start with.
     places: tuple[int, ...]  # The numbers of `short`.
 
 
 def split_into_lexemes(rules: Rules) -> Rules:
     """The rules that the top one needs, with a `Lexeme`, a `Rule` or a `Token` at each leaf."""
-    cutter = Cutter(rules, _STEPS)
+    cutter = _Cutter(rules, _STEPS)
     try:
         return cutter.run()
-    except GivenUp:
-        return Split(cutter.rules, None).rules
+    except _GivenUp:
+        return _Split(cutter.rules, None).rules
 
 
 def split_terminals(rules: Rules) -> tuple[Rules, bool]:
@@ -102,32 +102,32 @@ def split_terminals(rules: Rules) -> tuple[Rules, bool]:
         split = sparing.run()
         if sparing.is_ideal:
             return split, True
-    except GivenUp:
-        split = Split(sparing.rules, {}).rules
-    with suppress(GivenUp):
+    except _GivenUp:
+        split = _Split(sparing.rules, {}).rules
+    with suppress(_GivenUp):
         return _Joining({name: _without_terminals(body) for name, body in rules.items()}, _STEPS).run(), True
     if sparing.endless:
         raise Endless(sparing.endless)
     return split, False
 
 
-class Cutter:
+class _Cutter:
     """Splits the rules, finds the clashes and cuts there, until none is left."""
 
     def __init__(self, rules: Rules, steps: int) -> None:
         self.lexer = _Lexer(steps + 3 * sum(body.size for body in rules.values()))
         self.rules = with_regular_rules_named(rules)
-        self.cuts: Cuts = {}
+        self.cuts: _Cuts = {}
 
     def run(self) -> Rules:
         while True:
-            split = Split(self.rules, self.cuts)
+            split = _Split(self.rules, self.cuts)
             self.lexer.spend(4 * (len(split.pieces) + len(split.rules)))
             self.order = _Order(split, self.lexer)
             if not self.settle([*self.order.clashes()]):
                 return split.rules
 
-    def settle(self, clashes: list[Clash]) -> bool:
+    def settle(self, clashes: list[_Clash]) -> bool:
         """Cuts what reads on too far, and says whether anything changed."""
         for clash in clashes:
             cuts = self.cuts.setdefault(clash.long.terminal, {})
@@ -135,16 +135,16 @@ class Cutter:
         return bool(clashes)
 
 
-class _Joining(Cutter):
+class _Joining(_Cutter):
     """Keeps the language exactly, with no wide loop cut, or gives up."""
 
-    def settle(self, clashes: list[Clash]) -> bool:
+    def settle(self, clashes: list[_Clash]) -> bool:
         for clash in clashes:
             tree = clash.long.tree
             while isinstance(tree, Named):
                 tree = tree.body
             if isinstance(tree, Opaque) or self.is_wide(tree):
-                raise GivenUp
+                raise _GivenUp
         return super().settle(clashes)
 
     def is_wide(self, tree: Node) -> bool:
@@ -167,12 +167,14 @@ class _Sparing(_Joining):
         self.separators = self.lexer.taken(either(*ignored))
         self.hurry_at = self.lexer.steps_left * 3 // 4
 
-    def settle(self, clashes: list[Clash]) -> bool:
+    def settle(self, clashes: list[_Clash]) -> bool:
+        """Each clash is left, or cut, or blamed on a terminal: then the cuts begin anew, sparing that one."""
         to_cut = []
         blamed: set[Terminal | None] = set()
         if self.lexer.steps_left < self.hurry_at:  # A large grammar has no rounds to try each terminal.
             blamed |= self.terminals - self.blamed
-        self.is_ideal, self.endless = not any(map(self.has_wide, self.cuts)), None
+        self.is_ideal = not any(map(self.has_wide, self.cuts))
+        self.endless = None
         if not self.cuts:  # Such as keywords beside a name. It saves rounds to blame them at once.
             self.blamed |= {clash.short.terminal for clash in clashes if self.has_wide(clash.long.terminal)}
         for clash in clashes:
@@ -193,37 +195,37 @@ class _Sparing(_Joining):
         if blamed:
             self.blamed |= blamed
             self.cuts.clear()
-        return bool(blamed) or Cutter.settle(self, to_cut)
+        return bool(blamed) or _Cutter.settle(self, to_cut)
 
     def _is_spared(self, terminal: Terminal | None) -> bool:
         return terminal in self.blamed or self.has_wide(terminal)
 
-    def _is_harmless(self, clash: Clash) -> bool:
+    def _is_harmless(self, clash: _Clash) -> bool:
         """Whether it loses only texts that lark's default lexer would not read either."""
-        (short, own), (long, other), past, _, follows, places = clash
-        lexer, order = self.lexer, self.order
-        if other not in self.cuts and own and own.ignored and self._is_one_run(clash, past):
+        short, long, past, order = clash.short.tree, clash.long.tree, clash.past, self.order
+        is_ignored = clash.short.terminal and clash.short.terminal.ignored
+        if is_ignored and clash.long.terminal not in self.cuts and self._is_one_run(clash, past):
             return True
-        if any(leads & past for _, leads, _ in order.row(order.reach(places, inside=True))):
+        if any(leads & past for _, leads, _ in order.row(order.reach(clash.places, inside=True))):
             return False
         if self.separators and not past & self.separators:
             return True  # A blank sets the two apart.
         # Else `short` may give nothing back, as with lark's default lexer, nor end at an escaped quote.
         if clash.short == clash.long:
             short = long = _without_backslash(short)
-        past = lexer.compare(short, long, True)[1] & follows
+        past = self.lexer.compare(short, long, True)[1] & clash.follows
         return not self._is_endless(clash) and (not past or self._is_one_run(clash, past))
 
-    def _is_one_run(self, clash: Clash, past: int) -> bool:
+    def _is_one_run(self, clash: _Clash, past: int) -> bool:
         """Whether the long lexeme's loop takes only ignored text, or what is more of the same terminal."""
         overrun = (piece for piece, leads, _ in self.order.row(clash.followers) if leads & past)
         others = {each.offset for _, each in (clash.short, *overrun) if each and not each.ignored}
         is_own = clash.long.terminal is not None and others <= {clash.long.terminal.offset}
         return is_own and not past & clash.follows & ~self.lexer.leads(_last_loop(clash.long.tree))
 
-    def _is_endless(self, clash: Clash) -> bool:
+    def _is_endless(self, clash: _Clash) -> bool:
         taken = self.lexer.taken(_last_loop(clash.short.tree))
-        return STOP not in clash.followers and not clash.follows & ~taken
+        return _STOP not in clash.followers and not clash.follows & ~taken
 
 
 def _last_loop(tree: Node) -> Node:
@@ -246,12 +248,12 @@ def _without_backslash(tree: Node) -> Node:
     return tree.map(_without_backslash)
 
 
-class Split:
+class _Split:
     """The rules with lexemes as long as `cuts` lets them be. None makes them all characters."""
 
-    def __init__(self, rules: Rules, cuts: Cuts | None) -> None:
+    def __init__(self, rules: Rules, cuts: _Cuts | None) -> None:
         self.cuts = cuts
-        self.pieces = [Piece(EMPTY, None)]  # By the numbers of the lexemes, after `STOP`.
+        self.pieces = [_Piece(EMPTY, None)]  # By the numbers of the lexemes, after `_STOP`.
         self.rules: Rules = {}
         self.pending = [TOP]
         for name in self.pending:
@@ -262,7 +264,7 @@ class Split:
         cuts = self.cuts and self.cuts.get(terminal, {})
         is_cut = cuts is None or tree in cuts
         if isinstance(tree, Chars | Opaque) or not (tree.features & IRREGULAR or is_cut or tree is EMPTY):
-            self.pieces.append(Piece(tree, terminal))
+            self.pieces.append(_Piece(tree, terminal))
             return Lexeme(tree, len(self.pieces) - 1)
         match tree:
             case Named(_, name) | Rule(name):
@@ -289,17 +291,17 @@ class _TerminalEnd: ...
 class _Order:
     """Which lexemes may come first, and which after each. It may list too many: it keeps no stack."""
 
-    def __init__(self, split: Split, lexer: "_Lexer") -> None:
+    def __init__(self, split: _Split, lexer: "_Lexer") -> None:
         self.pieces = split.pieces
         self.lexer = lexer
         # A graph whose nodes are the lexemes' numbers, the ends of rules, and points between items.
-        self.edges: defaultdict[object, list[object]] = defaultdict(list, {(TOP, "end"): [STOP]})
+        self.edges: defaultdict[object, list[object]] = defaultdict(list, {(TOP, "end"): [_STOP]})
         for name, body in split.rules.items():
             self._link(body, (name, "start"), (name, "end"))
         self.row = cache(self._row)
         self.following = cache(self._following)
 
-    def clashes(self) -> Iterator[Clash]:
+    def clashes(self) -> Iterator[_Clash]:
         """Runs pairs of lexemes that may begin at the same place, and goes on where both may end."""
         lexer = self.lexer
         firsts = [self.reach([point]) for point in [(TOP, "start"), _AFTER_A_TOKEN]]
@@ -319,7 +321,7 @@ class _Order:
                         continue
                     same_end, past = lexer.compare(short.tree, long.tree)
                     if (past & follows or is_sealed) and not isinstance(short.tree, Sealed):
-                        yield Clash(short, long, past, after, follows, shorts)
+                        yield _Clash(short, long, past, after, follows, shorts)
                     if same_end and (row := (after, self.following(longs)[0])) not in seen:
                         seen.add(row)
                         rows.append(row)
@@ -330,7 +332,7 @@ class _Order:
                 self.edges[before] += [number, after] if body.may_be_empty else [number]
                 self.edges[number].append(after)
             case Token():
-                self.edges[before].append(STOP)
+                self.edges[before].append(_STOP)
                 self.edges[_AFTER_A_TOKEN].append(after)
             case Rule(name):
                 self.edges[before].append((name, "start"))
@@ -343,16 +345,18 @@ class _Order:
                     self._link(item, before, after)
             case Sequence(items):
                 for item in items:
-                    self._link(item, before, before := object())
+                    between = object()
+                    self._link(item, before, between)
+                    before = between
                 self.edges[before].append(after)
             case Repeat(body, least, most):
                 self._link(body, start := object(), end := object())
                 self.edges[before] += [start] if least else [start, after]
                 self.edges[end] += [after] if most == 1 else [after, start]
 
-    def _row(self, numbers: frozenset[int]) -> list[tuple[Piece, int, tuple[int, ...]]]:
+    def _row(self, numbers: frozenset[int]) -> list[tuple[_Piece, int, tuple[int, ...]]]:
         """Each piece among these lexemes, the bytes that it may start with, and its numbers."""
-        places: dict[Piece, list[int]] = {}
+        places: dict[_Piece, list[int]] = {}
         for number in sorted(numbers):
             places.setdefault(self.pieces[number], []).append(number)
         return [(piece, self.lexer.leads(piece.tree), tuple(found)) for piece, found in places.items()]
@@ -387,7 +391,7 @@ class _Lexer:
         check_deadline()
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise GivenUp
+            raise _GivenUp
 
     def cut(self, short: Node, long: Node, follows: int) -> Iterator[tuple[Node, int]]:
         """Where to cut `long`, so that it does not read on into `follows` at the end of `short`."""
