@@ -9,7 +9,7 @@ import llguidance
 import numpy as np
 
 import bytegate
-from bytegate.vocab.readers.llamacpp_log import quiet
+from bytegate.vocab.llamacpp import quiet
 from convert_model import cached_gguf
 from timing import print_table, race, ratio, spread
 

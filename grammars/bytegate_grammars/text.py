@@ -10,15 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import (
-    FORCES_LITTLE,
-    HEADER,
-    Constraint,
-    Deferred,
-    Markers,
-    Violation,
-    Watcher,
-)
+from bytegate_grammars.constraint import HEADER, Constraint, Deferred, Markers, Violation, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import bare_labels, excerpt, listing, pattern_for, require_unicode
 from bytegate_grammars.guards import compiling
@@ -140,7 +132,6 @@ class Choice(Constraint[T]):
             require_unicode(text)
         self._grammar = f"{HEADER}start: /(?:{'|'.join(map(pattern_for, self._options))})/\n"
         self.forces_little = max(map(len, self._options)) <= SHORT
-        self._grammar += FORCES_LITTLE * self.forces_little
 
     @cached_property
     def shape(self) -> str | None:  # type: ignore[override]

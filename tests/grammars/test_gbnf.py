@@ -10,7 +10,7 @@ import pytest
 
 import bytegate
 from bytegate import ConstraintError
-from bytegate.vocab.readers.llamacpp_log import quiet
+from bytegate.vocab.llamacpp import quiet
 from bytegate_grammars.rules import lexemes
 from support import accepts, byte_vocab
 

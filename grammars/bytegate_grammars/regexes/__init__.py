@@ -15,7 +15,7 @@ from typing import Any
 import regex
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE, HEADER
+from bytegate_grammars.constraint import HEADER
 from bytegate_grammars.engine import Recognizer
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import excerpt, require_unicode
@@ -103,7 +103,7 @@ class Translated:
     @cached_property
     def recognizer(self) -> Recognizer:
         parts = all_of([f"/{part}/" for part in self.render_parts()])
-        grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n{FORCES_LITTLE * self.forces_little}"
+        grammar = f"{HEADER}start: TEXT\nTEXT: {parts}\n"
         return Recognizer(grammar, f"the pattern {excerpt(self.pattern)}")
 
     def matches(self, text: str, partial: bool = False) -> bool:

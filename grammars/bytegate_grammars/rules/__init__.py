@@ -14,7 +14,7 @@ from textwrap import dedent
 from typing import Any, NoReturn
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, Markers
+from bytegate_grammars.constraint import Constraint, Markers
 from bytegate_grammars.engine import FIRST_MARKER, Recognizer
 from bytegate_grammars.errors import ConstraintError, Problem
 from bytegate_grammars.escaping import excerpt, literal, place, require_unicode
@@ -84,8 +84,7 @@ class Grammar(Constraint[str]):
             self.shape = f"text that matches this {syntax}:\n{text}"
 
     def _with_ids(self, id_of: Callable[[Token], int]) -> str:
-        text = "".join(piece if isinstance(piece, str) else f"<[{id_of(piece)}]>" for piece in self._pieces)
-        return text + FORCES_LITTLE * self.forces_little
+        return "".join(piece if isinstance(piece, str) else f"<[{id_of(piece)}]>" for piece in self._pieces)
 
     def _id_of(self, token: Token, vocab: Markers) -> int:
         if isinstance(token.name, int):

@@ -370,9 +370,11 @@ class _Order:
         seen: set[object] = set()
         pending, last_points = list(points), (int, _TerminalEnd) if inside else (int,)
         for point in pending:
-            fresh = [target for target in self.edges[point] if target not in seen]
-            seen.update(fresh)
-            pending += (target for target in fresh if type(target) not in last_points)
+            for target in self.edges[point]:
+                if target not in seen:
+                    seen.add(target)
+                    if type(target) not in last_points:
+                        pending.append(target)
         self.lexer.spend(len(seen) // 8)
         return frozenset(point for point in seen if isinstance(point, int))
 

@@ -8,15 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
 
-from bytegate_grammars.constraint import (
-    FORCES_LITTLE,
-    Constraint,
-    Deferred,
-    JsonPart,
-    Markers,
-    Violation,
-    Watcher,
-)
+from bytegate_grammars.constraint import Constraint, Deferred, JsonPart, Markers, Violation, Watcher
 from bytegate_grammars.errors import GenerationError, blaming
 from bytegate_grammars.escaping import excerpt, literal
 from bytegate_grammars.guards import compiling
@@ -114,8 +106,7 @@ class _ReplyGrammar:
         else:
             opening = writer.through(self.space, thinking.open.strip())
             ways = [f"{opening} {self._thought(thinking)} {body(True)}", body(False)]
-        is_short = all(part.forces_little for part in spec.parts)
-        self.grammar = writer.grammar(" | ".join(ways)) + FORCES_LITTLE * is_short
+        self.grammar = writer.grammar(" | ".join(ways))
 
     def _thought(self, thinking: Thinking) -> str:
         writer, close, budget = self.writer, thinking.close.strip(), self.spec.budget
