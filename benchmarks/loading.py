@@ -1,6 +1,8 @@
-"""From a loaded tokenizer to the first mask: bytegate against llguidance's own loaders."""
+"""Starting up: a new process's import and first answer, and a loaded tokenizer's first mask."""
 
 import gc
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,6 +29,19 @@ SCHEMA = {
     "required": ["name", "age"],
 }
 GRAMMAR = bytegate.json_schema(SCHEMA).grammar
+FIRST_ANSWER = f"""
+import sys, time
+start = time.perf_counter()
+from bytegate import load
+print(time.perf_counter() - start)
+model = load(sys.argv[1], n_threads=1)
+print(time.perf_counter() - start)
+assert model("Ana is 31.", {SCHEMA}) == dict(name="Ana", age=31)
+print(time.perf_counter() - start)
+"""
+FLOOR = (
+    "import time; start = time.perf_counter(); import numpy, llguidance; print(time.perf_counter() - start)"
+)
 Loader = Callable[[], llguidance.LLTokenizer]
 
 
@@ -73,8 +88,21 @@ def compare(label: str, tokenizer: object, eos: int | None, loader: Loader) -> l
     ]
 
 
+def new_process(rounds: int = 7) -> list[list[str]]:
+    """Each time counts from before the import, so that a cost which only moves to the first call shows."""
+
+    def printed(source: str) -> list[float]:
+        command = [sys.executable, "-c", source, str(cached_gguf())]
+        return list(map(float, subprocess.check_output(command).split()))
+
+    runs = [printed(FLOOR) + printed(FIRST_ANSWER) for _ in range(rounds + 1)][1:]  # The first fills caches.
+    steps = ["numpy and llguidance alone", "from bytegate import load", "Model loaded", "First answer"]
+    return [[step, spread(seconds)] for step, seconds in zip(steps, zip(*runs, strict=True), strict=True)]
+
+
 def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)  # llguidance calls an old llama.cpp function.
+    print_table("A new process, with SmolLM2-135M on one thread", ["Until", "Time"], new_process())
     header = ["Tokenizer", "bytegate", "llguidance's loader", "Ratio"]
     print_table("From a loaded tokenizer to the first mask", header, (compare(*case) for case in cases()))
 

@@ -154,3 +154,12 @@ def test_reading_a_vocabulary_imports_neither_the_engine_nor_a_web_client():
         print(sorted({"llguidance", "urllib.request", "numpy"} & set(sys.modules)))
     """
     assert run_python(source).strip() == "['numpy']"
+
+
+def test_importing_load_leaves_out_what_a_first_answer_does_not_need():
+    source = """
+        import sys
+        from bytegate import load
+        print(sorted({"regex", "pydantic_core", "numpy.random", "bytegate.labelled"} & set(sys.modules)))
+    """
+    assert run_python(source) == "[]"

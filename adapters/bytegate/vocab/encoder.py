@@ -67,9 +67,10 @@ class Encoder:
         self._cache: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
-        data = utf8(text)
+        if not (data := utf8(text)):
+            return []
         if (ids := self._cache.get(text)) is None:
-            ids = (text and self._own_split(text)) or self._fewest_tokens(data)
+            ids = self._own_split(text) or self._fewest_tokens(data)
             if len(self._cache) >= _CACHED_TEXTS:
                 self._cache.clear()
             if len(text) <= _LONGEST_CACHED:
