@@ -40,6 +40,11 @@ def test_a_real_model_reads_a_folder_and_its_results_are_labels(run):
             ("a.PNG", "red"),
             ("b.jpg", "blue"),
         ]
+    paint("scans/b.jpg", "green")
+    [report] = run("evaluate", model, "a.csv", *job, "--json").records
+    assert [(each["line"], each["expected"], each["found"]) for each in report["mistakes"]] == [
+        (3, "blue", "green")
+    ]
 
 
 def test_images_come_in_their_order_before_the_prompt(tiny):

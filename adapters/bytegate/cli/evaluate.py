@@ -10,8 +10,7 @@ from bytegate.cli.files import one_stdin
 from bytegate.cli.options import Evaluate, needs, refuse_file_name
 from bytegate.cli.rows import Reader
 from bytegate.cli.terminal import Status
-from bytegate.labelled.evaluation import Report
-from bytegate.labelled.scores import Score, check_precision
+from bytegate.labelled.evaluation import Report, Score, check_precision
 from bytegate_grammars.errors import UsageError
 
 

@@ -16,7 +16,7 @@ from bytegate.cli import files
 from bytegate.cli.files import STDIN, name_of
 from bytegate.cli.tables import Part, read_table
 from bytegate.cli.terminal import say
-from bytegate.labelled.rows import written
+from bytegate.labelled import written
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import BytegateError, UsageError
 from bytegate_grammars.json_text import dump_json, load_json

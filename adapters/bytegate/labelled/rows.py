@@ -1,1 +1,0 @@
-from bytegate.labelled import written as written

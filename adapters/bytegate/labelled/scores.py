@@ -1,2 +1,0 @@
-from bytegate.labelled.evaluation import Score as Score
-from bytegate.labelled.evaluation import check_precision as check_precision
