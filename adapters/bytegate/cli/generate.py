@@ -27,6 +27,7 @@ from bytegate.requests.generation import with_progress
 from bytegate.requests.results import Chunk, Failure, Field, Result
 from bytegate_grammars.constraint import Constraint
 from bytegate_grammars.errors import UsageError
+from bytegate_grammars.schema import JsonConstraint
 
 if TYPE_CHECKING:
     from bytegate.cli.output import OutputFile
@@ -72,7 +73,8 @@ def run(flags: Generate) -> Status:
         )
 
     with flags.load() as model:
-        job = Job(model, constraint, options, flags, python_type is not None)
+        typed = constraint if python_type is not None and isinstance(constraint, JsonConstraint) else None
+        job = Job(model, constraint, options, flags, typed)
         if flags.input is not None:
             # What would fail every row alike is raised here, once. A request that is not read never runs.
             shown = [*images, _PIXEL] if has_images(flags.input) else images
@@ -142,11 +144,11 @@ class Job:
     output: Constraint[Any] | None
     options: dict[str, Any]
     flags: Generate
-    is_typed: bool  # The value is an instance of a Python type, whose validators may have changed it.
+    typed: JsonConstraint | None  # The output, if its values are a Python type's, which may change them.
 
     def stream(self, prompt: Any) -> Status:
         """Writes the text as it comes, and then a newline if it has none. Reasoning is a message."""
-        is_held = self.flags.trace or self.is_typed  # Text and trace would run into each other.
+        is_held = self.flags.trace or self.typed  # Text and trace would run into each other.
         text, is_reasoning = "", False
         traced: list[Step] = []
         chunks: Iterator[Chunk[Any]] = self.model.stream(prompt, self.output, **self.options)
@@ -165,8 +167,8 @@ class Job:
                     is_reasoning = False
                 text += chunk.text
                 write("" if is_held else chunk.text)
-            if self.output and self.is_typed:
-                text = self.output.write(chunk.result.value)
+            if self.typed:
+                text = self.typed.dump(chunk.result.value)
         finally:
             if traced:
                 say(_tally(traced))
@@ -259,7 +261,7 @@ class Job:
         return record
 
     def _plain(self, value: Any) -> Any:
-        return json.loads(self.output.write(value)) if self.output and self.is_typed else value
+        return json.loads(self.typed.dump(value)) if self.typed else value
 
     def _step(self, step: Step) -> dict[str, Any]:
         def token(id: int) -> dict[str, Any]:
