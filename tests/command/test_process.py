@@ -56,7 +56,7 @@ def test_ctrl_c_is_not_lost_in_llama_cpps_log_while_the_model_loads(gguf_path):
     source = """if True:
         import signal, sys
         from bytegate.cli import main
-        from bytegate.vocab.readers import llamacpp_log as log
+        from bytegate.vocab import llamacpp as log
         signal.signal(signal.SIGINT, signal.default_int_handler)
         log._hearing = log._Callback(lambda *_: signal.raise_signal(signal.SIGINT))
         sys.exit(main(["generate", sys.argv[1], "Go", "--regex", "a"]))

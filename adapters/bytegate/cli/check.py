@@ -148,7 +148,8 @@ def _matcher(constraint: Constraint[Any], vocab: Vocabulary | None = None) -> Ma
     except ConstraintError:
         return None
     vocab = vocab or _byte_vocabulary()
-    return vocab._matcher(constraint.grammar_for(vocab), constraint.watcher())  # A quote may be any string.
+    # Unlike `vocab.matcher`, this needs no source: a quote may be any string.
+    return vocab._matcher(constraint.grammar_for(vocab), constraint.watcher(), constraint.forces_little)
 
 
 @cache

@@ -187,7 +187,7 @@ class Serve(CallFlags, ModelFlags):
     allow_host: list[str] | None = option("NAME", "Another name of this server; repeat it for each.")
     allow_origin: list[str] | None = option("URL", "Let pages from there call it; repeat it for each.")
     max_requests: int | None = option("N", "In flight at once; 256.", min=1)
-    max_body_bytes: int | None = option("N", "Of one request, with its images; 8,000,000.", min=1)
+    max_body_bytes: int | None = option("N", "Of one request; 8 MB, or 32 for a vision model.", min=1)
     chat_template: str | None = option("FILE", "In place of the model's.")
 
 

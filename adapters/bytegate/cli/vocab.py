@@ -10,7 +10,7 @@ from typing import Any
 from bytegate.cli.options import Vocab
 from bytegate.cli.terminal import Status, count, ranges, report, spell, write_json
 from bytegate.matching.vocabulary import Vocabulary
-from bytegate.vocab.spelling import UTF8_BYTES
+from bytegate.vocab.encoder import UTF8_BYTES
 from bytegate.vocab.table import TokenKind
 
 Facts = dict[str, Any]
