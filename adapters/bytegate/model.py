@@ -54,8 +54,7 @@ class Model:
         vision: Vision | None = None,
     ) -> None:
         self.vocab, self.n_ctx = vocab, runtime.n_ctx
-        template = chat_template or vocab.chat_template
-        self.chat_format = ChatFormat(template, vocab, vision.tokenize if vision else None)
+        self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab, vision)
         self._backends = [Backend(schedule(runtime), vocab.table, vision)]  # The last one serves batches.
         self._batch_runtime, self._schedule, self._vision = batch_runtime, schedule, vision
         self._lock = threading.Lock()

@@ -251,7 +251,8 @@ def test_everything_works_with_an_image(tiny):
     assert len(tiny(ask, LETTERS, repeat_penalty=1.3, presence_penalty=1, temperature=1, seed=0)) == 5
     shown = tiny.generate(ask, LETTERS, system="Look.", examples=[([B, "What?"], "hello"), (C, "world")])
     assert shown.prompt_text.count("[image]") == 3
-    assert tiny(ask, Shop, source="Ana").name == "Ana"
+    quoted = tiny.generate(ask, Shop, source="Ana")
+    assert quoted.value.name == "Ana" and '{"name": ' in quoted.prompt_text
     assert len(asyncio.run(tiny.agenerate(ask, LETTERS)).value) == 5
     with pytest.raises(UsageError, match=r"quote.*image.*source") as caught:
         tiny(ask, Shop)
@@ -441,13 +442,13 @@ def test_smolvlm_reads_signs_and_does_not_mix_them_up():
         ImageDraw.Draw(image).text((256, 256), text, "white", ImageFont.load_default(100), anchor="mm")
         return image
 
-    gate, exit = sign("GATE 42", "blue"), sign("EXIT 7", "red")
+    gate, exit = sign("GATE 42", "blue"), sign("EXIT 7", "green")
     with bytegate.load(cached_vision_model(), n_ctx=1024, n_threads=1) as model:
         question = "Give the text on this sign and its background color."
         first, second = model.batch([[gate, question], [exit, question]], Sign)
         assert (first.value, second.value) == (
             Sign(text="GATE 42", color="blue"),
-            Sign(text="EXIT 7", color="red"),
+            Sign(text="EXIT 7", color="green"),
         )
         again = model.generate([gate, "What number is on the sign?"], int)
         assert again.value == 42 and again.usage.cached_tokens > 64

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from bytegate.chat.images import Image
+from bytegate.chat.images import ImageReader
 from bytegate.chat.messages import Message, read_messages
 from bytegate.chat.probe import EFFORTS, Probe, Start, ThinkingOption, budget_of
 from bytegate.chat.rendering import Conversation
@@ -91,14 +91,14 @@ class ChatFormat:
         self,
         template: str | None,
         vocab: Vocabulary,
-        tokenize_image: Callable[[Image], list[int]] | None = None,
+        vision: ImageReader | None = None,
     ) -> None:
         if not isinstance(template, str | None) or not isinstance(vocab, Vocabulary):
             raise UsageError(
                 f"Got a {type(template).__name__} and a {type(vocab).__name__}: "
                 "pass the template's text, such as vocab.chat_template, and a Vocabulary."
             )
-        self.template, self.vocab, self._tokenize_image = template, vocab, tokenize_image
+        self.template, self.vocab, self._vision = template, vocab, vision
         self._constraint = lru_cache(limits.CACHED_GRAMMARS)(partial(_reply_constraint, vocab.table))
         self._probes = lru_cache(8)(partial(_new_probe, vocab))
 
@@ -143,6 +143,14 @@ class ChatFormat:
         )
         render, make = partial(_render, asked, parallel_tool_calls), partial(self._turn, asked)
         sketch = sketch_of(answer, n_ctx) if answer and describe else Wording()
+        if (
+            asked.images
+            and self._vision
+            and answer
+            and answer.is_json
+            and not self._vision.follows_sketches()
+        ):
+            sketch = Wording()
 
         if answer and listed and tool_choice in (None, "auto") and not (goes_on or own_tags):
             ids, spec = render("auto", None, Wording())
@@ -206,12 +214,12 @@ class ChatFormat:
         images = [image for message in messages for image in message.images]
         found: dict[str, list[int]] = {}
         for image in images:
-            if self._tokenize_image is None:
+            if self._vision is None:
                 problem = (
                     f"{image.place} is an image, and this model reads only text: load a GGUF model with "
                 )
                 raise UsageError([problem, Option("mmproj"), ", its projector."], parameter="messages")
-            found[image.placeholder] = self._tokenize_image(image)
+            found[image.placeholder] = self._vision.tokenize(image)
             count = sum(map(len, found.values()))
             if n_ctx is not None and count >= n_ctx:  # The others need not be decoded.
                 raise PromptTooLong(count * len(images) // len(found), n_ctx, is_estimate=True)

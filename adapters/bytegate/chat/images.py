@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from bytegate.checks import require_extra
 from bytegate_grammars import limits
@@ -82,6 +82,15 @@ class Image:
         if getattr(image, "is_animated", False) and image.format != "MPO":  # That is a photo and its preview.
             raise ValueError("it has several pages or frames: pass each as an image of its own")
         return image
+
+
+class ImageReader(Protocol):
+    """What a chat format needs of a model that reads images."""
+
+    def tokenize(self, image: Image) -> list[int]: ...
+
+    def follows_sketches(self) -> bool:
+        """Whether a sketch of a JSON answer helps it with an image."""
 
 
 def _check(image: "PIL.Image.Image") -> None:

@@ -41,6 +41,9 @@ class Vision:
                 raise
             return self._projector
 
+    def follows_sketches(self) -> bool:
+        return self.projector().follows_sketches
+
     def tokenize(self, image: "Pixels") -> list[int]:
         try:
             return self.projector().tokenize(image)

@@ -73,7 +73,8 @@ class Projector:
     """It has locks of its own, so the model goes on with other requests while an image is encoded."""
 
     def __init__(self, path: str, llm: llama_cpp.Llama, n_batch: int, max_tokens: int | None) -> None:
-        _check_kind(path)
+        # SmolVLM copies a sketch's first options, whatever the image shows.
+        self.follows_sketches = _kind(path) != "idefics3"
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads = bool(llm.model_params.n_gpu_layers), llm.n_threads_batch
         params.print_timings = params.warmup = False
@@ -184,8 +185,8 @@ class Projector:
                 self._recent.popitem(last=False)
 
 
-def _check_kind(path: str) -> None:
-    """Raises unless the file is a projector of a kind that we know."""
+def _kind(path: str) -> str:
+    """Raises unless the file is a projector of one of the `KINDS`."""
     try:
         with open(path, "rb") as file:
             header = file.read(_HEADER_BYTES)
@@ -197,6 +198,7 @@ def _check_kind(path: str) -> None:
     if kind not in KINDS:
         known = ", ".join(KINDS.values())
         raise UsageError([Option("mmproj"), f" is a {kind!r} projector: use a model among {known}."])
+    return kind
 
 
 def _log_as_llama_cpp_does() -> None:
