@@ -48,7 +48,6 @@ Prompt = str | Path | _PilImage | Sequence[Any]
 PolicyMaker = Callable[[Transcript], Policy]
 
 _ANY_MESSAGE = {"role": "user", "content": "\u2400"}  # No real one begins so.
-_MOST_HISTORIES = 32  # Constraints. The history of one may take 6 MB.
 _NEED_TEMPLATE = sorted(
     ChatOptions.__annotations__.keys() - {"describe", "parallel_tool_calls"} | {"system", "examples"}
 )
@@ -61,7 +60,7 @@ class Backend:
         self.scheduler, self.vision = scheduler, vision
         self.option_trees = option_trees(table)
         self.tag_likings: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda key: [])
-        self.history: Callable[[Hashable], History] = lru_cache(_MOST_HISTORIES)(lambda grammar: History())
+        self.history = History()
 
 
 @dataclass(frozen=True)
@@ -216,12 +215,7 @@ class Preparer:
 
             yield partial(StandardSpelling, quoting=constraint)
         if self._backend.scheduler.costs:
-            # Outputs of one type share a history, whatever their sources.
-            shared = (
-                quotes.unbound if quotes.unbound and quotes.output is not quotes.unbound else turn.constraint
-            )
-            grammar = shared.grammar_for(self._format.vocab.table)
-            yield partial(Speculation, history=self._backend.history(grammar))
+            yield partial(Speculation, history=self._backend.history)
 
     def _scoring(self, turn: Turn, votes: Mapping[str, float]) -> Iterator[PolicyMaker]:
         """For an output that is one of a list of options, or a set of them."""

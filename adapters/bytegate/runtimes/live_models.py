@@ -50,7 +50,7 @@ def vocabulary_of(model: Any, tokenizer: Any = None) -> Vocabulary:
         )
         raise UsageError(f"This model needs its tokenizer, not {tokenizer!r}: pass {maker}.")
     if is_mlx(model):
-        from bytegate.runtimes.mlx.runtime import logits_width
+        from bytegate.runtimes.mlx import logits_width
 
         size, eos = logits_width(model), frozenset(vars(tokenizer).get("_eos_token_ids", ()))
     else:

@@ -13,7 +13,7 @@ from bytegate.checks import check_counts, out_of_range, require_extra, require_l
 from bytegate.decoding.runtime import CLOSED, Runtime
 from bytegate.matching.vocabulary import Vocabulary
 from bytegate.runtimes.live_models import FOR_IMAGES, is_llama, is_mlx, vocabulary_of
-from bytegate.vocab.readers.sources import HUB_ID, take_hub_options
+from bytegate.vocab.files import HUB_ID, take_hub_options
 from bytegate_grammars.errors import Option, UsageError
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def open_model(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
         )
     if _is_for_mlx(source):
         require_extra("mlx", "mlx_lm")
-        from bytegate.runtimes.mlx.opening import open_mlx
+        from bytegate.runtimes.mlx import open_mlx
 
         return Opened(*open_mlx(source, tokenizer, **options))
     if not (find_spec("torch") and find_spec("transformers")):
@@ -93,7 +93,7 @@ def open_model(source: Any, tokenizer: Any, options: dict[str, Any]) -> Opened:
             "[transformers] extra, or name a file, as in 'org/repo:file.gguf'."
         )
     require_release("transformers", "transformers", "transformers")
-    from bytegate.runtimes.transformers.opening import open_transformers
+    from bytegate.runtimes.transformers import open_transformers
 
     return Opened(*open_transformers(source, tokenizer, **options))
 

@@ -16,8 +16,8 @@ from bytegate.checks import check_counts, check_names, out_of_range
 from bytegate.decoding.runtime import DEFAULT_CONTEXT, Runtime
 from bytegate.runtimes.llamacpp.runtime import LlamaRuntime, holding, is_on_cpu, is_recurrent
 from bytegate.runtimes.long_rope import LongRopeRuntime
-from bytegate.vocab.readers.gguf import check_gguf
-from bytegate.vocab.readers.llamacpp_log import quiet
+from bytegate.vocab.gguf import check_gguf
+from bytegate.vocab.llamacpp import quiet
 from bytegate_grammars import limits
 from bytegate_grammars.errors import Option, UsageError
 

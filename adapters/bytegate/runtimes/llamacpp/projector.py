@@ -21,7 +21,7 @@ from llama_cpp import mtmd_cpp as mtmd
 
 from bytegate.decoding.runtime import CLOSED
 from bytegate.runtimes.llamacpp.runtime import Cell, Tile
-from bytegate.vocab.readers.llamacpp_log import quiet
+from bytegate.vocab.llamacpp import quiet
 from bytegate_grammars.errors import GenerationError, Option, UsageError
 
 # Those that the tests compare with llama.cpp's own loop. Others place or number their images in other ways.

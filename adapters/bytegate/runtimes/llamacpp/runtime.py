@@ -20,7 +20,7 @@ from llama_cpp._internals import LlamaContext
 from bytegate.decoding.prompt_cache import State
 from bytegate.decoding.runtime import CLOSED, CacheFull, Checkpoints, Feed, Logits, PassCosts
 from bytegate.runtimes.costs import measured_costs
-from bytegate.vocab.readers.llamacpp_log import quiet
+from bytegate.vocab.llamacpp import quiet
 from bytegate_grammars.errors import GenerationError, UsageError
 
 _stamps = itertools.count()
