@@ -3,8 +3,10 @@
 import gc
 import json
 import time
+from contextlib import suppress
 from functools import partial
 from statistics import median
+from timeit import timeit
 
 import glrmask
 import llguidance
@@ -122,6 +124,32 @@ def compare_masks(label, vocab, outputs):
     )
 
 
+def first_masks(label, vocab, schemas):
+    """Each schema is new to both. The floor is the engine's time for bytegate's Lark, with no Python."""
+    tokenizer = vocab.to_llguidance()
+
+    def start(grammar):
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()
+        assert not matcher.is_error()
+
+    def seconds(run):
+        return timeit(run, timer=time.process_time, number=1)
+
+    def time_each(schema):
+        ours = seconds(lambda: vocab.matcher(schema).bitmask())
+        theirs = seconds(lambda: start(llguidance.LLMatcher.grammar_from_json_schema(schema, SEPARATORS)))
+        return ours, theirs, seconds(partial(start, bytegate.json_schema(schema).grammar))
+
+    times = []
+    for schema in schemas:
+        with suppress(bytegate.ConstraintError, AssertionError):
+            times.append(time_each(schema))
+    ours, theirs, floor = np.median(times, axis=0)
+    cells = [f"{1e3 * each:.2f} ms, {theirs / each:.2f}x" for each in (ours, floor)]
+    return [label, len(times), f"{1e3 * theirs:.2f} ms", *cells]
+
+
 def total_times(label, vocab, cases, **options):
     """Each case is a schema and its values. A value counts if both libraries accept it."""
     libraries = [with_bytegate(vocab, **options), with_llguidance(vocab)]
@@ -154,6 +182,15 @@ def compare_totals(vocab):
     cases = [(case["schema"], [test["data"] for test in case["tests"] if test["valid"]]) for case in sample]
     gc.freeze()
     total_times("Warming", vocab, cases[-50:])  # A vocabulary builds its slices once masks have been slow.
+    records = [schema for _, schema in unseen_tasks(100)]
+    print_table(
+        "A new schema to its first mask at 128k, median CPU time",
+        ["Schemas", "Count", "llguidance", "bytegate", "Floor"],
+        [
+            first_masks("Records", vocab, records),
+            first_masks("MaskBench", vocab, [s for s, _ in cases[:-50]]),
+        ],
+    )
     rows = [total_times("`extra_keys=True`", vocab, cases, extra_keys=True)]
     for label, kind, convert in ("str", "string", str), ("int", "integer", lambda leaf: len(str(leaf))):
         items = {"type": "object", "additionalProperties": {"type": kind}}

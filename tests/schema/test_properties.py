@@ -115,8 +115,10 @@ def test_a_sample_of_real_schemas(corpus):
 def test_a_pattern_is_searched_for_after_quotes_too(pattern, lengths):
     schema = {"type": "string", "pattern": pattern} | lengths
     is_valid, constraint = jsonschema.Draft202012Validator(schema).is_valid, json_schema(schema)
+    as_key = json_schema({"propertyNames": schema})
     for value in ("".join(each) for size in range(5) for each in product('ab"\\', repeat=size)):
         assert accepts(constraint, json.dumps(value)) == is_valid(value), value
+        assert accepts(as_key, json.dumps({value: 1})) == is_valid(value), value
 
 
 @pytest.mark.parametrize("whitespace", ["spaced", "compact", "flexible"])

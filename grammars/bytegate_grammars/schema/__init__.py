@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 from typing_extensions import TypeVar
 
 from bytegate_grammars import limits
-from bytegate_grammars.constraint import FORCES_LITTLE, Constraint, JsonPart, Markers, Watcher
+from bytegate_grammars.constraint import Constraint, JsonPart, Markers, Watcher
 from bytegate_grammars.errors import ConstraintError, GenerationError
 from bytegate_grammars.escaping import bare_labels, excerpt
 from bytegate_grammars.guards import compiling
@@ -125,8 +125,7 @@ class JsonConstraint(Constraint[T_co]):
     @cached_property
     @compiling()
     def grammar(self) -> str:
-        text = JsonGrammar(self.plan, WHITESPACE[self.whitespace], LarkWriter()).write()
-        return text + FORCES_LITTLE if self.forces_little else text
+        return JsonGrammar(self.plan, WHITESPACE[self.whitespace], LarkWriter()).write()
 
     @cached_property
     def forces_little(self) -> bool:  # type: ignore[override]

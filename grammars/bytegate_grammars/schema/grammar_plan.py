@@ -44,7 +44,7 @@ from bytegate_grammars.schema.domains import (
 from bytegate_grammars.schema.intake import refuse
 from bytegate_grammars.schema.numbers import write_number
 from bytegate_grammars.schema.solver import Case, Solver, solve_sealed
-from bytegate_grammars.schema.strings import write_string
+from bytegate_grammars.schema.strings import after_any_text, may_start_anyhow, write_string
 from bytegate_grammars.schema.validator import Validator
 
 _SMALL_SET = 7  # The grammar for a set has a rule for each subset.
@@ -61,8 +61,8 @@ class Form:
     text: str = ""  # A scalar's Lark expression.
     children: tuple[Term, ...] = ()  # Every term that may stand directly inside.
     needs: tuple[Term, ...] = ()  # Those that must.
-    extras: tuple[tuple[str, Term], ...] = ()  # An object's unlisted keys, as Lark expressions,
-    names: tuple[String, ...] = ()  # and as domains.
+    extras: tuple[tuple[str, Term], ...] = ()  # An object's unlisted keys, as Lark expressions.
+    names: tuple[String, ...] = ()  # What those keys are drawn from.
     hit: Term | None = None  # The item that an array must contain.
     members: tuple[Any, ...] = ()  # What a small set is drawn from.
     shuffle: Shuffle | None = None  # For an object whose keys do not all keep their places.
@@ -186,6 +186,8 @@ def _object(
                     if key := write_string(names):
                         extras.append((key.text, child))
                         kinds.append(names)
+                        if may_start_anyhow(names):
+                            extras.append((after_any_text(key.text), child))
                         if key.deferred or case.deferred:
                             keyword = "propertyNames" if domain.names else "patternProperties"
                             deferred += locate(term, keyword)
@@ -380,7 +382,8 @@ def _finite(found: dict[Term, list[Form]]) -> dict[Term, list[Form]]:
         if len(finite) == before:
             break
         unknown = [term for term in unknown if term not in finite]
-    return {term: [*filter(is_finite, forms)] for term, forms in found.items() if term in finite}
+    kept = {term: forms for term, forms in found.items() if term in finite}
+    return kept | {term: [*filter(is_finite, forms)] for term, forms in kept.items() if len(forms) > 1}
 
 
 def _contradictions(

@@ -12,7 +12,7 @@ from bytegate_grammars import limits
 from bytegate_grammars.lark_writer import LarkWriter
 from bytegate_grammars.schema.domains import UNBOUNDED, Array, Constants, Object, String, Term, translated
 from bytegate_grammars.schema.grammar_plan import Form, Plan, write_constant, write_text
-from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, may_start_anyhow
+from bytegate_grammars.schema.strings import ANY_TEXT, LAST_QUOTE, after_any_text, may_start_anyhow
 
 # For `forces_little`, in bytes.
 _SHORT = 200_000  # The engine reads as many in some tens of milliseconds.
@@ -81,12 +81,11 @@ class JsonGrammar:
             return f"{self.braces[0]} {self.members(form, form.domain)} {self.braces[1]}"
         if isinstance(form.domain, Array):
             return f"{self.brackets[0]} {self.items(form, form.domain)} {self.brackets[1]}"
-        kind = "multiple" if form.text[0] == "%" else type(form.domain).__name__.upper()
+        is_rule = form.text.startswith("%json")  # No terminal may call on the engine's own JSON compiler.
+        kind = "multiple" if is_rule else type(form.domain).__name__.upper()
         name = self.writer.rule(form.text, kind)
         if isinstance(form.domain, String) and may_start_anyhow(form.domain):
-            # The engine cannot tell that any token may come here, and would try each. This terminal shows it,
-            # and adds no string: the backslash makes text of the other's opening quote.
-            later = self.writer.rule(rf'"\"" {self.writer.rule(ANY_TEXT, "TEXT")} "\\" {name}', kind)
+            later = self.writer.rule(self.sharing_text(after_any_text(name)), kind)
             return self.writer.either([name, later], "scalar")
         return name
 
@@ -135,9 +134,16 @@ class JsonGrammar:
             return f"{write_text(key)} {self.writer.rule(self.colon, 'MARK')}"
         return write_text(key)[:-1] + self.colon[1:]
 
+    def sharing_text(self, terminal: str) -> str:
+        """The engine is slow to read a pattern, so it reads the one for any text only once."""
+        return (
+            terminal.replace(ANY_TEXT, self.writer.rule(ANY_TEXT, "TEXT"))
+            if ANY_TEXT in terminal
+            else terminal
+        )
+
     def other_key(self, text: str) -> str:
-        if ANY_TEXT in text:  # The engine is slow to read a pattern, so it reads this one once.
-            text = text.replace(ANY_TEXT, self.writer.rule(ANY_TEXT, "TEXT"))
+        text = self.sharing_text(text)
         if self.colon[0] == "/":
             return f"{self.writer.rule(text, 'KEY')} {self.writer.rule(self.colon, 'MARK')}"
         if LAST_QUOTE in text:

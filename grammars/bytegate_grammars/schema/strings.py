@@ -123,6 +123,15 @@ def may_start_anyhow(domain: String) -> bool:
     )
 
 
+def after_any_text(terminal: str) -> str:
+    """For a string that `may_start_anyhow`: a second terminal, which makes its masks many times cheaper.
+
+    The engine cannot tell that any token may come there, and would try each. This one shows it, and adds no
+    string: the backslash makes text of the other's opening quote.
+    """
+    return rf'{_QUOTE} {ANY_TEXT} "\\" ({terminal})'
+
+
 def _may_be_empty(domain: String, text: str) -> bool:
     """Whether only the engine can tell that some string fits."""
     if _NO_CHARACTER in text or domain.most == 0:
