@@ -193,9 +193,10 @@ def forces_little(rules: Rules) -> bool:
     for name in rules:
         for callee in callees[name]:
             callers[callee].append(name)
-    recursive = rules.keys() - {*_without_cycles(callees), *_without_cycles(callers)}
-    # The callees of a recursive rule are known after a few rounds, or else the proof fails.
-    for name in [*_without_cycles(callees), *[*reversed(rules)] * 3]:
+    callees_first = list(_without_cycles(callees))
+    recursive = rules.keys() - {*callees_first, *_without_cycles(callers)}
+    # Rules that lead to a cycle get three rounds. If a length is still unknown, the proof fails.
+    for name in callees_first + 3 * list(reversed(rules)):
         if shortest[name] == inf:
             shortest[name] = length(rules[name], min)
     longest = {name: length(body, max) for name, body in rules.items()}
