@@ -31,9 +31,9 @@ from bytegate_grammars.quotes.source import Source, Span
 from bytegate_grammars.quotes.values import Choices, QuotedValues, Unsettled
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import QUOTED_KEY
-from bytegate_grammars.schema.formats import QUOTE_MARK, QUOTED, RAW_QUOTED
+from bytegate_grammars.schema.formats import QUOTED, RAW_QUOTED
 
-__all__ = ["Quote", "Quoted", "Quoting", "Source", "example_answer", "needs_source", "quoting"]
+__all__ = ["Quote", "Quoted", "Quoting", "Source", "example_answer", "quoting"]
 
 _ESCAPED_EDGE = r"(?:[^\s\\]|\\[^nrtf])"
 _MAY_OPEN = re.compile(rb"[{\[]").search
@@ -60,15 +60,6 @@ class Quoted:
         return handler(schema) | {QUOTED_KEY: True if self.locale is None else {"locale": str(self.locale)}}
 
 
-def needs_source(grammar: str) -> bool:
-    return QUOTE_MARK in grammar and (QUOTED in grammar or RAW_QUOTED in grammar)
-
-
-def has_quoted_values(output: Constraint[Any] | None) -> bool:
-    """Whether it has `Quoted` fields that no source holds yet."""
-    return isinstance(output, JsonConstraint) and bool(output.quoted)
-
-
 def quoting(output: JsonConstraint, source: Source) -> "Quoting":
     """`output`, with its quotes and its `Quoted` values held to `source`."""
     return Quoting(QuotedValues(output, source) if output.quoted else output, source)
@@ -93,6 +84,7 @@ class Quoting(Constraint[Any]):
         """`output` is the part of `inner` that describes the answer, if that is not all of it."""
         self.inner, self.source, self.deferred, self.shape = inner, source, inner.deferred, inner.shape
         self.call_openings, self.is_json = inner.call_openings, inner.is_json
+        self.forces_little = inner.forces_little
         output = output or inner
         self._json = output if isinstance(output, JsonConstraint) else None
 
@@ -232,7 +224,7 @@ def _written_leaves(text: str) -> list[tuple[Leaf, str]]:
 
 def _stretches(units: list[str], edge: str, character: str) -> str:
     """Lark for any run of `units` that neither begins nor ends with a blank, which `edge` rules out."""
-    return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?{QUOTE_MARK}/"
+    return f"%regex {dump_json({'substring_chunks': units})} & /{edge}(?:{character}*{edge})?/"
 
 
 class _ListWatcher(NamedTuple):

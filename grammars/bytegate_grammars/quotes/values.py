@@ -17,7 +17,7 @@ from bytegate_grammars.quotes.source import Source, Span
 from bytegate_grammars.schema import JsonConstraint
 from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema
 from bytegate_grammars.schema.domains import Number, String
-from bytegate_grammars.schema.formats import QUOTE_MARK, Format
+from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.sketch import kind_of
 
 if TYPE_CHECKING:
@@ -91,13 +91,13 @@ class Choices:
         return (*map(Decimal, readings),) if self.is_number else readings
 
     def formats(self) -> dict[str, Format]:
-        """By JSON type. The mark tells caches that the grammar holds a source."""
+        """All that may be written, as a format for each JSON type."""
         strings = " | ".join(literal(dump_json(each)[1:-1]) for each in self.strings)
         short = (re.sub(r"(?:(\.\d*[1-9])|\.)0*$", r"\1", f"{each:f}") for each in self.numbers)
         ending = "" if self.kind == "integer" else r"(?:\.0+)?"
         numbers = "|".join(each.replace(".", r"\.") + ("0*" if "." in each else ending) for each in short)
         return {
-            "string": Format("", f"({strings}) /{QUOTE_MARK}/", self.strings.__contains__),
+            "string": Format("", f"({strings})", self.strings.__contains__),
             **({"number": Format("", f"/{numbers}/", bool, is_number=True)} if numbers else {}),
         }
 
