@@ -60,6 +60,7 @@ class Service:
 
 
 def service_for(model: Any, defaults: Mapping[str, Any] | None = None) -> Service:
+    """A `Service` for a user's model and defaults, which are checked."""
     if not isinstance(model, Model):
         raise UsageError(f"This takes a Model, not a {type(model).__name__}: pass bytegate.load(...).")
     if defaults:
@@ -259,7 +260,7 @@ class BlockHandler(Handler):
     def closed(self, block: Block) -> Iterable[Json]: ...
 
     def write(self, update: Update) -> Iterator[Json]:
-        """Adds to the blocks, and gives the events of that. It is what a subclass passes to `run`."""
+        """Adds to the blocks, and gives the events of that. A subclass passes this to `run`."""
         for kind, text, odds in (("reasoning", update.reasoning, ()), ("text", update.text, update.logprobs)):
             if text or odds:
                 if not (self.blocks and self.blocks[-1].kind == kind):
@@ -345,6 +346,7 @@ class _TextLogprobs:
         self._has_text = False
 
     def of(self, chunk: Chunk[Any]) -> list[Logprob]:
+        """The logprobs of the chunk's text. Those of text that the reader still holds back wait for it."""
         for step in chunk.steps:
             self._waiting.append(Logprob(step.token, step.logprob, step.top))
             if self._due is None:  # Only token by token can one see where the text begins.
@@ -352,7 +354,8 @@ class _TextLogprobs:
         if self._due is None:
             self._find_start(chunk.text)
         elif chunk.text and not self._has_text:  # The reader's text may begin with white space that is cut.
-            self._skip_to(max(self._waiting_bytes().find(chunk.text.encode(), self._due), self._due))
+            start = self._waiting_bytes().find(chunk.text.encode(), self._due)
+            self._skip_to(max(start, self._due))
         self._has_text |= bool(chunk.text)
         found = []
         if self._due is not None and chunk.text:

@@ -133,7 +133,7 @@ class Parameters:
 
 
 def read_parameters(body: Mapping[str, Any], n_vocab: int) -> Parameters:
-    """`body` is without its prompt, which each format reads in its own way."""
+    """Reads a request's body. That must be without its prompt, which each format reads in its own way."""
     named = by_our_names(body)
     output = read_output(**named.pop("output", {}))
     options = read_tools(named.pop("tools", {}) | named.pop("tool_choice", {}))
