@@ -181,7 +181,7 @@ def test_the_largest_context_gets_as_far_as_the_file(tmp_path):
 def test_a_value_is_begun_again_only_so_often(monkeypatch):
     outcomes, go_back = [], Backtracking.on_dead_end
     monkeypatch.setattr(
-        Backtracking, "on_dead_end", lambda self: outcomes.append(go_back(self)) or outcomes[-1]
+        Backtracking, "on_dead_end", lambda *args: outcomes.append(go_back(*args)) or outcomes[-1]
     )
     with pytest.raises(GenerationError, match="does not match"):
         random_model(0)([1], regex(r"([a-z])(?!\1)\1"))
