@@ -9,7 +9,6 @@ import argparse
 import base64
 import json
 import re
-import shutil
 import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -17,14 +16,14 @@ from urllib.request import Request, urlopen
 
 import bytegate
 from convert_model import cached_vision_model
-from llama_server import built, listening
+from llama_server import llama_server
 from timing import print_table, ratio, spread
 from workloads import CORPUS, answers
 
 SCANS = sorted((CORPUS.parent / "answers" / "receipts").glob("*.jpg"))
 FIELDS = ["company", "date", "address", "total"]
 QUESTION = "Give the company, date, address and total on this receipt as JSON."
-N_CTX, MAX_TOKENS = 8192, 200
+MAX_TOKENS = 200
 
 
 def record(*keys):
@@ -36,15 +35,7 @@ def record(*keys):
 def contenders(edge, threads):
     """Functions from a scan, a question and a schema to a dict, which is empty if the answer was cut off."""
     folder = cached_vision_model(edge=edge)
-    command = [
-        shutil.which("llama-server") or built(),
-        "--offline",
-        "--threads",
-        threads,
-        "--ctx-size",
-        N_CTX,
-    ]
-    command += ["--model", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf"]
+    server = llama_server(folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", slots=4, threads=threads)
 
     def ours(scan, question, schema):
         try:
@@ -68,7 +59,7 @@ def contenders(edge, threads):
             [choice] = json.load(response)["choices"]
         return json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
 
-    with listening(command) as (url, _), bytegate.load(folder, n_ctx=N_CTX, n_threads=threads) as model:
+    with server as url, bytegate.load(folder, n_threads=threads) as model:
         assert model.reads_images  # The server has opened its projector too.
         yield {"bytegate": ours, "llama-server": theirs}
 
