@@ -8,7 +8,6 @@ validator and sketch.
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
@@ -26,12 +25,11 @@ from bytegate_grammars.json_text import (
     dump_json,
     has_lone_surrogate,
     load_json,
-    members_of,
     partial_json,
 )
 from bytegate_grammars.lark_writer import LarkWriter
-from bytegate_grammars.schema.document import OWN_DEFAULT, OWN_FORMAT, QUOTED_KEY, Schema, reached, read
-from bytegate_grammars.schema.domains import Array, Constants, Object, String, fingerprint
+from bytegate_grammars.schema.document import OWN_FORMAT, QUOTED_KEY, Schema, reached, read
+from bytegate_grammars.schema.domains import Array, Constants, Object, String
 from bytegate_grammars.schema.formats import Format
 from bytegate_grammars.schema.grammar_plan import Plan
 from bytegate_grammars.schema.intake import to_document
@@ -63,8 +61,7 @@ class JsonConstraint(Constraint[T_co]):
     """Made by `json_schema`. The grammar, the sketch and the validator are each built on first use."""
 
     is_json = True
-    _is_type = False  # It is made from a Python type, and so `parse` fills in defaults.
-    _formats: Sequence[Format] = ()  # Those of the type,
+    _formats: Sequence[Format] = ()  # Those of a Python type,
     _members: Mapping[str, Any] = {}  # and its enum members by their JSON.
     _whole_sketch = ""
 
@@ -101,15 +98,13 @@ class JsonConstraint(Constraint[T_co]):
         """A copy of the JSON Schema that this was made from."""
 
         def standard(part: dict[str, Any]) -> dict[str, Any]:
-            part.pop(OWN_DEFAULT, None)
             hint = self._formats[part.pop(OWN_FORMAT)].hint if OWN_FORMAT in part else ""
             if " " in hint:  # One word would only repeat the type.
                 part.setdefault("description", hint)
             return part
 
         text = re.sub(r'"\(\?#(?:rust|python)\)', '"', json.dumps(self._root.raw))
-        has_own_keys = self._formats or (self._whole or self)._is_type
-        return json.loads(text, object_hook=standard if has_own_keys else None)
+        return json.loads(text, object_hook=standard if self._formats else None)
 
     @cached_property
     def shape(self) -> str:  # type: ignore[override]
@@ -202,21 +197,11 @@ class JsonConstraint(Constraint[T_co]):
             return ", ".join(bare_labels(labels)) + sketch.removeprefix(quoted)
         return sketch
 
-    def dump(self, value: Any) -> str:
-        """The JSON of `value` with every key, in the schema's order and the grammar's white space."""
+    def write(self, value: Any) -> str:
         separators = (",", ":") if self.whitespace == "compact" else None
         return json.dumps(self._arranged(value, ()), ensure_ascii=False, separators=separators)
 
-    def write(self, value: Any) -> str:
-        """Like `dump`, without the keys that are at their default, if the text then reads back the same."""
-        whole = self.dump(value)
-        short = self.dump(self._without_defaults(json.loads(whole), [self._root]))
-        with suppress(GenerationError):
-            if short != whole:
-                read_back = self.parse(short)
-                if not self._is_type or read_back == self.parse(whole):
-                    return short
-        return whole
+    dump = write
 
     def _arranged(self, value: Any, path: Path) -> Any:
         """Plain data, with keys in the schema's order."""
@@ -234,26 +219,6 @@ class JsonConstraint(Constraint[T_co]):
         orders = [domain.keys for domain in self.plan.domains_at(path) if isinstance(domain, Object)]
         order = max(orders, key=lambda keys: len(value.keys() & keys), default=[])
         return {key: self._arranged(value[key], (*path, key)) for key in (*order, *value) if key in value}
-
-    def _without_defaults(self, value: Any, schemas: list[Schema]) -> Any:
-        """`schemas` are those that may apply to `value`."""
-        schemas, kept = reached(schemas, Schema.in_place), {}
-        required = {key for schema in schemas for key in schema.keywords.get("required", ())}
-        for step, item in members_of(value):
-            inner = [each for schema in schemas if (each := schema.inside(step))]
-            is_optional = isinstance(step, str) and step not in required
-            if not (is_optional and inner and all(self._is_default(item, each) for each in inner)):
-                kept[step] = self._without_defaults(item, inner)
-        if isinstance(value, dict):
-            return kept
-        return [*kept.values()] if isinstance(value, list) else value
-
-    def _is_default(self, value: Any, schema: Schema) -> bool:
-        """A union's tag never counts. Where nothing fills defaults in, only null is as good as no key."""
-        default = schema.annotation("default", schema.annotation(OWN_DEFAULT, ...))
-        if "const" in schema.keywords or not (self._is_type or value is None):
-            return False
-        return fingerprint(value) == fingerprint(default)
 
     @cached_property
     def quoted(self) -> list[Schema]:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from bytegate_grammars import limits
 from bytegate_grammars.errors import ConstraintError, Problem
@@ -16,7 +16,6 @@ Node = TypeVar("Node", bound=Hashable)
 
 QUOTED_KEY = "x-quoted"  # On a date, time or number that must come from a source.
 OWN_FORMAT = "x-bytegate-format"  # In the schema of a Python type: which of its formats stands for `format`.
-OWN_DEFAULT = "x-bytegate-default"  # There too: a default that comes from a factory, which Pydantic omits.
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 LARGEST_COUNT = 2**53  # The validator takes no larger one, and no value is that long.
 
@@ -67,17 +66,6 @@ class Schema:
     def in_place(self) -> Iterator["Schema"]:
         """The subschemas that apply to the same value as this one."""
         return self.children(_IN_PLACE)
-
-    def inside(self, step: str | int) -> "Schema | None":
-        """Its own subschema for the value at a key or an index, unless patterns must decide that."""
-        keywords = self.keywords
-        if isinstance(step, int):
-            prefix = keywords.get("prefixItems", ())
-            found = prefix[step] if step < len(prefix) else keywords.get("items")
-        else:
-            other = None if "patternProperties" in keywords else keywords.get("additionalProperties")
-            found = keywords.get("properties", {}).get(step, other)
-        return cast(Schema | None, found)
 
     def as_written(self, keyword: str) -> str:
         """The name that the user gave one of `keywords`."""

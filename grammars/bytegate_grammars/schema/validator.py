@@ -57,8 +57,14 @@ def _parts(schema: Schema, value: Any) -> Iterator[tuple[str, Schema, Any]]:
     """The subschemas that must plainly hold, each between a pointer into `value` and what stands there."""
     for part in schema.children({"allOf", "$ref"}):
         yield "", part, value
+    keywords = schema.keywords
+    if isinstance(value, dict):
+        listed = keywords.get("properties", {})
+        other = None if "patternProperties" in keywords else keywords.get("additionalProperties")
+    else:
+        listed, other = dict(enumerate(keywords.get("prefixItems", ()))), keywords.get("items")
     for step, item in members_of(value):
-        if inner := schema.inside(step):
+        if inner := listed.get(step, other):
             yield pointer_to(step), inner, item
 
 

@@ -21,7 +21,7 @@ from pydantic_core import SchemaValidator
 from bytegate_grammars import limits
 from bytegate_grammars.json_text import dump_json
 from bytegate_grammars.schema import formats
-from bytegate_grammars.schema.document import OWN_DEFAULT, OWN_FORMAT
+from bytegate_grammars.schema.document import OWN_FORMAT
 from bytegate_grammars.schema.domains import Terminal, number_domain
 from bytegate_grammars.schema.formats import ANY_IPV6, DATE, IPV4, MINUTE, PATTERNS, Format, matching
 from bytegate_grammars.schema.numbers import digit_runs, integers, spellings, with_places, write_number
@@ -36,7 +36,7 @@ _BASE64 = "(?:{0}{{4}})*(?:{0}[AQgw]==|{0}{{2}}[AEIMQUYcgkosw048]=)?"
 _SCHEMES_WITH_HOSTS = {"http", "https", "ws", "wss", "ftp"}
 _STRING = r'"(?:[^"\\\x00-\x1f]|\\(?:["\\/bfnrt]|u[0-9a-cefA-CEF][0-9a-fA-F]{{3}})){}"'
 _NOT_IN_JSON = "cannot be enforced inside Json[...]; declare the type without Json"
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", OWN_DEFAULT, OWN_FORMAT}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", OWN_FORMAT}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 

@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
 from bytegate_grammars import limits
-from bytegate_grammars.schema.document import OWN_DEFAULT, OWN_FORMAT
+from bytegate_grammars.schema.document import OWN_FORMAT
 from bytegate_grammars.schema.formats import LAX_INTEGER, SCALED_INTEGER, Format
 from bytegate_grammars.types import formats
 
@@ -110,12 +110,6 @@ class WritableSchema(GenerateJsonSchema):
 
     date_schema = datetime_schema = time_schema = timedelta_schema = uuid_schema = _formatted
     complex_schema = fraction_schema = url_schema = multi_host_url_schema = _formatted
-
-    def default_schema(self, schema: core.WithDefaultSchema) -> JsonSchemaValue:
-        result = super().default_schema(schema)
-        if (factory := schema.get("default_factory")) in (list, tuple, set, frozenset, dict):
-            return result | {OWN_DEFAULT: {} if factory is dict else []}
-        return result
 
     def int_schema(self, schema: core.IntSchema) -> JsonSchemaValue:
         is_strict = self._bare(schema)["strict"]

@@ -36,8 +36,6 @@ _SECTION = re.compile(
 class TypeConstraint(JsonConstraint):
     """Parses to an instance of a type, or to the keyword arguments for a function."""
 
-    _is_type = True
-
     def __init__(self, source: Any, options: Options) -> None:
         self._source = source
         has_name = inspect.isroutine(source) or isinstance(source, type)
