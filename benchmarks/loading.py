@@ -1,6 +1,7 @@
 """Starting up: a new process's import and first answer, and a loaded tokenizer's first mask."""
 
 import gc
+import os
 import subprocess
 import sys
 import warnings
@@ -90,10 +91,11 @@ def compare(label: str, tokenizer: object, eos: int | None, loader: Loader) -> l
 
 def new_process(rounds: int = 7) -> list[list[str]]:
     """Each time counts from before the import, so that a cost which only moves to the first call shows."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package is compiled.
 
     def printed(source: str) -> list[float]:
         command = [sys.executable, "-c", source, str(cached_gguf())]
-        return list(map(float, subprocess.check_output(command).split()))
+        return list(map(float, subprocess.check_output(command, env=environment).split()))
 
     runs = [printed(FLOOR) + printed(FIRST_ANSWER) for _ in range(rounds + 1)][1:]  # The first fills caches.
     steps = ["numpy and llguidance alone", "from bytegate import load", "Model loaded", "First answer"]

@@ -154,7 +154,8 @@ def main():
         urls = {"wheel": wheel.as_uri(), "lowest": wheel.as_uri(), "sdist": sdist.as_uri()}
         for name, url in (urls | {"git": f"git+{ROOT.as_uri()}"}).items():
             start = time.perf_counter()
-            check_install(url, lowest_versions() * (name == "lowest"), Path(scratch, name), model)
+            pins = lowest_versions() if name == "lowest" else []
+            check_install(url, pins, Path(scratch, name), model)
             print(f"{name}: installed and ran in {time.perf_counter() - start:.0f} s", flush=True)
 
 
