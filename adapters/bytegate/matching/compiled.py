@@ -17,6 +17,8 @@ from bytegate_grammars.errors import ConstraintError
 
 # Slices make masks inside strings many times cheaper, but take about this long to build for each token.
 _SLICING_SECONDS = 1e-6
+# The engine's usual ones, without that for white space: it slows each compile by 7%, and speeds up little.
+_SLICES = [rf'[^"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,30}", "+")]
 _PASSING = 4  # Grammars that hold a source of quotes are large and seldom come again, so few are kept.
 _RECENT_MASKS = 32  # About as many as a schema has. Comparing with them all is quicker than hashing one.
 
@@ -101,7 +103,7 @@ class GrammarCache:
             due = 0 < self._seconds_until_slices <= seconds
             self._seconds_until_slices -= seconds
             if due:
-                self._tokenizer = grammar.tokenizer.with_slices(LLTokenizer.general_slices())
+                self._tokenizer = grammar.tokenizer.with_slices(_SLICES)
                 self._grammars.clear()
                 self._passing.clear()
         return grammar.tokenizer is not self._tokenizer

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from bytegate.runtimes.mlx import open_mlx as open_mlx

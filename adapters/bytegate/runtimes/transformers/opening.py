@@ -1,3 +1,0 @@
-"""Moved."""
-
-from bytegate.runtimes.transformers import open_transformers as open_transformers

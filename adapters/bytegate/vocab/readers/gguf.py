@@ -1,3 +1,0 @@
-"""Moved."""
-
-from bytegate.vocab.gguf import check_gguf as check_gguf
