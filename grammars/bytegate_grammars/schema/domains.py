@@ -1,4 +1,4 @@
-"""Sets of JSON values, in two kinds.
+"""The solver works with sets of JSON values, of which there are two kinds.
 
 A *term* is the values that satisfy all of a few schemas; the empty term allows anything. A *domain* is values
 of one JSON type, simple enough to intersect and to write as a grammar. Its items and properties are terms.

@@ -1,4 +1,4 @@
-"""Formats: strings that follow a rule with a name, such as dates. One that is not known is a plain string.
+"""A format is a rule for strings that has a name, such as "date". An unknown one allows any string.
 
 Unless it is deferred, a format's terminal matches only valid strings. Those of JSON Schema leave out a few
 valid oddities: leap seconds, the year 0, quoted mailbox names and punycode.
@@ -98,12 +98,12 @@ _TEMPLATE = (
     rf"(?:[a-zA-Z0-9!#$&()*+,./:;=?@\[\]_~-]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
 )
 
-# By name: the hint, and the patterns that a string must all match.
 # Stand-ins for the stretches of a source, with and without JSON's escapes. No user's text is spelled so.
 QUOTE_MARK = r"(?:\x{51}){0}"
 _ANY_QUOTE = rf'(?:[^"\\\x00-\x1f]|\\["\\bfnrt])+{QUOTE_MARK}'
 QUOTED, RAW_QUOTED = matching(_ANY_QUOTE), matching(f"(?s:.+){QUOTE_MARK}")
 
+# By name: the hint, and the patterns that a string must all match.
 PATTERNS: dict[str, tuple[str, ...]] = {
     "quote": ("exact words from the text", _ANY_QUOTE),
     "date": ("date string (YYYY-MM-DD)", DATE),
@@ -149,8 +149,6 @@ def standard_format(name: str) -> Format:
 def local_format(name: str) -> Format:
     """In it a time needs no offset, since texts seldom print one."""
     standard = standard_format(name)
-    return (
-        replace(standard, allows=lambda text: standard.allows(text) or standard.allows(f"{text}Z"))
-        if "time" in name
-        else standard
-    )
+    if "time" not in name:
+        return standard
+    return replace(standard, allows=lambda text: standard.allows(text) or standard.allows(f"{text}Z"))

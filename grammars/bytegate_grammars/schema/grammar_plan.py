@@ -1,4 +1,4 @@
-"""The plan of a grammar: for every place where a value can stand, the forms that it may take there.
+"""A plan lists, for every place where a value can stand, the forms that it may take there.
 
 A *form* is a case cut down to what a grammar can say, with the rest deferred.
 """

@@ -35,7 +35,7 @@ from bytegate_grammars.schema.domains import (
 )
 from bytegate_grammars.schema.solver import Expander
 
-_MOST_DEPTH = 8
+_MOST_DEPTH = 8  # Deeper values are shown as {...}, which keeps shared parts from multiplying.
 _LEAST_SHARE = 60  # With less room than this for each note and list of options, fewer levels are shown.
 _LONGEST_PATTERN = 48  # A longer one tells a model nothing.
 _SPLITS = 2  # How many unions in a row are shown branch by branch.

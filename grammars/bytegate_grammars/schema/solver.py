@@ -36,8 +36,8 @@ _MOST_CASES = 64  # Combining unions multiplies them. Past this, a keyword is de
 _MOST_BRANCHES = limits.BRANCHES + 6  # Of unions in unions, with room for one branch to allow any type.
 _MOST_KEY_PATTERNS = 64  # The terminal for each must rule out all the others.
 _LOOK_DOWN = 4  # How many levels of items and properties are searched for a contradiction.
-_MOST_NESTED_TESTS = 3
-_MOST_PATTERNS = 8  # In one string.
+_MOST_NESTED_TESTS = 3  # A recursive schema would nest them without end.
+_MOST_PATTERNS = 8  # In one string. Each that is subtracted may double the cases.
 _EFFORT = 60_000  # Roughly, in properties handled. Once it is spent, all that is left is deferred.
 
 
