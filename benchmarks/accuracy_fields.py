@@ -2,7 +2,7 @@
 
 `model.evaluate` does the scoring, with letter case aside. The labelled rows come from the first half of a
 file, and then from the end of the second. None is its own example. The kind `optional` is the slots again,
-with keys that default to null, which examples leave out.
+with keys that default to null.
 """
 
 import re
