@@ -10,8 +10,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 # llama.cpp's server tells a Lark grammar from GBNF by this first line.
 HEADER = "%llguidance {}\n"
-# The last line of a grammar that is known to force only short runs of text. Inside another, it says nothing.
-FORCES_LITTLE = "// Forced text is short.\n"
 
 
 class Markers(Protocol):

@@ -102,7 +102,7 @@ def test_a_long_list_gives_way_before_short_notes_do():
         "note": {"type": "string", "description": "in the writer's words"},
     }
     constraint = json_schema({"properties": properties})
-    assert constraint.sketch(500).endswith("""..., "note"?: string (in the writer's words)}""")
+    assert constraint.sketch(500).endswith("""...), "note"?: string (in the writer's words)}""")
     assert all(len(constraint.sketch(room) or "") <= room for room in range(0, 200, 7))
 
 
@@ -118,3 +118,18 @@ def test_a_small_model_does_not_answer_with_the_sketch(model):
 def test_a_step_beyond_any_float_is_left_out():
     steps = [{"multipleOf": 1e308}, {"multipleOf": 7}]
     assert json_schema({"type": "integer", "allOf": steps}).shape == "integer"
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        (["red", "blue"], "string (allowed: red, blue)"),
+        (["red", None, "blue"], "string (allowed: red, blue) | null"),
+        (["a, b", "c"], 'string (allowed: "a, b", "c")'),
+        (["cat"], '"cat"'),
+        (["1", 2], '"1" | 2'),
+    ],
+)
+def test_a_fields_options_do_not_look_like_its_answer(options, shown):
+    schema = {"type": "object", "properties": {"a": {"enum": options}}, "required": ["a"]}
+    assert json_schema(schema).shape == f'{{"a": {shown}}}'

@@ -209,7 +209,7 @@ def test_a_function_is_described_by_its_docstring():
     assert constraint.schema["description"] == "Books a room."
     assert (
         constraint.shape == '{"city": string (Where to stay), "day": date string (YYYY-MM-DD; When), '
-        '"size"?: "s" | "l"} (Books a room)'
+        '"size"?: string (allowed: s, l)} (Books a room)'
     )
 
 

@@ -168,7 +168,7 @@ class Job:
                 text += chunk.text
                 write("" if is_held else chunk.text)
             if self.typed:
-                text = self.typed.dump(chunk.result.value)
+                text = self.typed.write(chunk.result.value)
         finally:
             if traced:
                 say(_tally(traced))
@@ -261,7 +261,7 @@ class Job:
         return record
 
     def _plain(self, value: Any) -> Any:
-        return json.loads(self.typed.dump(value)) if self.typed else value
+        return json.loads(self.typed.write(value)) if self.typed else value
 
     def _step(self, step: Step) -> dict[str, Any]:
         def token(id: int) -> dict[str, Any]:

@@ -201,8 +201,6 @@ class JsonConstraint(Constraint[T_co]):
         separators = (",", ":") if self.whitespace == "compact" else None
         return json.dumps(self._arranged(value, ()), ensure_ascii=False, separators=separators)
 
-    dump = write
-
     def _arranged(self, value: Any, path: Path) -> Any:
         """Plain data, with keys in the schema's order."""
         from pydantic_core import to_jsonable_python

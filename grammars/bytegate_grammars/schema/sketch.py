@@ -2,7 +2,7 @@
 
 {"name": string (as on the passport), "age"?: integer, "pets": list of strings (allowed: cat, dog)}
 
-They also copy whatever looks like an answer, so nothing here does: no list of options, and no bare example.
+They also copy whatever looks like an answer, so nothing here does: no quoted options, and no bare example.
 """
 
 import json
@@ -129,6 +129,12 @@ class _Sketcher:
         if isinstance(domain, Constants):
             if [*domain.values] == [(bool, True), (bool, False)]:
                 return self.spend("boolean")
+            strings = Constants({mark: value for mark, value in domain.values.items() if value is not None})
+            words = [*strings.values.values()]
+            if len(self.path) > 1 and len(words) > 1 and all(isinstance(word, str) for word in words):
+                # After `"colour": "red" | "blue"`, a small model writes "red" whatever the text says.
+                labels = self.options(strings, sources, bare_labels(words), ", ")
+                return f"string (allowed: {labels})" + (" | null" if len(words) < len(domain.values) else "")
             return self.options(domain, sources, [*map(_show, domain.values.values())], " | ")
         return self.spend(_string(domain) if isinstance(domain, String) else _number(domain))
 
