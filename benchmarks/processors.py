@@ -18,7 +18,7 @@ import torch
 from llguidance import LLMatcher
 
 import bytegate
-from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.llamacpp import LlamaProcessor
 from bytegate.hosts.transformers import TransformersProcessor
 from convert_model import cached_gguf
 from timing import print_table, race, ratio, spread

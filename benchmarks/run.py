@@ -11,6 +11,7 @@ ALL = [
     "whole_requests",
     "passes",
     "speculation",
+    "images",
     "steps",
     "loading",
     "overhead",

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from bytegate import Quote, Reply, ToolCall
 from bytegate.hosts.guide import Steering
-from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.llamacpp import LlamaProcessor
 from chat_formats import called, chat_format, tool
 from scripted import FOURS, scripted_model, writing
 

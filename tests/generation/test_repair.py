@@ -11,7 +11,7 @@ from pydantic import Field, create_model
 
 import bytegate
 from bytegate import Repeating
-from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.llamacpp import LlamaProcessor
 from chat_formats import called, chat_format, tokens, tool
 from scripted import meaning, random_model, saying, scripted_model, writing
 from support import byte_vocab

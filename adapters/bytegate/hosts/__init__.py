@@ -11,7 +11,7 @@ from bytegate.runtimes.live_models import is_llama, is_mlx, vocabulary_of
 from bytegate_grammars.constraint import Output
 
 if TYPE_CHECKING:
-    from bytegate.hosts.llama_processor import LlamaSampler
+    from bytegate.hosts.llamacpp import LlamaSampler
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def logits_processor(model: object, constraint: object, tokenizer: object = None
     """
     vocab = vocabulary_of(model, tokenizer)
     if is_llama(model):
-        from bytegate.hosts.llama_processor import LlamaProcessor
+        from bytegate.hosts.llamacpp import LlamaProcessor
 
         return LlamaProcessor(model, vocab, constraint)
     if is_mlx(model):
@@ -58,7 +58,7 @@ def llama_sampler(vocab: object, constraint: object) -> "LlamaSampler[Any]":
     person = sampler.parse()
     """
     require_llama_cpp()
-    from bytegate.hosts.llama_processor import LlamaSampler
+    from bytegate.hosts.llamacpp import LlamaSampler
 
     if not isinstance(vocab, Vocabulary):
         vocab = vocabulary_of(vocab) if is_llama(vocab) else Vocabulary.load(vocab)

@@ -16,8 +16,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from bytegate.matching import masks
-from bytegate.matching.compiled import CompiledGrammar
-from bytegate.vocab.llguidance import is_stuck, refuse_unspellable
+from bytegate.matching.compiled import CompiledGrammar, is_stuck, refuse_unspellable
 from bytegate_grammars import limits
 from bytegate_grammars.constraint import Violation, Watcher
 from bytegate_grammars.engine import failure

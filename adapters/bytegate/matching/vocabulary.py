@@ -182,7 +182,7 @@ class Vocabulary:
 
     def to_llguidance(self, slices: Sequence[str] | None = None) -> "LLTokenizer":
         """The table for use with llguidance itself. `slices=[]` builds faster and masks more slowly."""
-        from bytegate.vocab.llguidance import to_llguidance
+        from bytegate.matching.compiled import to_llguidance
 
         return to_llguidance(self.table, slices)
 

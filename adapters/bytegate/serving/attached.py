@@ -20,10 +20,9 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from bytegate.chat import CallDelta, Reply, ToolCall
 from bytegate.chat.messages import ROLES
-from bytegate.hosts.llama_processor import LlamaProcessor
+from bytegate.hosts.llamacpp import LlamaProcessor, release_callbacks, sampler_of, seed_of
 from bytegate.model import Model
 from bytegate.runtimes.live_models import vocabulary_of
-from bytegate.runtimes.llamacpp.internals import release_callbacks, sampler_of, seed_of
 from bytegate.runtimes.llamacpp.runtime import BorrowedRuntime
 from bytegate.serving.errors import Json, invalid
 from bytegate.serving.formats.chat import ChatHandler, deltas

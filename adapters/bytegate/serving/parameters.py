@@ -391,7 +391,7 @@ def _grammar(grammar: Any) -> Constraint[Any]:
     """GBNF or Lark as text. Through `attach`, also a `LlamaGrammar` or any constraint."""
     llama_cpp = sys.modules.get("llama_cpp")  # Nobody has a LlamaGrammar before that is imported.
     if llama_cpp is not None and isinstance(grammar, llama_cpp.LlamaGrammar):
-        from bytegate.runtimes.llamacpp.internals import root_of
+        from bytegate.hosts.llamacpp import root_of
 
         return gbnf(grammar, root_of(grammar))
     if not isinstance(grammar, str):
