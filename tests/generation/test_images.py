@@ -5,6 +5,7 @@ import gc
 import io
 import random
 import shutil
+import struct
 import threading
 import weakref
 from functools import cache
@@ -209,7 +210,9 @@ def test_every_form_of_an_image_gives_the_same_answer(tiny, tmp_path):
         {"type": "image", "image": A},
     ]
     prompts = [user(part, {"type": "text", "text": "What?"}) for part in parts]
-    prompts += [user("What?", images=[each]) for each in (BASE64, encoded(A), path)]
+    prompts += [user("What?", images=[each]) for each in (BASE64, encoded(A), bytearray(encoded(A)), path)]
+    prompts += [[parts[1], "What?"], [parts[4], {"type": "text", "text": "What?"}]]
+    prompts += [user(A, "What?", type="image")]  # A chat log's own key does not make a message a part.
     wanted = tiny.generate([A, "What?"], LETTERS, **PLAIN)
     assert wanted.prompt_text.startswith(
         "<s><|im_start|>user\n<|vision_start|>[image]<|vision_end|>What?<|im_end|>"
@@ -312,6 +315,23 @@ def test_a_photo_is_turned_as_its_exif_says():
     assert pixels(data).tobytes() == upright == pixels(Image.open(io.BytesIO(data))).tobytes()
 
 
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_faulty_exif_tags_do_not_spoil_a_photo(form):
+    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    given = Image.open(io.BytesIO(encoded(A, form, exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))))
+    assert pixels(given).tobytes() == given.transpose(Image.Transpose.ROTATE_270).tobytes()
+    assert pixels(encoded(A, form, exif=b"Exif\0\0no tags at all")).size == A.size == given.size
+
+
+def test_an_image_whose_file_was_closed_unread_says_so(tmp_path):
+    A.save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        pass
+    with pytest.raises(UsageError, match=r"file is closed.*load\(\)"):
+        pixels(image)
+
+
 @pytest.mark.parametrize(
     ("mode", "colour", "options", "shade"),
     [
@@ -320,6 +340,9 @@ def test_a_photo_is_turned_as_its_exif_says():
         ("P", 0, {"transparency": 0}, 255),
         ("RGB", (0, 0, 0), {"transparency": (0, 0, 0)}, 255),
         ("I;16", 257 * 100, {}, 100),
+        ("I;16B", 257 * 100, {"form": "TIFF"}, 100),
+        ("I;16", 257 * 100, {"transparency": 257 * 100}, 255),
+        ("I;16", 100, {"transparency": 0}, 0),
         ("1", 1, {}, 255),
     ],
 )
@@ -383,6 +406,12 @@ def test_a_model_without_a_projector_says_so(files):
     ):
         assert not model.reads_images
         model([A, "What?"], LETTERS)
+
+
+def test_a_live_llama_is_told_both_ways_to_images(files):
+    llm = bytegate.attach(llama_cpp.Llama(str(files("gemma3")[0]), n_threads=1, verbose=False))
+    with pytest.raises(UsageError, match=r"only text.*bytegate\.load.*mmproj.*chat_handler"):
+        llm.create_chat_completion(user({"type": "image_url", "image_url": URL}))
 
 
 def test_image_max_tokens_scales_an_image_down(files):

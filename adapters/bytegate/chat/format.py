@@ -215,10 +215,10 @@ class ChatFormat:
         found: dict[str, list[int]] = {}
         for image in images:
             if self._vision is None:
-                problem = (
-                    f"{image.place} is an image, and this model reads only text: load a GGUF model with "
-                )
-                raise UsageError([problem, Option("mmproj"), ", its projector."], parameter="messages")
+                problem = f"{image.place} is an image, and this model reads only text: "
+                fix = "give bytegate.load a GGUF file's path, and its projector as "
+                or_else = ". An attached Llama needs a chat_handler instead."
+                raise UsageError([problem, fix, Option("mmproj"), or_else], parameter="messages")
             found[image.placeholder] = self._vision.tokenize(image)
             count = sum(map(len, found.values()))
             if n_ctx is not None and count >= n_ctx:  # The others need not be decoded.

@@ -10,9 +10,12 @@ import reprlib
 import secrets
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from bytegate.checks import require_extra
 from bytegate_grammars import limits
@@ -23,16 +26,21 @@ if TYPE_CHECKING:
 
 # Pillow knows many more, and hands some of them to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-PART_TYPES = ("image", "image_url", "input_image")  # Anthropic's and transformers', and OpenAI's two.
-_MOST_OBLONG = (
-    200  # The longer side over the shorter, as in Qwen. Scaled down, a thinner image has no pixels.
-)
+_PART_TYPES = ("image", "image_url", "input_image")  # Anthropic's and transformers', and OpenAI's two.
+# The longer side over the shorter, as in Qwen. Scaled down, a thinner image has no pixels.
+_MOST_OBLONG = 200
+_WHITE_16 = 2**16 - 1
 
 
 def is_image(given: object) -> bool:
     """Whether this is a `Path` or a PIL image."""
     pil = sys.modules.get("PIL.Image")  # Nobody has such an image before that is imported.
     return isinstance(given, Path) or (pil is not None and isinstance(given, pil.Image))
+
+
+def is_image_part(given: object) -> bool:
+    """Whether this is a content part with an image, in OpenAI's or Anthropic's form."""
+    return isinstance(given, Mapping) and given.get("type") in _PART_TYPES and "role" not in given
 
 
 class Image:
@@ -61,9 +69,13 @@ class Image:
         try:
             image = self._opened()
             _check(image)
-            image = PIL.ImageOps.exif_transpose(image)
+            image = image.copy()
+            with suppress(Exception):  # Pillow turns it, and may then fail to rewrite a camera's faulty tags.
+                PIL.ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I;16"):  # Pillow would make all above 255 white.
-                image = image.convert("I").point(lambda value: value / 257)
+                shades = np.array(image)
+                shades[shades == image.info.get("transparency", _WHITE_16)] = _WHITE_16
+                image = PIL.Image.fromarray((shades >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 white = PIL.Image.new("RGBA", image.size, "white")
                 image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
@@ -71,7 +83,9 @@ class Image:
         except PIL.UnidentifiedImageError:
             raise UsageError(f"{self.place} is no image: pass one of {', '.join(FORMATS)}.") from None
         except Exception as error:  # A decoder fails on a broken file in any way.
-            raise UsageError(f"The image at {self.place} cannot be read: {str(error).rstrip('.')}.") from None
+            # Where Pillow finds the file closed, it fails without a word.
+            reason = str(error).rstrip(".") or "its file is closed: call its load() first, or pass its Path"
+            raise UsageError(f"The image at {self.place} cannot be read: {reason}.") from None
 
     def _opened(self) -> "PIL.Image.Image":
         import PIL.Image
@@ -114,7 +128,9 @@ def _source(given: Any, place: str) -> "bytes | PIL.Image.Image":
             return found.read_bytes()
         except OSError as error:
             raise UsageError(f"{place} is {found}, which cannot be read: {error.strerror}.") from None
-    if isinstance(found, bytes) or is_image(found):
+    if isinstance(found, bytes | bytearray | memoryview):
+        return bytes(found)
+    if is_image(found):
         return found  # type: ignore[no-any-return]
     try:
         encoded = found.partition(";base64,")[2] if found.startswith("data:") else found

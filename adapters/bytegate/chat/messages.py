@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
-from bytegate.chat.images import PART_TYPES, Image, is_image
+from bytegate.chat.images import Image, is_image, is_image_part
 from bytegate_grammars import limits
 from bytegate_grammars.errors import UsageError, blaming
 from bytegate_grammars.json_text import load_json
@@ -46,7 +46,7 @@ class Message(NamedTuple):
 def is_content(given: object) -> bool:
     """Whether this is what one message says: a text, an image, or a list of those with an image in it."""
     if isinstance(given, list | tuple):
-        return any(map(is_image, given))
+        return any(is_image(part) or is_image_part(part) for part in given)
     return isinstance(given, str) or is_image(given)
 
 
@@ -221,7 +221,7 @@ def _part(part: Any, place: str) -> str | Image:
     if isinstance(part, str):
         return _text(part, place)
     fields = _fields(part, place, "a str, a PIL image, a Path, or a part in OpenAI's shape")
-    if fields.get("type") in PART_TYPES:
+    if is_image_part(fields):
         return Image(fields, place)
     text = fields.get("text", fields.get("refusal"))
     if not isinstance(text, str):
