@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import pickle
 import sys
 import weakref
 from typing import Literal
@@ -20,6 +21,7 @@ from support import ROOT, byte_vocab, run_python
 
 PAIR = {"type": "object", "properties": {"first": {"type": "boolean"}, "second": {"type": "boolean"}}}
 PAIR["required"] = ["first", "second"]
+COLOURS = {"type": "array", "items": {"enum": ["red", "blue"]}, "uniqueItems": True, "minItems": 2}
 LONG = bytegate.regex("[a-z]{1000}")
 
 
@@ -265,6 +267,28 @@ def test_finished_and_abandoned_jobs_are_let_go(without_collection):
         jobs.append(weakref.ref(generation._task))
         list(itertools.islice(generation, 2 if n % 2 else None))
     assert sum(job() is not None for job in jobs) == 1
+
+
+@pytest.mark.parametrize("items", [COLOURS["items"], {"type": "integer"}], ids=["scored", "refused"])
+def test_a_set_leaves_no_transcript_behind(without_collection, items):
+    model = saying("[1, 1, 2]")
+    generation = model.start("Hi", COLOURS | {"items": items}, repair=False, max_tokens=30, on_limit="close")
+    transcript = weakref.ref(generation._task.transcript)
+    matcher = weakref.ref(transcript().matcher)
+    list(generation)
+    del generation
+    model("Bye", bool)
+    assert transcript() is matcher() is None
+
+
+def test_a_dead_end_from_a_deferred_check_pickles():
+    vocab = byte_vocab()
+    matcher = vocab.matcher(COLOURS | {"items": {"type": "string", "pattern": "^(red|blue)$"}})
+    with pytest.raises(GenerationError) as caught:
+        for token in vocab.encode('["red", "red"]'):
+            matcher.advance(matcher.pick(np.eye(len(vocab))[token]))
+    twin = pickle.loads(pickle.dumps(caught.value))
+    assert caught.value.violation and (type(twin), str(twin)) == (caught.type, str(caught.value))
 
 
 def test_failed_rows_keep_no_model_alive(without_collection):

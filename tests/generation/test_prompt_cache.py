@@ -176,3 +176,14 @@ def test_what_cannot_be_a_cache_is_refused(ask, folder):
         ask()
     with pytest.raises(bytegate.UsageError, match="load a GGUF file"):
         bytegate.decoding.scheduler.Scheduler(scripted_model(None).runtime, cache=folder)
+
+
+def test_idle_sequences_make_room_for_a_file(tiny, folder, ask):
+    first = ask(system=RULES * 2, settings={"n_ctx": 1024}, logprobs=True)
+    with bytegate.load(*tiny.sources, cache=folder, n_ctx=1024, **tiny.options) as model:
+        for letter in "abc":
+            model.generate(letter * 300, WORD, describe=False)
+        later = model.generate("Why?", WORD, system=RULES * 2, describe=False, logprobs=True)
+    assert later.usage.cached_tokens > 2 * len(RULES)
+    odds = [step.logprob for step in first.steps]
+    assert [step.logprob for step in later.steps] == pytest.approx(odds, abs=tiny.TOLERANCE)

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 import bytegate
+import tiny_gguf
 from bytegate.decoding.batching import choose_drafts
 from bytegate.decoding.task import DraftToken
 from bytegate.runtimes import costs
 from chat_formats import chat_format, tokens
 from scripted import CHEAP, DEAR, FOURS, ScriptedRuntime, meaning, random_model, scripted_model
+from support import run_python
 
 TEXT = {"type": "string"}
 RECORD = {"properties": {"name": TEXT, "age": {"type": "integer", "maximum": 120}, "ok": {"type": "boolean"}}}
@@ -167,6 +169,28 @@ def test_costs_need_no_cache_folder_but_room_for_a_pass(monkeypatch, cache_home)
     (cache_home / "bytegate").write_text("A file is in the way.")
     assert costs.measured_costs(timed(monkeypatch, in_fours)[0]).token == pytest.approx(0.25)
     assert costs.measured_costs(ScriptedRuntime(lambda ids: [0], n_batch=8)) is None
+
+
+def test_a_model_with_few_tokens_is_measured():
+    assert costs.measure(ScriptedRuntime(lambda ids: np.eye(30)[ids[-1]]))[0].sizes[0] == 1
+
+
+def test_a_model_that_was_only_measured_runs_after_a_fork(tmp_path):
+    source = """
+        import os, signal, sys
+        os.environ |= {"XDG_CACHE_HOME": sys.argv[1], "OMP_NUM_THREADS": "2"}
+        import bytegate
+
+        model = bytegate.load(sys.argv[2], n_threads=2)
+        if not os.fork():
+            signal.alarm(30)
+            print(len(model("Hi", bytegate.regex("[a-z]{4}"))), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert (
+        run_python(source, tmp_path, tiny_gguf.write(tmp_path / "a.gguf", "llama", tiny_gguf.CHATML)) == "4"
+    )
 
 
 def test_a_real_model_is_measured_once_for_each_setting_that_changes_its_speed(gguf_path, cache_home):

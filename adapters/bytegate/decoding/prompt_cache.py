@@ -9,7 +9,7 @@ import struct
 import tempfile
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -64,8 +64,11 @@ class PromptCache:
         text = list(takewhile(lambda token: token >= 0, prefix))  # An image's cells have negative ids.
         return text if len(text) >= known + _WORTH_A_FILE else []
 
-    def restore(self, slot: int, prefix: list[int], known: int) -> None:
-        """Gives `slot` the most of `prefix` that any file has, if that is well over `known` tokens."""
+    def restore(self, slot: int, prefix: list[int], known: int, make_room: Callable[[], bool]) -> None:
+        """Gives `slot` the most of `prefix` that any file has, if that is well over `known` tokens.
+
+        `make_room` frees some of the runtime's cache, or says that it cannot.
+        """
         for length, path in sorted(self._matches(prefix), reverse=True):
             if length < known + _WORTH_A_FILE:
                 return
@@ -76,6 +79,8 @@ class PromptCache:
                     path.unlink()
                     continue
                 self._states.restore(slot, tokens, state)
+                while not self._runtime.held(slot) and make_room():
+                    self._states.restore(slot, tokens, state)
                 with suppress(OSError):
                     os.utime(path)
                 return

@@ -339,7 +339,7 @@ class Scheduler:
         seat = self._seats[slot]
         prefix = cache.wanted(ids[: common_length(ids, seat.task.prefix)], known)
         if prefix:
-            cache.restore(slot, prefix, known)
+            cache.restore(slot, prefix, known, self._drop_idle)
         restored = common_length(self.runtime.held(slot), prefix)
         if cache.wanted(prefix, restored):
             seat.stops, seat.to_save = sorted([*seat.stops, len(prefix)]), len(prefix)
@@ -393,17 +393,24 @@ class Scheduler:
 
     def _make_room(self) -> None:
         """Drops an idle slot's cache, or else puts out a long sequence."""
-        runtime = self.runtime
-        slot = next((slot for slot in self._slots if slot not in self._seats and runtime.held(slot)), None)
-        if slot is None:
-            slot = self._slot_to_put_out()
-            seat = self._seats[slot]
-            if len(self._seats) == 1:
-                fix = "The model's cache is full: load it with a larger "
-                seat.task.fail(GenerationError([fix, Option("n_ctx"), "."]))
-            seat.group.tasks[seat.task], self._overflow = True, self._load()
-            self._vacate(slot)
-        runtime.trim(slot, 0)
+        if self._drop_idle():
+            return
+        slot = self._slot_to_put_out()
+        seat = self._seats[slot]
+        if len(self._seats) == 1:
+            fix = "The model's cache is full: load it with a larger "
+            seat.task.fail(GenerationError([fix, Option("n_ctx"), "."]))
+        seat.group.tasks[seat.task], self._overflow = True, self._load()
+        self._vacate(slot)
+        self.runtime.trim(slot, 0)
+
+    def _drop_idle(self) -> bool:
+        """Empties the idle slot that was used longest ago. False if none holds anything."""
+        for slot in self._slots:
+            if slot not in self._seats and self.runtime.held(slot):
+                self.runtime.trim(slot, 0)
+                return True
+        return False
 
     def _slot_to_put_out(self) -> int:
         """Takes the newest of the large requests, and the newest of its long sequences."""

@@ -34,6 +34,10 @@ class DeadEnd(GenerationError):
 
     violation: Violation | None = None  # The deferred check that is the cause, if one is.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A violation does not pickle, and only the process that wrote the output can go back."""
+        return DeadEnd, self.args, vars(self) | {"violation": None}
+
 
 class _Snapshot(NamedTuple):
     length: int
@@ -123,7 +127,7 @@ class Cursor:
                 if ends:
                     watcher.finish()
             except Violation as violation:
-                return passed, violation
+                return passed, violation.with_traceback(None)  # It would hold its caller, in a cycle.
         while ends and count < len(ids) and ids[count] in self._stops:
             count += 1
         return count, None

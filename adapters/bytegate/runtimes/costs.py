@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import re
+import threading
 import time
 from bisect import insort
 from contextlib import suppress
@@ -33,7 +34,7 @@ def measured_costs(runtime: Runtime, *setup: object) -> PassCosts | None:
     if costs := _read(path):
         return costs
     try:
-        costs, was_busy = measure(runtime)
+        costs, was_busy = _measure_in_thread(runtime)
     except CacheFull:
         return None
     with suppress(OSError):  # Without a cache folder, each process measures.
@@ -41,6 +42,24 @@ def measured_costs(runtime: Runtime, *setup: object) -> PassCosts | None:
         if not _read(path):  # Another process may have been quicker, and both should use the same.
             path.write_text(json.dumps([*costs, was_busy]))
     return _read(path) or costs
+
+
+def _measure_in_thread(runtime: Runtime) -> tuple[PassCosts, bool]:
+    """OpenMP's workers end with the thread that began them. Any left would hang a forked child."""
+    outcome: list[tuple[PassCosts, bool] | BaseException] = []
+
+    def work() -> None:
+        try:
+            outcome.append(measure(runtime))
+        except BaseException as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=work, name="bytegate")
+    thread.start()
+    thread.join()
+    if isinstance(outcome[0], tuple):
+        return outcome[0]
+    raise outcome.pop()  # type: ignore[misc]
 
 
 def measure(runtime: Runtime) -> tuple[PassCosts, bool]:
@@ -54,7 +73,7 @@ def measure(runtime: Runtime) -> tuple[PassCosts, bool]:
         def run(tokens: int, rows: int) -> float:
             start = time.perf_counter()
             # Different tokens, since a mixture of experts would give equal ones the same weights.
-            runtime.forward([Feed(0, list(range(64, 64 + tokens)), range(tokens - rows, tokens))])
+            runtime.forward([Feed(0, list(range(tokens)), range(tokens - rows, tokens))])
             taken = time.perf_counter() - start
             runtime.trim(0, length)
             return taken

@@ -56,7 +56,7 @@ class TagScoring(Policy):
         super().__init__(transcript)
         self._tags, self._trees, self._baseline = tags, trees, baseline
         self._texts = [*tags.members]
-        self._phrasing, self._heals = phrasing or self._as_list, heals
+        self._phrasing, self._heals = phrasing or partial(_as_list, tags), heals
 
     def on_start(self) -> Work[FinishReason | None]:
         return (yield from self._write_tags())
@@ -122,11 +122,12 @@ class TagScoring(Policy):
         shares[left] = np.exp(scores - np.logaddexp.reduce(scores))
         return shares[:-1]
 
-    def _as_list(self, before: Sequence[str], tag: str | None) -> str:
-        if tag is None:
-            return self._tags.write(before)
-        # A tag stays open, since its closing mark is one token with whatever follows.
-        return self._tags.write([*before, tag]).removesuffix("]").removesuffix('"')
+
+def _as_list(tags: TagSet, before: Sequence[str], tag: str | None) -> str:
+    if tag is None:
+        return tags.write(before)
+    # A tag stays open, since its closing mark is one token with whatever follows.
+    return tags.write([*before, tag]).removesuffix("]").removesuffix('"')
 
 
 class TagScoringAfterReasoning(TagScoring):
