@@ -22,7 +22,7 @@ from bytegate_grammars.errors import BytegateError, Option, TooManyTurns, UsageE
 
 T_co = TypeVar("T_co", covariant=True)
 
-_REPLY_SHARE = 8  # Results are kept whole if they leave this part of the context for the next reply.
+_REPLY_SHARE = 8  # Results are kept whole if they leave an eighth of the context for the next reply.
 _TOKEN_CHARACTERS = 32  # Real text has far fewer to a token, so no more than this is worth tokenizing.
 
 
@@ -87,7 +87,7 @@ async def _loop(
     turns = 0
     try:
         async with mcp.Toolbox(_listed(options.get("tools"))) as toolbox:
-            while turns != max_turns:
+            while turns != max_turns:  # None sets no limit.
                 tools = await toolbox.tools()
                 if idle := [tool.name for tool in tools if tool.function is None]:
                     fix = "pass functions or an MCP client, or answer their calls yourself with model.chat"
@@ -116,7 +116,7 @@ async def _loop(
 def _listed(tools: Any) -> list[Any]:
     if isinstance(tools, str | dict) or not isinstance(tools, Iterable | None):
         raise UsageError([Option("tools"), f" is a {type(tools).__name__}: pass a list of tools."])
-    return [*islice(tools or (), limits.BRANCHES + 1)]
+    return [*islice(tools or (), limits.BRANCHES + 1)]  # One too many is enough for `as_tools` to refuse.
 
 
 def _cut_to_fit(results: list[dict[str, Any]], model: ChatModel, used: int) -> None:

@@ -55,7 +55,7 @@ class Model:
     ) -> None:
         self.vocab, self.n_ctx = vocab, runtime.n_ctx
         self.chat_format = ChatFormat(chat_template or vocab.chat_template, vocab, vision)
-        self._backends = [Backend(schedule(runtime), vocab.table, vision)]  # The last one serves batches.
+        self._backends = [Backend(schedule(runtime), vocab.table, vision)]  # A first batch may add another.
         self._batch_runtime, self._schedule, self._vision = batch_runtime, schedule, vision
         self._lock = threading.Lock()
 
@@ -113,7 +113,7 @@ class Model:
     ) -> Generation:
         """A stream, for `for` or `async for`, that ends in a failed result where `stream` would raise.
 
-        Those with the same `group` take turns with other requests as one. With `encode_images=False`, that
+        Streams with the same `group` share one turn in the scheduler. With `encode_images=False`, that
         slow step is left to the stream's first poll, which must then not run in an event loop.
         """
         preparer = Preparer(self.chat_format, self._backends[0], options, group)
@@ -306,7 +306,7 @@ def load(
 
 
 def _raising(polls: Polls[Chunk[T]]) -> Polls[Chunk[T]]:
-    """The same events, but a failed last chunk gives only its text, and then its error is raised."""
+    """Passes chunks and waits on, but raises a failed result's error, after the text of its chunk."""
     with closing(polls):
         for event in polls:
             if isinstance(event, Chunk) and event.result and event.result.error:
@@ -316,6 +316,7 @@ def _raising(polls: Polls[Chunk[T]]) -> Polls[Chunk[T]]:
 
 
 def _pairs(prompts: Prompts, output: object) -> Iterator[tuple[Prompt, object]]:
+    """Each prompt of a batch with its output, of which there is one for all or one for each."""
     if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
         raise UsageError(
             f"A batch takes a list of prompts, not a whole {type(prompts).__name__}: "

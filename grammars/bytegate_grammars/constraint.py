@@ -123,7 +123,7 @@ class Constraint(ABC, Generic[T_co]):
         return read
 
     def json_at(self, output: bytes) -> JsonPart | None:
-        """For an unfinished output, with its markers spelled."""
+        """The JSON value that an unfinished `output` ends inside, if any. Markers count as their spelling."""
         return None
 
     def watcher(self) -> Watcher | None:
@@ -150,4 +150,5 @@ class _FreeText(Constraint[str]):
 FREE_TEXT = _FreeText()
 
 
-Output = type[T_co] | Constraint[T_co]  # mypy reads a `TypeForm`, such as a Literal, only in no union.
+# A `TypeForm`, such as a Literal, needs an overload of its own: mypy does not read one inside a union.
+Output = type[T_co] | Constraint[T_co]

@@ -278,11 +278,11 @@ def leaves(data: bytes) -> list[Leaf]:
     return found
 
 
-def with_leaves(text: str, respell: Callable[[Leaf, str], str]) -> str:
-    """A whole JSON text, in which each leaf has the text that `respell` gives for its own."""
+def with_leaves(text: str, rewrite: Callable[[Leaf, str], str]) -> str:
+    """A whole JSON text, in which each leaf has the text that `rewrite` gives for its own."""
     data, parts, done = text.encode(), list[str](), 0
     for leaf in leaves(data):
-        parts += data[done : leaf.start].decode(), respell(leaf, data[leaf.start : leaf.end].decode())
+        parts += data[done : leaf.start].decode(), rewrite(leaf, data[leaf.start : leaf.end].decode())
         done = leaf.end
     return "".join(parts) + data[done:].decode()
 

@@ -1,6 +1,6 @@
-"""A request in flight, as one stream of events: its task's tokens become chunks, and the last has the result.
+"""A `Generation` runs a request, and turns its tokens into chunks. The last chunk has the result.
 
-`Model`, the wire formats and the command all read these chunks, and nothing below them.
+`Model`, the wire formats and the command all read these chunks. Batches and stop strings are here too.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 from bytegate.chat import CallDelta, Delta, Reader, Reply
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _LOOK_AHEAD = 1024  # Rows of a batch that may be begun past the first unfinished one. Their results are held.
 _LOOK_AHEAD_WITH_IMAGES = 4  # To begin such a row takes seconds, in which no other row of the batch goes on.
+_SHOWN_END = 40  # Characters of an unfinished output in its error: enough to find the place.
 
 
 class Generation(Stream[Chunk[Any]]):
@@ -68,7 +69,7 @@ class Generation(Stream[Chunk[Any]]):
         return self._turn.reader()
 
     def encode_images(self) -> None:
-        """It takes seconds, unless it is done already. `cancel` ends it early."""
+        """Runs the prompt's images through the projector, once. It takes seconds; `cancel` ends it early."""
         task, vision = self._task, self._request.vision
         try:
             if vision:
@@ -77,7 +78,10 @@ class Generation(Stream[Chunk[Any]]):
             task.fail(error)
 
     def polls(self, whole: bool = False) -> Polls[Chunk[Any]]:
-        """With `whole`, chunks may be put off until the end, which is cheaper."""
+        """Yields each chunk, and a `Wait` whenever the scheduler must run before there is another.
+
+        With `whole`, chunks may be put off until the end, which is cheaper.
+        """
         try:
             self.encode_images()
             self._scheduler.submit(self._task)
@@ -90,6 +94,7 @@ class Generation(Stream[Chunk[Any]]):
             self.cancel()
 
     def _poll(self, whole: bool) -> Chunk[Any] | None:
+        """A chunk of the steps that have become final since the last, or None if there is nothing new."""
         task = self._task
         done = task.done  # Before the steps: another thread may be adding the last of them.
         steps = task.take_steps() if done or self._stop or not whole else []
@@ -97,9 +102,11 @@ class Generation(Stream[Chunk[Any]]):
             return None
         answer = self._request.turn.answer
         if answer and self._turn is not answer and self._transcript.prompt is answer.prompt:
-            self._turn, self._reader = answer, answer.reader()  # The model has begun no call.
+            # The model began no tool call, so a policy has switched to the prompt for the answer.
+            self._turn, self._reader = answer, answer.reader()
             self._reader.read(step.token for step in self._steps)
-        reason, count = task.finish_reason if done else None, len(self._steps)
+        reason = task.finish_reason if done else None
+        count = len(self._steps)
         delta = self._read(steps, is_whole=reason in ("stop", "closed"), is_last=done)
         self._texts.append(delta.text)
         result = None
@@ -112,8 +119,9 @@ class Generation(Stream[Chunk[Any]]):
         return Chunk(delta.text, delta.reasoning, delta.tool_calls, self._steps[count:], result, so_far)
 
     def _read(self, steps: list[Step], is_whole: bool, is_last: bool) -> Delta:
+        """The text, reasoning and calls that new steps add, up to any stop string."""
         stop, tokens = self._stop, [step.token for step in steps]
-        if is_whole:
+        if is_whole:  # A stop token is no step, but the reader needs one to give what it holds back.
             tokens.append(min(self._table.eos_ids))
         if stop is None:
             self._steps += steps
@@ -130,6 +138,7 @@ class Generation(Stream[Chunk[Any]]):
         return Delta(text + stop.release() if is_last else text, reasoning, calls)
 
     def _ended(self, reason: FinishReason | None) -> Result[Any]:
+        """The result of a task that is done. The reader parses and validates the value here."""
         error = self._task.error
         if error is None and reason != "length":
             try:
@@ -150,12 +159,11 @@ class Generation(Stream[Chunk[Any]]):
             fixes: list[Any] = ["Bound the length, set ", Option("repeat_penalty", 1.1)]
             fixes += [", reword the prompt, pass ", Option("allow_repeats", True), " if that is meant"]
             return Repeating([what, *fixes, *close], *so_far)
-        has_room = count >= self._request.max_tokens
-        limit: list[Any] = (
-            [Option("max_tokens")] if has_room else [Option("n_ctx"), ", which the prompt shares"]
-        )
-        last = b"".join(self._table.pieces[step.token] for step in self._steps[-40:])
-        end = last.decode(errors="ignore")[-40:]
+        limit: list[Any] = [Option("max_tokens")]
+        if count < self._request.max_tokens:
+            limit = [Option("n_ctx"), ", which the prompt shares"]
+        last = b"".join(self._table.pieces[step.token] for step in self._steps[-_SHOWN_END:])
+        end = last.decode(errors="ignore")[-_SHOWN_END:]
         what = f"The output was not finished after {count:,} tokens, at {end!r}: raise "
         return Truncated([what, *limit, *close], *so_far)
 
@@ -174,28 +182,24 @@ class Generation(Stream[Chunk[Any]]):
             "prompt_text": self.prompt_text,
         }
         output, constraint = self._turn.output, self._request.constraint
-        if error is not None or output is None or reply.tool_calls:
-            return (Result if error is None else Failure)(**common, error=error)
-        quoting = constraint if isinstance(constraint, Quoting) else None
+        if error is not None:
+            return Failure(**common, error=error)
+        if output is None or reply.tool_calls:
+            return Result(**common)
+        spans: dict[str, tuple[int, int]] = {}
+        if isinstance(constraint, Quoting):
+            spans, common["source"] = constraint.spans(reply.text), constraint.source.text
         odds = self._transcript.probabilities if reason == "stop" else None
-        written = Written(
-            [pieces[step.token] for step in steps],
-            output.is_json,
-            quoting.spans(reply.text) if quoting else {},
-            {"[]": math.prod(1 - each for each in odds.values())} | odds if odds else {},
-        )
-        return Result(
-            **common,
-            probabilities=_by_option(odds, tags.members if (tags := tags_of(output)) else output.labels)
-            if odds
-            else None,
-            source=quoting.source.text if quoting else None,
-            _written=written,
-        )
+        if odds:
+            tags = tags_of(output)
+            common["probabilities"] = _by_option(odds, tags.members if tags else output.labels)
+            odds = {"[]": math.prod(1 - each for each in odds.values())} | odds  # For an empty set of tags.
+        written = Written([pieces[step.token] for step in steps], output.is_json, spans, odds or {})
+        return Result(**common, _written=written)
 
 
 def _by_option(odds: dict[str, float], options: dict[str, Any]) -> dict[Any, float]:
-    """The likeliest first. An option that can be no key, such as a list, is known by its text."""
+    """The odds by option, likeliest first. An unhashable option, such as a list, is known by its text."""
     summed = Counter[Any]()
     for text, option in options.items():
         summed[option if isinstance(option, Hashable) else text] += odds[text]  # type: ignore[assignment]
@@ -203,7 +207,7 @@ def _by_option(odds: dict[str, float], options: dict[str, Any]) -> dict[Any, flo
 
 
 def _without_frames(error: BaseException) -> BaseException:
-    """Ours say what is wrong, and their frames would keep each failed row's logits and grammar alive."""
+    """Drops the traceback of one of our errors, which would keep a failed row's logits and grammar alive."""
     cause: BaseException | None = error if isinstance(error, BytegateError) else None
     while cause and cause.__traceback__:
         cause = cause.with_traceback(None).__context__
@@ -215,9 +219,11 @@ class _Partials:
 
     def __init__(self, output: Constraint[Any] | None, texts: list[str]) -> None:
         self._output, self._texts = output, texts
-        self._read, self._count = output.partial_reader() if output else None, 0
+        self._read = output.partial_reader() if output else None
+        self._count = 0
 
     def after(self, count: int) -> Any:
+        """The partial value that the first `count` texts spell."""
         if self._read is None or count < self._count:
             text = "".join(self._texts[:count])
             return text if self._output is None else self._output.partial(text)
@@ -233,7 +239,10 @@ def merged(sources: Iterable[Polls[T] | None], width: int) -> Polls[T]:
     waiting, running = iter(sources), list[Polls[T]]()
     try:
         while True:
-            running += filter(None, takewhile(bool, islice(waiting, width - len(running))))
+            for source in islice(waiting, width - len(running)):
+                if source is None:
+                    break
+                running.append(source)
             if not running:
                 return
             waits, count = [], len(running)
@@ -262,7 +271,8 @@ def run_batch(rows: Iterable[Generation | BytegateError], width: int) -> Iterato
             for index, row in enumerate(rows):
                 yield _numbered_result(index, row)
                 has_image = isinstance(row, Generation) and min(row.prompt) < 0
-                while index + 1 - position >= (_LOOK_AHEAD_WITH_IMAGES if has_image else _LOOK_AHEAD):
+                look_ahead = _LOOK_AHEAD_WITH_IMAGES if has_image else _LOOK_AHEAD
+                while index + 1 - position >= look_ahead:
                     yield None
         except Exception as error:
             failures.append(error)

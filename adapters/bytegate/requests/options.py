@@ -24,7 +24,7 @@ class ExamplePicker(Protocol):
 
 
 class ChatOptions(TypedDict, total=False):
-    """Those that `ChatFormat.turn` takes."""
+    """The options that `ChatFormat.turn` takes."""
 
     tools: Iterable[Any]
     tool_choice: Any
@@ -59,7 +59,10 @@ class RunOptions(Options, total=False):
 
 
 def checked(options: Options) -> dict[str, Any]:
-    """With `tools`, `examples` and `stop` as lists. `Sampling` and the chat format check their own."""
+    """A checked copy, with `tools`, `examples` and `stop` as lists.
+
+    The options for sampling and for the chat are left to `Sampling` and `ChatFormat.turn` to check.
+    """
     given: dict[str, Any] = dict(options)
     check_names(given, Options.__annotations__)
     check_counts(max_tokens=given.get("max_tokens"))
@@ -92,11 +95,12 @@ def checked(options: Options) -> dict[str, Any]:
 
 
 def among(options: Mapping[str, Any], group: type) -> dict[str, Any]:
-    """Those that belong to a group such as `ChatOptions`."""
+    """The options that a TypedDict such as `ChatOptions` names."""
     return {name: options[name] for name in options.keys() & group.__annotations__}
 
 
 def may_call(options: Mapping[str, Any]) -> bool:
+    """Whether the model may call a tool."""
     return bool(options["tools"]) and options.get("tool_choice") != "none"
 
 

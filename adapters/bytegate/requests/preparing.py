@@ -1,4 +1,7 @@
-"""From a prompt, an output and options to a prepared request: all that the loop needs, in one place."""
+"""A `Preparer` turns a prompt, an output and options into a `Request`, which has all that the loop needs.
+
+It renders the prompt, compiles the constraint and chooses the policies. The model does not run here.
+"""
 
 import operator
 import reprlib
@@ -47,20 +50,24 @@ class _PilImage(Protocol):
 Prompt = str | Path | _PilImage | Sequence[Any]
 PolicyMaker = Callable[[Transcript], Policy]
 
-_ANY_MESSAGE = {"role": "user", "content": "\u2400"}  # No real one begins so.
+# It stands in for the user's message, to find where a prompt's fixed start ends. No real one begins so.
+_ANY_MESSAGE = {"role": "user", "content": "\u2400"}
+# The options that would be lost on a raw prompt, and so are refused with one.
 _NEED_TEMPLATE = sorted(
     ChatOptions.__annotations__.keys() - {"describe", "parallel_tool_calls"} | {"system", "examples"}
 )
+_CACHED_EXAMPLES = 16  # Outputs for which the examples stay written. Most batches have only one.
 
 
 class Backend:
-    """A runtime's scheduler, and what its requests keep for each other."""
+    """A runtime's scheduler, and the caches that all requests on it share."""
 
     def __init__(self, scheduler: Scheduler, table: Table, vision: Vision | None = None) -> None:
         self.scheduler, self.vision = scheduler, vision
         self.option_trees = option_trees(table)
-        self.tag_likings: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda key: [])
-        self.history = History()
+        # The same list for the same key. The first request fills it with its tags' odds without a text.
+        self.tag_baselines: Callable[[Hashable], list[Any]] = lru_cache(limits.CACHED_GRAMMARS)(lambda _: [])
+        self.history = History()  # Earlier outputs, which speculation drafts from.
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,8 @@ class Request:
 
     scheduler: Scheduler
     vision: Vision | None
-    turn: Turn
-    constraint: Constraint[Any]  # The turn's, with the source of its quotes.
+    turn: Turn  # The prompt's ids, and a reader for the reply.
+    constraint: Constraint[Any]  # The turn's, with its quotes held to their source.
     matcher: Matcher  # At the start of the output.
     max_tokens: int
     sampling: Sampling
@@ -79,10 +86,10 @@ class Request:
     policies: Sequence[PolicyMaker]
     prefix: Sequence[int]  # What the prompt cache on disk may keep.
     stop: Sequence[str]
-    group: object  # Requests with the same one take turns with others as one.
+    group: object  # Requests in one group, such as a batch, share one turn in the scheduler.
 
     def task(self, index: int) -> Writing:
-        """`index` is its place in a batch, so that each has random numbers of its own."""
+        """A new task that writes the output. `index` is its place in a batch, which varies the seed."""
         seed = None if self.seed is None else [self.seed, index]
         transcript = Transcript(
             self.turn.prompt,
@@ -100,16 +107,22 @@ class Request:
 
 
 class _Quotes:
-    """Holds constraints to the source that their quotes come from, which is read only if one has any."""
+    """Binds a request's constraints to the source of their quotes. One without quotes passes unchanged.
+
+    The source is `given`, or else the constraint's own, or else `default()`, which is called only if needed.
+    """
 
     def __init__(
         self, vocab: Vocabulary, output: object, given: str | None, default: Callable[[], str]
     ) -> None:
         wanted = None if output is None else as_constraint(output)
         if isinstance(wanted, Quoting):
-            given, wanted = wanted.source.text if given is None else given, wanted.unbound
+            if given is None:
+                given = wanted.source.text
+            wanted = wanted.unbound
         self._vocab, self._given, self._default = vocab, given, default
-        self.unbound = self.output = wanted
+        self.unbound = wanted  # The output as the user declared it.
+        self.output = wanted  # As the model writes it: `Quoted` values are copied as the source prints them.
         if isinstance(wanted, JsonConstraint) and wanted.quoted:
             self.output = QuotedValues(wanted, self._source)
 
@@ -127,7 +140,7 @@ class _Quotes:
 
 
 class Preparer:
-    """Options that have been checked, for one prompt or a whole batch."""
+    """Checks the options once, and then prepares a request for one prompt, or for each of a batch."""
 
     def __init__(
         self, chat_format: ChatFormat, backend: Backend, options: Options, group: object = None
@@ -140,13 +153,16 @@ class Preparer:
         self._chat = among(given, ChatOptions)
         # A bias names the output's own tokens, and after a lead-in the model would choose among others.
         self._chat["lead_in"] = not self._sampling.logit_bias
-        self._top_logprobs = given.get("top_logprobs") or (0 if given.get("logprobs") else None)
-        self._turns = partial(example_turns, n_ctx=self._n_ctx, describe=given.get("describe", True))
-        self._fixed_turns = lru_cache(16)(partial(self._turns, given["examples"]))
+        self._top_logprobs = given.get("top_logprobs") or None
+        if given.get("logprobs") and self._top_logprobs is None:
+            self._top_logprobs = 0  # Each step gets its own odds, and no alternatives.
+        self._as_messages = partial(example_turns, n_ctx=self._n_ctx, describe=given.get("describe", True))
+        self._fixed_examples = lru_cache(_CACHED_EXAMPLES)(partial(self._as_messages, given["examples"]))
 
     def prepare(self, prompt: Any, output: object) -> Request:
+        """Raises whatever is wrong with the prompt or the output, before any token is written."""
         options, vocab, backend = self._options, self._format.vocab, self._backend
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # An array or a tensor of ids.
         ids = self._raw_ids(prompt)
         with blaming("output"):
             quotes = _Quotes(vocab, output, options.get("source"), partial(self._default_source, prompt, ids))
@@ -155,42 +171,44 @@ class Preparer:
             examples, votes = self._examples(prompt, quotes.unbound)
             turn = self._chat_turn(prompt, quotes.output, examples)
         else:
-            turn, votes = (
-                replace(plain_turn(vocab, ids, quotes.output), ends_inside_reply=is_content(prompt)),
-                {},
-            )
-        if (longest := len((turn.answer or turn).prompt)) >= self._n_ctx:
+            votes = {}
+            turn = replace(plain_turn(vocab, ids, quotes.output), ends_inside_reply=is_content(prompt))
+        longest = len((turn.answer or turn).prompt)  # The answer's prompt has the sketch as well.
+        if longest >= self._n_ctx:
             raise PromptTooLong(longest, self._n_ctx)
 
         with blaming("output" if output is not None else "tools"):
             constraint = quotes.bound(turn.constraint)
+            # A model that may call tools or give an output begins without the output's constraint.
             first = quotes.bound(turn.without_output.constraint) if turn.without_output else constraint
-            matcher, policies = vocab.matcher(first), [*self._policies(turn, constraint, quotes, votes)]
-        is_free = output is None and options.get("tool_choice") in (None, "auto", "none")
+            matcher = vocab.matcher(first)
+            policies = list(self._policies(turn, constraint, quotes, votes))
+        prefix = []
+        if backend.scheduler.prompt_cache and ids is None:
+            prefix = self._prefix(prompt, turn, quotes.output)
+        is_free_text = output is None and options.get("tool_choice") in (None, "auto", "none")
         return Request(
-            backend.scheduler,
-            backend.vision,
-            turn,
-            constraint,
-            matcher,
-            options.get("max_tokens") or self._n_ctx,
-            self._sampling,
-            options.get("seed"),
-            self._top_logprobs,
-            policies,
-            self._prefix(prompt, turn, quotes.output)
-            if backend.scheduler.prompt_cache and ids is None
-            else (),
-            options["stop"] if is_free else (),
-            self._group,
+            scheduler=backend.scheduler,
+            vision=backend.vision,
+            turn=turn,
+            constraint=constraint,
+            matcher=matcher,
+            max_tokens=options.get("max_tokens") or self._n_ctx,
+            sampling=self._sampling,
+            seed=options.get("seed"),
+            top_logprobs=self._top_logprobs,
+            policies=policies,
+            prefix=prefix,
+            stop=options["stop"] if is_free_text else (),
+            group=self._group,
         )
 
     def _policies(
         self, turn: Turn, constraint: Constraint[Any], quotes: _Quotes, votes: Mapping[str, float]
     ) -> Iterator[PolicyMaker]:
-        """The policies of one request, in the order in which they are heard. A new one gets its line here.
+        """The policies of one request, in the order in which their hooks run. Add a new one here.
 
-        Those that few requests have are imported here, so that the others do not wait for them.
+        Those that few requests need are imported on use, so that the first call starts sooner.
         """
         options = self._options
         yield from self._scoring(turn, votes)
@@ -214,11 +232,14 @@ class Preparer:
             from bytegate.decoding.policies.quoted import StandardSpelling
 
             yield partial(StandardSpelling, quoting=constraint)
-        if self._backend.scheduler.costs:
+        if self._backend.scheduler.costs:  # They are None if speculation is off.
             yield partial(Speculation, history=self._backend.history)
 
     def _scoring(self, turn: Turn, votes: Mapping[str, float]) -> Iterator[PolicyMaker]:
-        """For an output that is one of a list of options, or a set of them."""
+        """The policy that scores options whole, if the output is one of a list or a set of them.
+
+        A turn's `constraint` is its `output` itself unless reasoning may come first.
+        """
         trees = self._backend.option_trees
         labels = self._scored_labels(turn.output)
         if len(labels) > 1 and turn.output is turn.constraint:
@@ -230,6 +251,7 @@ class Preparer:
 
     @property
     def _may_score(self) -> bool:
+        """Scoring takes no token one by one, so a bias would be lost, and no call could begin."""
         return not (self._sampling.logit_bias or may_call(self._options))
 
     def _scored_labels(self, output: Constraint[Any] | None) -> tuple[str, ...]:
@@ -245,38 +267,43 @@ class Preparer:
         if not turn.has_lead_in:
             return scoring
         prompt = self._chat_turn(NO_TEXT, turn.output, []).prompt
-        baseline = Baseline(prompt, self._backend.tag_likings((*prompt, *tags.members)))
+        baseline = Baseline(prompt, self._backend.tag_baselines((*prompt, *tags.members)))
         return partial(scoring, phrasing=partial(tag_phrasing, tags), baseline=baseline)
 
     def _examples(
         self, prompt: Any, output: Constraint[Any] | None
     ) -> tuple[list[dict[str, str]], Mapping[str, float]]:
-        """Earlier turns of the chat, or else votes among the options."""
+        """The examples as messages, or else the votes that a picker's rows give each option."""
         examples = self._options["examples"]
         if isinstance(examples, list):
-            return self._fixed_turns(output) if examples else [], {}
+            messages = self._fixed_examples(output) if examples else []
+            return messages, {}
         text = _last_words(read_messages(prompt))
         if len(self._scored_labels(output)) > 1 and (votes := examples.votes_for(text, output)):
             return [], votes
         rows = examples.rows_for(text, output)
-        return self._turns(rows, output) if rows else [], {}
+        messages = self._as_messages(rows, output) if rows else []
+        return messages, {}
 
     def _chat_turn(self, prompt: Any, output: Constraint[Any] | None, examples: list[dict[str, str]]) -> Turn:
-        system = (
-            [{"role": "system", "content": self._options["system"]}] if self._options.get("system") else []
-        )
+        """Renders the prompt through the template, after the `system` message and the examples."""
+        system = []
+        if self._options.get("system"):
+            system = [{"role": "system", "content": self._options["system"]}]
         if system or examples:
             given = as_messages(prompt)
             own = _count_system(given)
             prompt = [*system, *given[:own], *examples, *given[own:]]
-        chat = self._chat | {"describe": False} if examples else self._chat  # They have the sketch.
+        chat = self._chat
+        if examples:  # Their messages have the sketch already.
+            chat = chat | {"describe": False}
         return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **chat)
 
     def _prefix(self, prompt: Any, turn: Turn, output: Constraint[Any] | None) -> list[int]:
         """The start of a prompt that stays when the conversation is another: no user's words are in it."""
         given = as_messages(prompt)
         examples = self._options["examples"]
-        fixed = self._fixed_turns(output) if examples and isinstance(examples, list) else []
+        fixed = self._fixed_examples(output) if examples and isinstance(examples, list) else []
         try:
             other = self._chat_turn([*given[: _count_system(given)], _ANY_MESSAGE], output, fixed).prompt
         except UsageError:  # An option needs more of the conversation.
@@ -298,7 +325,7 @@ class Preparer:
         return _last_words(messages)
 
     def _raw_ids(self, prompt: Any) -> list[int] | None:
-        """The tokens of a prompt that goes through no template."""
+        """The ids of a prompt that skips the template, or None for any other. It refuses a bad prompt."""
         vocab = self._format.vocab
         if not (is_content(prompt) or isinstance(prompt, list | tuple)):
             fix = "pass a str, an image, or a list of messages or of token ids"
@@ -320,7 +347,9 @@ class Preparer:
             )
         if not ids and isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
             raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
-        for name in _NEED_TEMPLATE if ids is not None else ():
+        if ids is None:
+            return None
+        for name in _NEED_TEMPLATE:
             if (value := self._options.get(name)) and value not in ("auto", "none"):
                 fix = " needs the chat template: pass a str or messages, without "
                 raise UsageError([Option(name), fix, Option("raw", True), "."])

@@ -37,11 +37,11 @@ class Field:
     span: tuple[int, int] | None = None  # Of a quote, in characters of the source.
     confidence: float | None = None  # With logprobs=True.
     overruled: bool = False  # The constraint refused what the model was sure of, inside it.
-    repaired: bool = False  # The model's own text for it was not valid, and we respelled it.
+    repaired: bool = False  # The model's own text for it was not valid, and was repaired.
 
 
 class Written(NamedTuple):
-    """What `fields` is made from, if anyone asks."""
+    """What `Result.fields` is made from. That takes a parse, so it waits until someone asks."""
 
     pieces: list[bytes]  # Of the steps.
     is_json: bool
@@ -70,14 +70,19 @@ class Result(Reply, Generic[T_co]):
         """Each leaf of the value, by its JSON pointer. A bare value is at ""."""
         if self._written is None:
             return {}
-        (pieces, is_json, spans, odds), text = self._written, self.text.encode()
-        origin = b"".join(pieces).rfind(text)
-        ends = [end - origin for end in accumulate(map(len, pieces))]
+        pieces, is_json, spans, odds = self._written
+        text = self.text.encode()
+        origin = b"".join(pieces).rfind(text)  # Reasoning may come before it.
+        ends = [end - origin for end in accumulate(map(len, pieces))]  # Of each step, in bytes of the text.
         found = leaves(text) if is_json else [Leaf((), 0, len(text))]
         fields, first = {}, bisect_right(ends, 0)
         for leaf in found:
             # A refusal counts for a leaf from the last comma to the next, so also where it ends the leaf.
-            last = len(ends) if leaf is found[-1] else bisect_left(ends, text.index(b",", leaf.end) + 1) + 1
+            last = len(ends)
+            if leaf is not found[-1]:
+                after_comma = text.index(b",", leaf.end) + 1
+                last = bisect_left(ends, after_comma) + 1
+            # The steps that spell the leaf itself.
             own = range(bisect_right(ends, leaf.start), min(bisect_left(ends, leaf.end) + 1, len(ends)))
             written = text[leaf.start : leaf.end].decode()
             fields[leaf.pointer] = Field(
@@ -91,7 +96,8 @@ class Result(Reply, Generic[T_co]):
         return fields
 
     def _confidence(self, indexes: range, pieces: list[bytes], probability: float | None) -> float | None:
-        if any(step.logprob is None for step in self.steps[:1]):
+        """A scored option's `probability`, or else the product of the odds of the steps at `indexes`."""
+        if self.steps and self.steps[0].logprob is None:  # Without logprobs=True.
             return None
         if probability is not None:
             return probability
@@ -137,7 +143,8 @@ class Chunk(Generic[T_co]):
     reasoning: str
     tool_calls: list[CallDelta]
     steps: list[Step] = field(repr=False)
-    result: Result[T_co] | Any  # None in all but the last. To say so would make readers of the last check.
+    # None in all but the last. `Any` stands for None, so that `last.result.value` passes a type checker.
+    result: Result[T_co] | Any
     _partial: Callable[[], Any] = field(repr=False, compare=False)
 
     @property
@@ -147,7 +154,7 @@ class Chunk(Generic[T_co]):
 
 
 _CONTEXT = 200  # Characters kept on each side of a quote.
-_MOST_OPTIONS = 5
+_MOST_OPTIONS = 5  # Shown with their odds. A list may have thousands.
 
 
 def _as_html(result: Result[Any]) -> str:
@@ -183,9 +190,8 @@ def _stretches(result: Any) -> Iterator[tuple[str, str]]:
     if not result.fields:
         yield result.text, ""
     spans = {pointer: leaf.span for pointer, leaf in result.fields.items() if leaf.span}
-    for start, end in pairwise(
-        sorted({0, len(result.source or ""), *(at for span in spans.values() for at in span)})
-    ):
+    edges = {0, len(result.source or "")}.union(*spans.values())
+    for start, end in pairwise(sorted(edges)):
         pointers = " ".join(
             pointer or "value" for pointer, span in spans.items() if span[0] <= start < span[1]
         )
@@ -201,7 +207,9 @@ def _rows(result: Any) -> Iterator[list[str]]:
         yield [call.name, call.json]
     for option, odds in list((result.probabilities or {}).items())[:_MOST_OPTIONS]:
         yield [str(option), f"{odds:.0%}"]
-    for pointer, leaf in result.fields.items() if not result.probabilities else ():
+    if result.probabilities:
+        return
+    for pointer, leaf in result.fields.items():
         value = json.dumps(leaf.value, ensure_ascii=False) if pointer else result.text
         confidence = "" if leaf.confidence is None else f"{leaf.confidence:.0%}"
         remark = "repaired" if leaf.repaired else ""
