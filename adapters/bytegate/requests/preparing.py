@@ -56,6 +56,7 @@ _ANY_MESSAGE = {"role": "user", "content": "\u2400"}
 _NEED_TEMPLATE = sorted(
     ChatOptions.__annotations__.keys() - {"describe", "parallel_tool_calls"} | {"system", "examples"}
 )
+_EMPTY = "The prompt is empty: give it some text."
 _CACHED_EXAMPLES = 16  # Outputs for which the examples stay written. Most batches have only one.
 
 
@@ -164,6 +165,8 @@ class Preparer:
         options, vocab, backend = self._options, self._format.vocab, self._backend
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # An array or a tensor of ids.
         ids = self._raw_ids(prompt)
+        if ids is None and output is not None and not options.get("system") and _says_nothing(prompt):
+            raise UsageError(_EMPTY, parameter="prompt")  # The model would make a value up.
         with blaming("output"):
             quotes = _Quotes(vocab, output, options.get("source"), partial(self._default_source, prompt, ids))
 
@@ -346,7 +349,7 @@ class Preparer:
                 [Option("raw", True), " skips the chat template, so it cannot take messages: pass a str."]
             )
         if not ids and isinstance(prompt, str) and not prompt.strip():  # The model would make an answer up.
-            raise UsageError("The prompt is empty: give it some text.", parameter="prompt")
+            raise UsageError(_EMPTY, parameter="prompt")
         if ids is None:
             return None
         for name in _NEED_TEMPLATE:
@@ -374,6 +377,13 @@ def _call_policies(turn: Turn, matcher_for: Callable[[Constraint[Any]], Matcher]
             prompt=(turn.answer or turn).prompt,
             matcher=lambda: matcher_for(turn.answer.constraint if turn.answer else optional.without()),
         )
+
+
+def _says_nothing(prompt: Any) -> bool:
+    """Whether this is a list of messages that are all blank. An image counts as text, by its placeholder."""
+    if is_content(prompt) or not prompt:
+        return False
+    return not any(each.text.strip() or each.reasoning or each.calls for each in read_messages(prompt))
 
 
 def _count_system(messages: list[Any]) -> int:
