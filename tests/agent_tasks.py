@@ -11,6 +11,7 @@ class Task(NamedTuple):
     tools: list[Callable]
     check: Callable  # It is given the last answer.
     output: type | None = None
+    in_parallel: bool = True
 
 
 class Parcel(BaseModel):
@@ -35,7 +36,9 @@ def chain():
     def check(answer):
         assert calls == ["Lena Fischer", 7731] and "305" in answer
 
-    return Task("Find the booking of Lena Fischer. I need its room.", [find_booking, get_room], check)
+    # Left free, Granite is torn between waiting for the number and making one up for a second call.
+    request = "Find the booking of Lena Fischer. I need its room."
+    return Task(request, [find_booking, get_room], check, in_parallel=False)
 
 
 def parallel():

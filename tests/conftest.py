@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from bytegate.runtimes import costs
+from scripted import FOURS
 from support import corpus_part
 
 settings.register_profile(
@@ -22,6 +24,16 @@ os.environ |= {
     "OTEL_SDK_DISABLED": "true",
 }
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _same_costs_everywhere(tmp_path_factory):
+    """Measured costs would give each machine other passes, and leave files in the user's cache folder."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "user_cache_path", lambda name: folder)
+        patch.setattr(costs, "measure", lambda runtime: (FOURS, False))
+        yield
 
 
 class Corpus:

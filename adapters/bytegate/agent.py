@@ -125,6 +125,7 @@ def _cut_to_fit(results: list[dict[str, Any]], model: ChatModel, used: int) -> N
     They then share half of what is left of the context, so that later turns have room too.
     """
     vocab, room = model.vocab, model.n_ctx - used
+    results = [result for result in results if isinstance(result["content"], str)]  # No image can be cut.
     texts = [result["content"][: room * _TOKEN_CHARACTERS] for result in results]
     # Some templates write a result as a JSON string, which is longer.
     sizes = [len(vocab.encode(json.dumps(text, ensure_ascii=False))) for text in texts]

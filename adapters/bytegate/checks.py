@@ -14,9 +14,10 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             from difflib import get_close_matches
 
-            guess = get_close_matches(name, known, 1, cutoff=0.75)
+            close = get_close_matches(name, known, 1, cutoff=0.75)
+            close = close or [each for each in known if each.startswith(name)]
             raise UsageError(
-                f"There is no option {name!r}: use {' or '.join(guess or known)}.", parameter=name
+                f"There is no option {name!r}: use {' or '.join(close or known)}.", parameter=name
             )
 
 

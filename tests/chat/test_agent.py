@@ -26,7 +26,9 @@ def order_status(order_id: int) -> str:
 @pytest.mark.parametrize("make", TASKS)
 def test_a_model_does_a_task_in_its_own_syntax(granite, make):
     task = make()
-    result = granite.run(task.request, tools=task.tools, output=task.output)
+    result = granite.run(
+        task.request, tools=task.tools, output=task.output, parallel_tool_calls=task.in_parallel
+    )
     task.check(result.value if task.output else result.text)
     assert len(result.messages[1]["tool_calls"]) == (2 if make is parallel else 1)
     assert result.format == "native"

@@ -269,6 +269,15 @@ def test_a_tools_result_may_be_an_image(tiny):
     assert "Here:<|vision_start|>[image]" in tiny.generate(messages, LETTERS).prompt_text
 
 
+@pytest.mark.parametrize(("returned", "shown"), [(B, ""), (["Here:", B], "Here:")])
+def test_a_function_may_return_an_image(tiny, returned, shown):
+    def screenshot():
+        return returned
+
+    result = tiny.run("Look.", tools=[screenshot], tool_choice="screenshot", output=bool)
+    assert f"{shown}<|vision_start|>[image]" in result.prompt_text and "PIL" not in result.prompt_text
+
+
 def test_encoding_stalls_no_other_request(tiny, monkeypatch):
     tiny([A, "Known."], LETTERS)
     began, release, encode = threading.Event(), threading.Event(), mtmd.mtmd_encode_chunk

@@ -16,6 +16,11 @@ def test_the_number_of_stop_strings_is_limited():
         saying("abc").generate([0], stop=[*stops, "c"])
 
 
+def test_the_start_of_an_options_name_is_answered_with_that_option():
+    with pytest.raises(UsageError, match=r"no option 'temp': use temperature\.$"):
+        saying("abc").generate([0], temp=0.1)
+
+
 def test_the_length_of_a_stop_string_is_limited():
     assert saying("abc").generate([0], stop="a" * limits.STOP_CHARACTERS).text == "abc"
     with pytest.raises(UsageError, match=f"at most {limits.STOP_CHARACTERS:,} characters"):

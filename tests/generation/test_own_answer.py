@@ -16,7 +16,7 @@ from bytegate.hosts.llamacpp import LlamaProcessor
 from chat_formats import called, chat_format, tool
 from scripted import FOURS, scripted_model, writing
 
-# What a repair could mistake for a slip: code, escapes, marks after quotes, and numbers with commas.
+# What a repair could take for invalid: code, escapes, marks after quotes, and numbers with commas.
 PARTS = [
     'name = "',
     '"Ana"',
@@ -290,7 +290,7 @@ def test_a_required_call_repeats_one_only_if_the_model_wants_to(first, expected)
     assert [call.name for chunk in chunks for call in chunk.tool_calls if call.name] == [expected]
 
 
-def test_a_slip_inside_a_required_call_is_no_wish_for_prose():
+def test_invalid_text_inside_a_required_call_is_no_wish_for_prose():
     made = ToolCall("1", "delete", {"a": 1})
     messages = [{"role": "user", "content": "Delete it."}, Reply(tool_calls=[made]), made.answer("Busy.")]
     chat = chat_format("no tools")

@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import pytest
 from llama_cpp import GGML_TYPE_F32
@@ -61,6 +62,28 @@ def test_a_later_process_reads_only_the_users_words(tiny, folder, options):
     assert usage("Why?").cached_tokens == 0
     later = usage("How so?")
     assert 0 < later.prompt_tokens - later.cached_tokens < 40 < later.cached_tokens
+
+
+def test_examples_of_quoted_values_and_a_reply_that_is_continued_are_saved_too(tiny, tmp_path):
+    begun = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    total = Annotated[int, bytegate.Quoted()]
+    for name, prompt, output, options in [
+        ("quoted", "It costs 12.", total, {"examples": [(f"{RULES} It costs 7.", 7)]}),
+        ("continued", begun, WORD, {"system": RULES, "continue_final_message": True}),
+    ]:
+        for is_later in (False, True):
+            with bytegate.load(*tiny.sources, cache=tmp_path / name, **tiny.options) as model:
+                assert (
+                    model.generate(prompt, output, **options).usage.cached_tokens > len(RULES)
+                ) == is_later
+
+
+def test_a_borrowed_long_rope_llama_gets_no_state_from_the_other_scale(tmp_path, folder):
+    tiny = LlamaCpp("longrope", tmp_path, CHATML)
+    with bytegate.load(*tiny.sources, cache=folder, **tiny.options | {"n_ctx": 2048}) as model:
+        model("Why?", WORD, system=RULES)
+    borrowed = bytegate.load(tiny.llama(2048), cache=folder)
+    assert borrowed.generate("Why?", WORD, system=RULES).usage.cached_tokens == 0
 
 
 def test_the_first_and_later_processes_give_the_very_same_odds(ask):

@@ -124,13 +124,14 @@ def test_a_validator_that_refuses_gives_an_error_with_the_text(model):
     assert json.loads(caught.value.text).keys() == {"name", "age", "city"}
 
 
-def test_a_stream_joins_to_the_result_and_its_partial_grows(model):
+def test_a_stream_joins_to_the_result_and_its_partial_grows(model, monkeypatch):
+    monkeypatch.setattr(model.scheduler, "costs", None)  # A draft may bring several fields in one chunk.
     chunks = list(model.stream(TEXT, Person))
     assert (
         "".join(chunk.text for chunk in chunks) == chunks[-1].result.text == model.generate(TEXT, Person).text
     )
     sizes = [len(chunk.partial or {}) for chunk in chunks]
-    assert sizes == sorted(sizes) and {1, 2, 3} <= {*sizes}
+    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (1, 3)
     assert [chunk.result for chunk in chunks[:-1]] == [None] * (len(chunks) - 1)
 
 

@@ -75,7 +75,7 @@ def test_text_that_the_model_does_not_escape_is_escaped_for_it(vocab, sentence, 
         ('Row: "a","""Click"', '"Click'),
     ],
 )
-def test_what_only_looks_like_a_slip_is_left_alone(vocab, prompt, value):
+def test_what_only_looks_invalid_is_left_alone(vocab, prompt, value):
     assert answer(writing(json.dumps(value), vocab), prompt, str, max_tokens=40).value == value
 
 
@@ -228,7 +228,7 @@ def test_a_date_gets_no_year_from_the_prompt(vocab):
     assert result.value.year != 2500 and overruled(result) == [""]
 
 
-def test_the_arguments_of_a_call_are_mended_too(vocab):
+def test_the_arguments_of_a_call_are_repaired_too(vocab):
     def save(path: str, ids: set[int]): ...
 
     text = '<tool_call>[{"name": "save", "arguments": {"path": "C:\\Users", "ids": [7, 7, 8]}}]</tool_call>'

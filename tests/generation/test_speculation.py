@@ -14,9 +14,12 @@ import tiny_gguf
 from bytegate.decoding.batching import choose_drafts
 from bytegate.decoding.task import DraftToken
 from bytegate.runtimes import costs
+from bytegate.runtimes.costs import measure
 from chat_formats import chat_format, tokens
 from scripted import CHEAP, DEAR, FOURS, ScriptedRuntime, meaning, random_model, scripted_model
 from support import run_python
+from tiny_gguf import CHATML
+from tiny_models import LlamaCpp, Mlx, Transformers
 
 TEXT = {"type": "string"}
 RECORD = {"properties": {"name": TEXT, "age": {"type": "integer", "maximum": 120}, "ok": {"type": "boolean"}}}
@@ -124,6 +127,7 @@ def in_fours(tokens, rows):
 @pytest.fixture
 def cache_home(monkeypatch, tmp_path):
     monkeypatch.setattr(costs, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setattr(costs, "measure", measure)  # The other tests have fixed costs.
     return tmp_path
 
 
@@ -131,7 +135,7 @@ def test_measured_costs_predict_every_size_despite_a_busy_spell(monkeypatch):
     spell = iter([1, 1, 3, 1, 1, 9, 1, 4])
     runtime, clock = timed(monkeypatch, lambda *size: in_fours(*size) * next(spell, 1))
     runtime.slots[0] = [5, 6]
-    measured, _ = costs.measure(runtime)
+    measured, _ = measure(runtime)
     for size in range(1, 40):
         assert measured.of(size, 3) == pytest.approx(in_fours(size, 3) / in_fours(1, 1))
     assert clock[0] < 1.3 and runtime.held(0) == [5, 6]
@@ -172,7 +176,7 @@ def test_costs_need_no_cache_folder_but_room_for_a_pass(monkeypatch, cache_home)
 
 
 def test_a_model_with_few_tokens_is_measured():
-    assert costs.measure(ScriptedRuntime(lambda ids: np.eye(30)[ids[-1]]))[0].sizes[0] == 1
+    assert measure(ScriptedRuntime(lambda ids: np.eye(30)[ids[-1]]))[0].sizes[0] == 1
 
 
 def test_a_model_that_was_only_measured_runs_after_a_fork(tmp_path):
@@ -299,3 +303,13 @@ def test_a_real_model_copies_the_same_with_and_without(model, gguf_path):
     )
     with bytegate.load(gguf_path, n_threads=1, n_ctx=512, speculate=False) as plain:
         assert plain(prompt, output) == model(prompt, output) == {"text": prompt.partition(": ")[2]}
+
+
+@pytest.mark.parametrize("library", [LlamaCpp, Transformers, Mlx])
+def test_every_runtime_is_measured_if_its_cache_can_be_cut(library, cache_home):
+    for kind in ("dense", "hybrid"):
+        (cache_home / kind).mkdir()
+        tiny = library(kind, cache_home / kind, CHATML)
+        with bytegate.load(*tiny.sources, **tiny.options) as model:
+            assert (model.scheduler.costs is not None) == (kind == "dense")
+    assert len(list(cache_home.rglob("pass-costs/*.json"))) == 1

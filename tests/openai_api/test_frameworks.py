@@ -67,7 +67,8 @@ def test_pydantic_ai(granite, make, api):
     )
 
     async def run():
-        async with agent.run_stream(task.request) as result:
+        settings = {"parallel_tool_calls": task.in_parallel}
+        async with agent.run_stream(task.request, model_settings=settings) as result:
             return await result.get_output()
 
     task.check(asyncio.run(run()))
@@ -80,7 +81,8 @@ def test_langchain_through_the_base_url_alone(granite, make):
     from langchain_openai import ChatOpenAI
 
     with serving(granite) as url:
-        chat = ChatOpenAI(model="local", base_url=f"{url}/v1", api_key="unused")
+        settings = {} if task.in_parallel else {"parallel_tool_calls": False}
+        chat = ChatOpenAI(model="local", base_url=f"{url}/v1", api_key="unused", model_kwargs=settings)
         state = create_agent(chat, task.tools, response_format=task.output).invoke(
             {"messages": [task.request]}
         )

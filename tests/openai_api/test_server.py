@@ -258,7 +258,9 @@ def test_each_request_is_one_line_of_the_log_without_its_text_or_key(caplog):
         status(url, {"messages": [{"role": "Private"}]}, "/v1/messages?key=secret", **key)
         status(url, {"messages": private, "guided_regex": "Private("}, **key)
         status(url, None, "/%1b[2J%0dGET", Authorization="Bearer secre")
-    lines = [re.sub(r" in [\d.]+ s", "", record.message) for record in caplog.records]
+    # Another test's server may still be logging its last request.
+    own = [record for record in caplog.records if record.thread == caplog.records[-1].thread]
+    lines = [re.sub(r" in [\d.]+ s", "", record.message) for record in own]
     assert lines == [
         "POST /v1/chat/completions 200, 25 tokens read (0 cached), 7 written",
         "POST /v1/messages 400: invalid_value in 'messages'",

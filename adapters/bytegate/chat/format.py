@@ -59,7 +59,7 @@ class OptionalCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Turn:
-    """One request: feed `prompt`, sample under `constraint`, and hand the tokens to a `reader()`."""
+    """One turn: feed `prompt`, sample under `constraint`, and hand the tokens to a `reader()`."""
 
     prompt: list[int]
     constraint: Constraint[Any]
@@ -134,10 +134,13 @@ class ChatFormat:
         _check_flag("describe", describe)
         _check_flag("continue_final_message", continue_final_message)
         _check_flag("parallel_tool_calls", parallel_tool_calls)
-        read, answer = read_messages(messages), _as_output(output)
+        read = read_messages(messages)
+        answer = _as_output(output)
         probe, listed = self._for_tools(tools, thinking, chat_template_kwargs)
-        own_tags, goes_on = _own_tags(probe, answer), continue_final_message or read[-1].is_prefix
-        thinking = (thinking or True) if own_tags else thinking
+        own_tags = _own_tags(probe, answer)
+        goes_on = continue_final_message or read[-1].is_prefix
+        if own_tags and not thinking:
+            thinking = True
         asked = Conversation(
             probe, read, self._images(read, n_ctx), listed, thinking, own_tags, goes_on, n_ctx
         )

@@ -17,11 +17,13 @@ _MOST_THREADS = 256  # They are made only as they are needed.
 
 
 class Wait(NamedTuple):
+    """A stream has nothing more until `scheduler` has run a step for `task`."""
+
     scheduler: Scheduler
     task: Task
 
 
-Polls = Generator[T | Wait, None, None]
+Polls = Generator[T | Wait, None, None]  # A stream's items, with a `Wait` wherever the model must run.
 
 
 class Stream(ABC, Generic[T]):
@@ -36,6 +38,7 @@ class Stream(ABC, Generic[T]):
 
 
 def blocking(polls: Polls[T]) -> Generator[T, None, None]:
+    """The items alone. At each `Wait`, this thread runs the model."""
     with closing(polls):
         for item in polls:
             if isinstance(item, Wait):
@@ -45,6 +48,7 @@ def blocking(polls: Polls[T]) -> Generator[T, None, None]:
 
 
 async def awaiting(polls: Polls[T]) -> AsyncGenerator[T, None]:
+    """The items alone. At each `Wait`, the scheduler's own thread runs the model."""
     with closing(polls):
         for item in polls:
             if isinstance(item, Wait):

@@ -38,7 +38,7 @@ class Answer(NamedTuple):
     drafted: Sequence[DraftToken] = ()  # Those that the pass read. Their rows come after the query's own.
 
 
-Work = Generator[list[Query], list[Answer], T]
+Work = Generator[list[Query], list[Answer], T]  # Code that may ask the model on its way to a T.
 
 
 class Task:

@@ -52,8 +52,9 @@ class Writing(Task):
             except DeadEnd as dead_end:
                 if not any(policy.on_dead_end(dead_end.violation) for policy in self._policies):
                     raise
-            for policy in self._policies if reason else ():
-                reason = reason and (yield from policy.on_finish(reason))
+            for policy in self._policies:
+                if reason:  # A policy may take the ending back, and then the rest are not asked.
+                    reason = yield from policy.on_finish(reason)
             if reason:
                 self._released, self.finish_reason = len(self.transcript), reason
                 return
@@ -73,7 +74,7 @@ class Writing(Task):
             if reason := (yield from policy.before_pass()):
                 return reason
             if text is not transcript.text or matcher is not transcript.matcher:
-                return None
+                return None  # The policy changed the output, so this step begins again.
         self._release()
 
         ids = transcript.ids
@@ -121,6 +122,7 @@ class Writing(Task):
         return Step(token, "forced" if forced else "sampled", refused)
 
     def _release(self) -> None:
+        """Makes final the steps that no policy can take back any more."""
         transcript = self.transcript
         if self._taken is None and not transcript.matcher.watched:
             return  # Nobody needs to know. Under deferred checks, it bounds how far back a retry goes.

@@ -188,7 +188,7 @@ class Preparer:
             policies = list(self._policies(turn, constraint, quotes, votes))
         prefix = []
         if backend.scheduler.prompt_cache and ids is None:
-            prefix = self._prefix(prompt, turn, quotes.output)
+            prefix = self._prefix(prompt, turn, quotes)
         is_free_text = output is None and options.get("tool_choice") in (None, "auto", "none")
         return Request(
             scheduler=backend.scheduler,
@@ -302,13 +302,16 @@ class Preparer:
             chat = chat | {"describe": False}
         return self._format.turn(prompt, output=output, n_ctx=self._n_ctx, **chat)
 
-    def _prefix(self, prompt: Any, turn: Turn, output: Constraint[Any] | None) -> list[int]:
+    def _prefix(self, prompt: Any, turn: Turn, quotes: _Quotes) -> list[int]:
         """The start of a prompt that stays when the conversation is another: no user's words are in it."""
         given = as_messages(prompt)
         examples = self._options["examples"]
-        fixed = self._fixed_examples(output) if examples and isinstance(examples, list) else []
+        fixed = self._fixed_examples(quotes.unbound) if examples and isinstance(examples, list) else []
+        messages = [*given[: _count_system(given)], _ANY_MESSAGE]
+        if self._options.get("continue_final_message"):
+            messages.append(_ANY_MESSAGE | {"role": "assistant"})
         try:
-            other = self._chat_turn([*given[: _count_system(given)], _ANY_MESSAGE], output, fixed).prompt
+            other = self._chat_turn(messages, quotes.output, fixed).prompt
         except UsageError:  # An option needs more of the conversation.
             return []
         return other[: common_length(other, turn.prompt)]

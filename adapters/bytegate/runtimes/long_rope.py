@@ -40,7 +40,7 @@ class LongRopeRuntime:
         return self._short.pass_costs()
 
     def identity(self) -> object:
-        return self._long.identity() if isinstance(self._long, SavesState) else None
+        return (self._long.identity(), self._switch) if isinstance(self._long, SavesState) else None
 
     def save(self, slot: int) -> State | None:
         return cast(SavesState, self._home(slot)).save(slot)

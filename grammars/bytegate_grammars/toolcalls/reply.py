@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,8 +33,8 @@ class ToolCall:
             object.__setattr__(self, "json", to_json(self.arguments))
 
     def answer(self, result: Any) -> MessageDict:
-        """The message that hands back a string, an exception, an MCP result, or else JSON."""
-        return {"role": "tool", "tool_call_id": self.id, "content": _result_text(result)}
+        """The message that hands back a string, an exception, an MCP result, PIL images, or else JSON."""
+        return {"role": "tool", "tool_call_id": self.id, "content": _content(result)}
 
     def run(self) -> MessageDict:
         """Calls the tool's Python function, and answers with what it returns."""
@@ -128,6 +129,15 @@ def _jsonable(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     from pydantic_core import to_jsonable_python  # Slow to import.
 
     return to_jsonable_python(value, fallback=fallback)
+
+
+def _content(result: Any) -> str | list[Any]:
+    """Images are copied, as a tool may draw on one again. A `Path` is only named: any file may be meant."""
+    pil = sys.modules.get("PIL.Image")  # Nobody has such an image before that is imported.
+    parts = result if isinstance(result, list | tuple) else [result]
+    if pil and any(isinstance(part, pil.Image) for part in parts):
+        return [part.copy() if isinstance(part, pil.Image) else _result_text(part) for part in parts]
+    return _result_text(result)
 
 
 def _result_text(result: Any) -> str:

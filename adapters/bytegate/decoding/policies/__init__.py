@@ -9,7 +9,8 @@ from bytegate_grammars.constraint import Violation
 class Policy:
     """The hooks that `Writing` calls, in this order, on each policy of one output. These do nothing.
 
-    A hook that is a generator may ask for logits. The policies share nothing but the transcript.
+    A hook that gives `Work` is a generator, so that it can ask for logits; one that needs none begins with
+    `yield from ()`. The policies share nothing but the transcript.
     """
 
     def __init__(self, transcript: Transcript) -> None:
@@ -30,7 +31,10 @@ class Policy:
         return None
 
     def on_logits(self, logits: Logits) -> Work[Logits | None]:
-        """The logits to choose from, or None if this policy has changed the output itself."""
+        """The logits to choose from, or None if this policy has changed the output itself.
+
+        Change a copy, as the row may be used again. Forced text and scored options are not chosen from these.
+        """
         yield from ()
         return logits
 

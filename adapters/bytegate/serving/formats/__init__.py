@@ -2,6 +2,7 @@
 
 A file's `ENDPOINTS` maps a method and a path, without "/v1", to what answers there: a subclass of `Handler`,
 or a function that gives the whole reply. Either gets the `Service` and the request's JSON body.
+A handler sets the keys that it reads itself to None, and the others are read as options.
 
     class AskHandler(Handler):
         def __init__(self, service, body):
