@@ -67,14 +67,18 @@ class Race:
 
     def request(self, text, schema, tool=None):
         ids = self.format.render(text, tools=[tool]) if tool else self.format.render(text, output=schema)
-        if tool:  # The peers get the start of the call for nothing, and write only its arguments.
-            turn = self.format.turn(text, tools=[tool], tool_choice=tool["name"])
-            opening = self.format.vocab.matcher(turn.constraint).forced()
-            ids += self.format.vocab.encode(
-                self.format.vocab.decode(opening, special=True).rpartition("{")[0], special=True
-            )
+        if tool:  # The peers read the start of the call with the prompt, and write only its arguments.
+            ids += self.format.vocab.encode(self.opening(tool), special=True)
         prompt = self.format.vocab.decode(ids, special=True)
         return {"text": text, "ids": ids, "prompt": prompt, "schema": json.dumps(schema), "tool": tool}
+
+    def opening(self, tool):
+        """A call of `tool` up to its arguments, as the template writes one."""
+        call = {"id": "call00000", "type": "function", "function": {"name": tool["name"], "arguments": "{}"}}
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Done."})
+        before, after = (self.format.render(part, tools=[tool]) for part in (messages[:1], messages))
+        return self.format.vocab.decode(after[len(before) :], special=True).partition("{}")[0]
 
     def run(self, tasks):
         requests, outcomes = [self.request(*task) for task in tasks], {}

@@ -32,7 +32,7 @@ _MEMORY = 0.98  # A record reflects about the last fifty tries, so it follows a 
 _PRIOR_TRIES = 1.5  # A rule's prior odds count for this many tries, so two misses outweigh them.
 _WORD = re.compile(rb"(?<![\w\x80-\xff])([\w\x80-\xff]+)")
 _KEY = re.compile(rb'([^"]*)":(?!.*":)', re.DOTALL)
-_ENDS_VALUE = re.compile(rb'["}\]]|^,$').search
+_ENDS_SCALAR = re.compile(rb"[}\]]|^,$").search
 _AFTER_SEPARATOR = (b' "', b' {"', b" [", b" ")  # The last begins a number.
 _LAST_WORDS = 80  # Of the prompt, where a value may start.
 # The odds before there is any record, by what the copy would go on with.
@@ -81,6 +81,10 @@ class _Place(NamedTuple):
     value: bytes = b""  # What has been written since the key or a quotation mark.
     length: int = 0  # Of that, in tokens.
     copied: int = 0  # Where in the prompt the last copy stands.
+
+    @property
+    def is_in_string(self) -> bool:
+        return self.quotes % 2 == 1
 
 
 class _Proposal(NamedTuple):
@@ -133,10 +137,10 @@ class Speculation(Policy):
         self._vote(("next", place.last), token)
         piece, prompt = self._pieces[token], self.transcript.prompt_text
         if place.value.strip():
-            if _ENDS_VALUE(piece):
-                self._vote(("ender", place.field), token)
-            if b"}" in piece:
-                self._vote(("closer", place.quotes % 2), token)
+            if b'"' in piece if place.is_in_string else _ENDS_SCALAR(piece):
+                self._vote(("ender", place.field, place.is_in_string), token)
+                if b"}" in piece:
+                    self._vote(("closer", place.is_in_string), token)
         elif first := piece.strip():
             for word in islice((word for word in self._words if prompt.startswith(first, word.start)), 1):
                 self._vote(("after", place.field), word.before)
@@ -197,7 +201,7 @@ class Speculation(Policy):
             anywhere
         ):
             yield _Proposal(anywhere, ("anywhere", place.last), 0.2)
-        if isinstance(place.field, bytes) and place.quotes % 2 == 0 and text.endswith((b":", b",")):
+        if isinstance(place.field, bytes) and not place.is_in_string and text.endswith((b":", b",")):
             yield from self._first_allowed(matcher, map(self._token, _AFTER_SEPARATOR), "layout", 0.7)
         elif place.value.strip():
             yield from self._continuations(place, matcher)
@@ -216,9 +220,9 @@ class Speculation(Policy):
             yield _Proposal(token, ("copy", kind, stage), prior, end)
         yield from self._first_allowed(matcher, [self._token(b'":')], "colon", 0.9)
         enders = [
-            self._record(("ender", place.field)).favourite,
-            self._token(b'",' if place.quotes % 2 else b","),
-            self._record(("closer", place.quotes % 2)).favourite,
+            self._record(("ender", place.field, place.is_in_string)).favourite,
+            self._token(b'",' if place.is_in_string else b","),
+            self._record(("closer", place.is_in_string)).favourite,
         ]
         prior = _COPY_OR_END - prior if place.field else 0
         yield from self._first_allowed(matcher, enders, ("end", kind, stage), prior)
@@ -310,7 +314,7 @@ class Speculation(Policy):
         if key := _KEY.search(text):
             rest = text[key.end() :]
             return _Place(key[1], rest.count(b'"'), token, rest.rpartition(b'"')[2], 0, place.copied)
-        if is_forced and not isinstance(place.field, bytes) and b'"' not in text and not place.quotes % 2:
+        if is_forced and not isinstance(place.field, bytes) and b'"' not in text and not place.is_in_string:
             earlier = () if place.length else place.field[-3:]
             return _Place((*earlier, token), 0, token, b"", 0, place.copied)
         quotes = piece.count(b'"') - text[-len(piece) - 1 :].count(rb"\"")
