@@ -14,9 +14,9 @@ from bytegate_grammars.constraint import FREE_TEXT
 from support import byte_vocab
 
 # What passes cost on an accelerator, on a CPU that takes four tokens at once, and on one that gains nothing.
-CHEAP = PassCosts([1 + 0.02 * more for more in range(8)], 0.02, 0.01)
-FOURS = PassCosts([1, 1.6, 2.2, 1.45, 2.05, 2.65, 3.25, 2.5], 0.26, 0.1)
-DEAR = PassCosts(range(1, 9), 1, 0.1)
+CHEAP = PassCosts([1 + 0.02 * more for more in range(8)], 0.02, [0.01 * more for more in range(8)])
+FOURS = PassCosts([1, 1.6, 2.2, 1.45, 2.05, 2.65, 3.25, 2.5], 0.26, [0.1 * more for more in range(8)])
+DEAR = PassCosts(range(1, 9), 1, FOURS.rows)
 
 
 class ScriptedRuntime:

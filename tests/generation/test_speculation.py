@@ -141,6 +141,19 @@ def test_measured_costs_predict_every_size_despite_a_busy_spell(monkeypatch):
     assert clock[0] < 1.3 and runtime.held(0) == [5, 6]
 
 
+def test_no_draft_is_read_whose_logits_cost_more_than_it_saves(monkeypatch):
+    """As with a large vocabulary: each row reads the output layer again, but eight go at once."""
+
+    def seconds(tokens, rows):
+        return 0.01 * (0.9 + 0.1 * tokens + (1 if rows == 8 else 0.6 * (rows - 1)))
+
+    measured, _ = measure(timed(monkeypatch, seconds)[0])
+    assert [measured.of(8, rows) for rows in (1, 2, 7, 8)] == pytest.approx([1.7, 2.3, 5.3, 2.7])
+    for odds, is_read in (0.6, False), (0.95, True):
+        draft = [DraftToken(5, odds, saves_pass=True, needs_logits=True)]
+        assert choose_drafts({0: draft.copy}, 1, 100, measured) == ({0: draft} if is_read else {})
+
+
 def test_costs_are_measured_once_for_each_setup(monkeypatch, cache_home):
     first = costs.measured_costs(timed(monkeypatch, in_fours)[0], "two threads")
     runtime, _ = timed(monkeypatch, lambda tokens, rows: 0.01 * tokens)
@@ -152,7 +165,7 @@ def test_costs_are_measured_once_for_each_setup(monkeypatch, cache_home):
 def test_only_costs_from_a_busy_machine_are_measured_again_and_not_at_once(monkeypatch, cache_home, is_busy):
     dice = random.Random(0)
     first = costs.measured_costs(
-        timed(monkeypatch, lambda *size: in_fours(*size) * (1 + is_busy * dice.random()))[0]
+        timed(monkeypatch, lambda *size: in_fours(*size) * (1 + is_busy * 4 * dice.random()))[0]
     )
     idle, _ = timed(monkeypatch, lambda tokens, rows: 0.001 * tokens)
     assert costs.measured_costs(idle) == first

@@ -23,11 +23,12 @@ class PassCosts(NamedTuple):
 
     sizes: Sequence[float]  # Of one to eight tokens. Kernels often take four at once, so three can cost more.
     token: float  # For each further token.
-    row: float  # For each further row of logits.
+    rows: Sequence[float]  # What one to eight rows of logits add. The second often adds the most.
 
     def of(self, tokens: int, rows: int) -> float:
         further = 4 * max((tokens - 5) // 4, 0)
-        return self.sizes[tokens - further - 1] + self.token * further + self.row * (rows - 1)
+        logits = self.rows[min(rows, 8) - 1] * max(rows / 8, 1)
+        return self.sizes[tokens - further - 1] + self.token * further + logits
 
 
 class CacheFull(Exception):

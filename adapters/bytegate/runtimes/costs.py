@@ -14,16 +14,18 @@ import time
 from bisect import insort
 from contextlib import suppress
 from pathlib import Path
+from statistics import mean
 
 from platformdirs import user_cache_path
 
 from bytegate.decoding.runtime import CacheFull, Feed, PassCosts, Runtime
 
+_SIZES = range(1, 9)
 # Tokens and rows of logits. A runtime may set up anew for each size, which a run of single tokens is spared.
-_PASSES = [(1, 1), (1, 1), *((size, 1) for size in range(2, 9)), (16, 1), (8, 8)]
+_PASSES = [*((size, rows) for size in _SIZES for rows in (1, size)), (16, 1)]
 _ROUNDS = 5  # The fastest time of each counts, since other programs can only add to it.
-_SECONDS = 0.8  # No round begins after this.
-_STEADY = 1.2  # On an idle machine, the two fastest times of a pass are closer than this.
+_SECONDS = 0.9  # No round begins after this.
+_STEADY = 1.2  # On an idle machine, the two fastest times of a pass are closer than this on average.
 _BUSY_SECONDS = 3600  # For so long, costs from a busy machine are kept. For ever, they could slow every call.
 
 
@@ -86,20 +88,25 @@ def measure(runtime: Runtime) -> tuple[PassCosts, bool]:
             if time.perf_counter() > end:
                 break
     cost = {size: seconds[0] / times[1, 1][0] for size, seconds in times.items()}
+    # More rows cannot be quicker, so the pass with all of them is a second sample of the pass with one.
+    sizes = [max(min(cost[size, 1], cost[size, size]), 1) for size in _SIZES]
     costs = PassCosts(
-        sizes=[max(cost[size, 1], 1) for size in range(1, 9)],
-        token=max(cost[16, 1] - cost[4, 1], 0) / 12,
-        row=max(cost[8, 8] - cost[8, 1], 0) / 7,
+        sizes=sizes,
+        token=max(cost[16, 1] - sizes[3], 0) / 12,
+        rows=[max(cost[size, size] - cost[size, 1], 0) for size in _SIZES],
     )
-    return costs, any(seconds[1] > _STEADY * seconds[0] for seconds in times.values() if len(seconds) > 1)
+    spread = mean(seconds[1] / seconds[0] for seconds in times.values() if len(seconds) > 1)
+    # A busy machine may allow one round only. It then shows in a pass that took longer with fewer rows.
+    is_out_of_order = any(cost[size, 1] > _STEADY * cost[size, size] for size in _SIZES)
+    return costs, spread > _STEADY or is_out_of_order
 
 
 def _read(path: Path) -> PassCosts | None:
     with suppress(OSError, ValueError, TypeError):
-        sizes, token, row, was_busy = json.loads(path.read_bytes())
+        sizes, token, rows, was_busy = json.loads(path.read_bytes())
         is_stale = was_busy and time.time() > path.stat().st_mtime + _BUSY_SECONDS
-        if not is_stale and len(sizes) == 8 and all(cost >= 0 for cost in (*sizes, token, row)):
-            return PassCosts(sizes, token, row)
+        if not is_stale and len(sizes) == len(rows) == len(_SIZES) and min(*sizes, token, *rows) >= 0:
+            return PassCosts(sizes, token, rows)
     return None
 
 
