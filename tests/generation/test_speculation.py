@@ -141,6 +141,13 @@ def test_measured_costs_predict_every_size_despite_a_busy_spell(monkeypatch):
     assert clock[0] < 1.3 and runtime.held(0) == [5, 6]
 
 
+def test_a_slow_start_makes_no_pass_look_cheap(monkeypatch):
+    """The model is so large that there is time for one round only."""
+    spell = iter([2] * 5)
+    measured, _ = measure(timed(monkeypatch, lambda *size: 10 * in_fours(*size) * next(spell, 1))[0])
+    assert measured.sizes == pytest.approx([in_fours(size, 1) / in_fours(1, 1) for size in range(1, 9)])
+
+
 def test_no_draft_is_read_whose_logits_cost_more_than_it_saves(monkeypatch):
     """As with a large vocabulary: each row reads the output layer again, but eight go at once."""
 

@@ -21,10 +21,11 @@ from platformdirs import user_cache_path
 from bytegate.decoding.runtime import CacheFull, Feed, PassCosts, Runtime
 
 _SIZES = range(1, 9)
-# Tokens and rows of logits. A runtime may set up anew for each size, which a run of single tokens is spared.
-_PASSES = [*((size, rows) for size in _SIZES for rows in (1, size)), (16, 1)]
+# Tokens and rows of logits. The pass of one token is the unit, and comes before each size: timed only in a
+# slow spell, it would make every draft look cheap.
+_PASSES = [*(each for size in _SIZES for each in ((1, 1), (size, 1), (size, size))), (16, 1)]
 _ROUNDS = 5  # The fastest time of each counts, since other programs can only add to it.
-_SECONDS = 0.9  # No round begins after this.
+_SECONDS = 1.0  # No round begins after this.
 _STEADY = 1.2  # On an idle machine, the two fastest times of a pass are closer than this on average.
 _BUSY_SECONDS = 3600  # For so long, costs from a busy machine are kept. For ever, they could slow every call.
 
