@@ -316,6 +316,12 @@ def test_a_pass_takes_the_drafts_that_pay(prices, tokens, odds, added):
     assert len(chosen.get(0, [])) == added
 
 
+@pytest.mark.parametrize(("context", "odds", "added"), [(0, 0.5, 3), (8000, 0.5, 0), (8000, 0.99, 3)])
+def test_after_a_long_context_only_a_sure_draft_pays(context, odds, added):
+    draft = [DraftToken(5, odds, saves_pass=True, needs_logits=True)] * 3
+    assert len(choose_drafts({0: draft.copy}, 1, 512, FOURS, context).get(0, [])) == added
+
+
 def test_a_real_model_copies_the_same_with_and_without(model, gguf_path):
     prompt, output = (
         "Copy this exactly: The quick brown fox jumps over the lazy dog.",

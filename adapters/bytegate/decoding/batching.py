@@ -66,9 +66,16 @@ def share_pass(wanted: Mapping[int, int], runtime: Runtime) -> dict[int, int]:
 
 
 def choose_drafts(
-    drafters: Mapping[int, Callable[[], list[DraftToken]]], tokens: int, room: int, costs: PassCosts
+    drafters: Mapping[int, Callable[[], list[DraftToken]]],
+    tokens: int,
+    room: int,
+    costs: PassCosts,
+    context: int = 0,
 ) -> dict[int, list[DraftToken]]:
-    """For each slot, as much of its draft as is likely to save more than it adds to a pass of `tokens`."""
+    """For each slot, as much of its draft as is likely to save more than it adds to a pass of `tokens`.
+
+    `costs` are those of an empty cache, and `context` is the length of the sequences.
+    """
     count = len(drafters)
     if not 0 < count < _CROWD:
         return {}
@@ -79,10 +86,13 @@ def choose_drafts(
     offered = [*offered, (last_slot, _PADDING), (last_slot, _PADDING)][:room]
 
     saved_pass = _SAVED * costs.of(count, count) / count
+    # A right token would have attended to the context later anyway, so only a wrong one loses that time.
+    attention = costs.token * (weight(1, context) - 1)
     gain, rows = 0.0, count
     best_size, best_net = 0, -costs.of(tokens, count)
     for size, (_, token) in enumerate(offered, 1):
         gain += token.odds * (saved_pass if token.saves_pass else costs.token)
+        gain -= (1 - token.odds) * attention
         rows += token.needs_logits
         net = gain - costs.of(tokens + size, rows)
         if net > best_net:

@@ -367,7 +367,8 @@ class Scheduler:
             drafters = {slot: seats[slot].draft for slot in ending if seats[slot].query.draft}
             tokens = sum(sizes.values())
             room = min(runtime.n_batch - tokens, runtime.n_ctx - self._load())
-            drafts = choose_drafts(drafters, tokens, max(room, 0), self.costs)
+            context = max((len(seats[slot].query.ids) for slot in drafters), default=0)
+            drafts = choose_drafts(drafters, tokens, max(room, 0), self.costs, context)
         return [self._feed(slot, starts[slot], size, drafts.get(slot, ())) for slot, size in sizes.items()]
 
     def _in_turn(self, starts: dict[int, int]) -> list[int]:
