@@ -3,6 +3,7 @@
 import gc
 import os
 import tomllib
+import weakref
 
 import llama_cpp
 import pytest
@@ -11,7 +12,7 @@ import bytegate
 from bytegate import UsageError
 from bytegate.runtimes.llamacpp.opening import open_gguf
 from support import ROOT, run_python
-from tiny_gguf import CHATML, write
+from tiny_gguf import CHATML, write, write_lora
 
 YEAR = bytegate.regex(r"\d{4}")
 WORDS = bytegate.regex("(?s).{60}")
@@ -125,6 +126,35 @@ def test_a_dropped_model_frees_its_second_context(llm):
     del model
     gc.collect()
     assert context.ctx is None and llm.ctx is not None
+
+
+@pytest.fixture
+def adapted(tmp_path):
+    """The arguments for a tiny model with a LoRA, which puts its `Llama` in a reference cycle."""
+    path = write(tmp_path / "tiny.gguf", "llama", CHATML)
+    return str(path), {"lora_path": str(write_lora(tmp_path / "lora.gguf")), "verbose": False}
+
+
+def test_a_dropped_model_with_a_lora_is_freed(adapted):
+    path, options = adapted
+    model = bytegate.load(path, **options)
+    llm, vocab = weakref.ref(model.scheduler.runtime._llm), model.vocab
+    del model
+    gc.collect()
+    assert llm() is None and vocab.decode(vocab.encode("Hi")) == "Hi"
+
+
+@pytest.mark.parametrize(("is_model_first", "count"), [(True, 0), (False, 1)])
+def test_a_lora_is_not_freed_again_after_its_model(adapted, monkeypatch, is_model_first, count):
+    path, options = adapted
+    llm, freed = llama_cpp.Llama(path, **options), []
+    bytegate.load(llm)
+    gc.collect()
+    monkeypatch.setattr(llama_cpp.llama_cpp, "llama_adapter_lora_free", freed.append)
+    if is_model_first:  # The garbage collector finalizes a cycle in any order.
+        llm._model.close()
+    llm.close()
+    assert len(freed) == count
 
 
 def test_a_closed_llama_gives_an_exception_and_no_crash(gguf_path):

@@ -71,7 +71,8 @@ def open_gguf(
         except (ValueError, TypeError, RuntimeError) as error:
             raise UsageError(f"llama.cpp cannot load {path}: {' '.join(errors) or error}") from None
         llm._ctx._exit_stack.close()  # This context serves one sequence only.
-    weakref.finalize(llm, llm._stack.close)  # At exit, before llama_cpp's own functions are torn down.
+    # At exit, before llama_cpp's own functions are torn down. A strong reference would keep it until then.
+    weakref.finalize(llm, _close_if_alive, weakref.ref(llm))
     trained = llama_cpp.llama_model_n_ctx_train(llm.model)
     try:
         size = trained if n_ctx == 0 else n_ctx or min(trained, DEFAULT_CONTEXT)
@@ -85,6 +86,11 @@ def open_gguf(
     except BaseException:
         llm.close()
         raise
+
+
+def _close_if_alive(reference: weakref.ref[Llama]) -> None:
+    if (llm := reference()) is not None:
+        llm.close()
 
 
 def _default_threads() -> int:

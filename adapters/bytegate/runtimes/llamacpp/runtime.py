@@ -58,6 +58,9 @@ class LlamaRuntime:
     def __init__(self, llm: Llama, context: LlamaContext, owned: Any = None) -> None:
         """`owned` is what `close` closes."""
         self._llm, self._context, self._owned = llm, context, owned
+        if llm._lora_adapter is not None:
+            # The garbage collector may close the model first. That frees the adapter, so `Llama` must not.
+            llm._model._exit_stack.callback(setattr, llm, "_lora_adapter", None)
         with holding(context):
             self._memory = context.memory
             model = llm.model
