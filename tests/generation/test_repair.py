@@ -211,6 +211,26 @@ def test_a_full_stop_after_a_number_is_no_decimal_point(vocab):
     assert answer(meaning("31.", vocab), "Hi", float).value == 31
 
 
+@pytest.mark.parametrize(
+    ("text", "output", "start"),
+    [
+        ('{"a": "x", "b": "y" ,"a": "Leeds" ,"a": "York"}', record(a=str, b=str), '{"a": "x", "b": "y"}'),
+        ('{"a": "x" ,"a": "Leeds"}', record(a=str, b=int), '{"a": "x", "b": '),
+        ('["Ana" ,"Ana" ,"Bob"]', Annotated[list[bytegate.Quote], Field(max_length=1)], '["Ana"]'),
+        ('["Ana", "Ana"]', Annotated[set[Literal["Ana", "Bob"]], Field(min_length=2)], '["Ana", "Bob"]'),
+    ],
+)
+def test_a_repeat_is_read_once_where_nothing_after_it_fits(vocab, text, output, start):
+    model = writing(text, vocab)
+    assert model.generate("Ana met Bob.", output, max_tokens=20, on_limit="close").text.startswith(start)
+    assert len(model.runtime.passes) < 2 * len(vocab.encode(text)) + 10
+
+
+def test_what_fits_after_many_repeats_is_kept(vocab):
+    model = writing('{"a": "x"%s, "b": "y"}' % (', "a": "Main Street 17, Leeds"' * 20), vocab)
+    assert model.generate("Hi", dict[str, str]).value == {"a": "x", "b": "y"}
+
+
 def test_the_model_reads_no_mark_twice_after_a_repeat(vocab):
     model = writing('{"c": ["a", "a"], "n": 1}', vocab)
     assert model.generate("Hi", record(c=set[str], n=int)).text == '{"c": ["a"], "n": 1}'

@@ -190,7 +190,9 @@ class Repairer:
                     rest = whole[start + size :]
                     out.lookahead.read_on_if(not rest.strip())
                     self._repeats[place.start_of(container)] += 1
-                    if self._repeats[place.start_of(container)] > _MOST_REPEATS + container.closed:
+                    is_looping = self._repeats[place.start_of(container)] > _MOST_REPEATS + container.closed
+                    # If none of the rest fits, the model is back where it was, and writes the same again.
+                    if is_looping or (rest.strip() and not out.lay_out(comma, rest)):
                         found = out.write(comma, b"]" if container.first == BRACKET else b"}")
                         return [
                             each._replace(is_whole=False, overruled=True, leaves_out=True) for each in found
